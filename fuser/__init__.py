@@ -1,0 +1,1 @@
+"""A fusion compiler for memory-bound tensor programs, on CUDA and CPU."""

@@ -1,0 +1,280 @@
+"""IterDomains, and the three transforms that link them.
+
+An IterDomain (ID) is one axis of iteration. Equality is identity: only an ID graph decides
+whether two IDs are equivalent. An ID has at most one defining transform.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from enum import Enum
+
+from fuser.errors import ScheduleError
+from fuser.symbolic import ONE, ZERO, Node, const, simplify
+
+_serials = itertools.count()
+
+
+class IterType(Enum):
+    iteration = "i"
+    reduction = "r"  # looped over, not stored, and invisible to consumers
+    broadcast = "b"  # extent 1 and index 0: never stored or guarded
+
+
+class ParallelType(Enum):
+    """How a loop runs. As in nvFuser's frontend, `block_*` are the threads of a block."""
+
+    serial = "serial"
+    unroll = "unroll"
+    vectorize = "vectorize"
+    grid_x = "blockIdx.x"
+    grid_y = "blockIdx.y"
+    grid_z = "blockIdx.z"
+    block_x = "threadIdx.x"
+    block_y = "threadIdx.y"
+    block_z = "threadIdx.z"
+
+
+GRID = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
+BLOCK = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
+
+
+class IterDomain:
+    """An axis. `extent` is a simplified Index expression; `serial` orders all IDs."""
+
+    __slots__ = (
+        "definition", "expanded", "extent", "is_broadcast", "kind", "parallel", "serial",
+        "stands_for",
+    )  # fmt: skip
+
+    def __init__(
+        self, extent: Node, kind: IterType = IterType.iteration, expanded: Node | None = None
+    ) -> None:
+        self.kind = kind
+        self.is_broadcast = kind is IterType.broadcast
+        self.extent = ONE if self.is_broadcast else extent
+        self.expanded = expanded  # the visible size of an expanded broadcast
+        self.parallel = ParallelType.serial
+        self.serial = next(_serials)
+        self.definition: Transform | None = None
+        # Set on the extra IDs that a scheduler adds for axes that a tensor lacks: a concrete
+        # clone, or a broadcast placeholder. The tensor's value does not depend on their index.
+        self.stands_for: tuple[IterDomain, ...] = ()
+
+    @staticmethod
+    def broadcast(expanded: Node | None = None) -> IterDomain:
+        return IterDomain(ONE, IterType.broadcast, expanded)
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.kind is IterType.reduction
+
+    @property
+    def size(self) -> Node:
+        """The size that a user sees."""
+        return self.extent if self.expanded is None else self.expanded
+
+    def clone(self) -> IterDomain:
+        """A serial ID of the same extent and kind, with no definition."""
+        return IterDomain(self.extent, self.kind, self.expanded)
+
+    def __repr__(self) -> str:
+        size = self.extent if self.expanded is None else f"1 ex {self.expanded}"
+        parallel = "" if self.parallel is ParallelType.serial else f"@{self.parallel.name}"
+        return f"{self.kind.value}{self.serial}{{{size}}}{parallel}"
+
+
+class Transform:
+    """A relation between the indices of some IDs and those of others.
+
+    Transforms are *alike* when their keys are equal. Constructing one links existing IDs;
+    `split`, `merge`, `resize` and `replay` create the outputs too.
+    """
+
+    __slots__ = ("inputs", "key", "outputs", "serial")
+
+    def __init__(
+        self, inputs: Sequence[IterDomain], outputs: Sequence[IterDomain], *parameters: Hashable
+    ) -> None:
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.key: tuple[Hashable, ...] = (type(self), *parameters)
+        self.serial = next(_serials)
+        for output in outputs:
+            if output.definition is not None:
+                raise ScheduleError(
+                    f"{output} is already defined by {output.definition}, and an IterDomain has "
+                    "one definition: transform it forward instead"
+                )
+        for output in outputs:
+            output.definition = self
+
+    def replay(self, inputs: Sequence[IterDomain]) -> Transform:
+        """An alike transform of `inputs`, with new outputs."""
+        raise NotImplementedError
+
+    def link(self, inputs: Sequence[IterDomain], outputs: Sequence[IterDomain]) -> Transform:
+        """An alike transform that defines the existing `outputs`."""
+        raise NotImplementedError
+
+    def forward(self, indices: Sequence[Node]) -> tuple[Node, ...]:
+        """The indices of the outputs from those of the inputs, not simplified."""
+        raise NotImplementedError
+
+    def backward(self, indices: Sequence[Node]) -> tuple[Node, ...]:
+        """The indices of the inputs from those of the outputs, not simplified."""
+        raise NotImplementedError
+
+    @property
+    def label(self) -> str:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{self.label}: {list(self.inputs)} -> {list(self.outputs)}"
+
+
+class Split(Transform):
+    """Visit an axis in tiles: input = outer * extent(inner) + inner.
+
+    `factor` is the extent of the inner output, or of the outer one in an outer split. The last
+    tile overhangs unless the split is divisible.
+    """
+
+    __slots__ = ("divisible", "factor", "inner_split")
+
+    def __init__(
+        self,
+        inputs: Sequence[IterDomain],
+        outputs: Sequence[IterDomain],
+        factor: Node,
+        inner_split: bool,
+        divisible: bool,
+    ) -> None:
+        super().__init__(inputs, outputs, factor, inner_split)
+        self.factor, self.inner_split, self.divisible = factor, inner_split, divisible
+
+    def replay(self, inputs: Sequence[IterDomain]) -> Split:
+        same = inputs[0].extent is self.inputs[0].extent and not inputs[0].is_broadcast
+        if same and not self.inputs[0].is_broadcast:
+            return self.link(inputs, [IterDomain(x.extent, inputs[0].kind) for x in self.outputs])
+        return split(inputs[0], self.factor, self.inner_split)
+
+    def link(self, inputs: Sequence[IterDomain], outputs: Sequence[IterDomain]) -> Split:
+        return Split(inputs, outputs, self.factor, self.inner_split, self.divisible)
+
+    def forward(self, indices: Sequence[Node]) -> tuple[Node, ...]:
+        return indices[0] // self.outputs[1].extent, indices[0] % self.outputs[1].extent
+
+    def backward(self, indices: Sequence[Node]) -> tuple[Node, ...]:
+        return (indices[0] * self.outputs[1].extent + indices[1],)
+
+    @property
+    def label(self) -> str:
+        return f"{'split' if self.inner_split else 'outer split'}({self.factor})"
+
+
+class Merge(Transform):
+    """Visit two axes as one: output = outer * extent(inner) + inner."""
+
+    __slots__ = ()
+
+    def replay(self, inputs: Sequence[IterDomain]) -> Merge:
+        return merge(*inputs)
+
+    def link(self, inputs: Sequence[IterDomain], outputs: Sequence[IterDomain]) -> Merge:
+        return Merge(inputs, outputs)
+
+    def forward(self, indices: Sequence[Node]) -> tuple[Node, ...]:
+        return (indices[0] * self.inputs[1].extent + indices[1],)
+
+    def backward(self, indices: Sequence[Node]) -> tuple[Node, ...]:
+        return indices[0] // self.inputs[1].extent, indices[0] % self.inputs[1].extent
+
+    @property
+    def label(self) -> str:
+        return "merge"
+
+
+class Resize(Transform):
+    """Pad an axis by positive amounts, or trim it by negative ones: output = input + left."""
+
+    __slots__ = ("left", "right")
+
+    def __init__(
+        self, inputs: Sequence[IterDomain], outputs: Sequence[IterDomain], left: Node, right: Node
+    ) -> None:
+        super().__init__(inputs, outputs, left, right)
+        self.left, self.right = left, right
+
+    def replay(self, inputs: Sequence[IterDomain]) -> Resize:
+        extent = simplify(inputs[0].extent + self.left + self.right)
+        return self.link(inputs, [IterDomain(extent, inputs[0].kind)])
+
+    def link(self, inputs: Sequence[IterDomain], outputs: Sequence[IterDomain]) -> Resize:
+        return Resize(inputs, outputs, self.left, self.right)
+
+    def forward(self, indices: Sequence[Node]) -> tuple[Node, ...]:
+        return (indices[0] + self.left,)
+
+    def backward(self, indices: Sequence[Node]) -> tuple[Node, ...]:
+        return (indices[0] - self.left,)
+
+    @property
+    def label(self) -> str:
+        return f"resize({self.left}, {self.right})"
+
+
+def _extent(value: Node | int) -> Node:
+    return simplify(value) if isinstance(value, Node) else const(value)
+
+
+def split(
+    axis: IterDomain, factor: Node | int, inner_split: bool = True, rest: Node | None = None
+) -> Split:
+    """Split `axis`. Passing `rest`, the other output's extent, promises that it divides."""
+    factor = _extent(factor)
+    if factor.is_const and factor.arg < 1:
+        raise ScheduleError(f"cannot split {axis} by {factor}: use a positive factor")
+    divisible = rest is not None or axis.is_broadcast or simplify(axis.extent % factor) is ZERO
+    if rest is None:
+        rest = simplify((axis.extent if divisible else axis.extent + factor - 1) // factor)
+    extents = (rest, factor) if inner_split else (factor, rest)
+    outputs = [IterDomain(extent, axis.kind) for extent in extents]
+    return Split([axis], outputs, factor, inner_split, divisible)
+
+
+def merge(outer: IterDomain, inner: IterDomain) -> Merge:
+    if outer.kind is not inner.kind and not (outer.is_broadcast or inner.is_broadcast):
+        raise ScheduleError(
+            f"cannot merge {outer} with {inner}: a loop either reduces or iterates, so keep "
+            "them apart"
+        )
+    kind = inner.kind if outer.is_broadcast else outer.kind
+    return Merge([outer, inner], [IterDomain(simplify(outer.extent * inner.extent), kind)])
+
+
+def resize(axis: IterDomain, left: Node | int, right: Node | int) -> IterDomain:
+    """The resized axis, which is `axis` itself if nothing changes."""
+    left, right = _extent(left), _extent(right)
+    if left is ZERO and right is ZERO:
+        return axis
+    output = IterDomain(simplify(axis.extent + left + right), axis.kind)
+    Resize([axis], [output], left, right)
+    return output
+
+
+def history(ids: Sequence[IterDomain], sources: Sequence[IterDomain] = ()) -> list[Transform]:
+    """The transforms that lead to `ids`, producers first, going no further back than `sources`."""
+    found: dict[Transform, None] = {}
+    stop = set(sources)
+    stack = [(x.definition, False) for x in reversed(ids) if x.definition and x not in stop]
+    while stack:
+        transform, expanded = stack.pop()
+        if expanded:
+            found[transform] = None
+        elif transform not in found:
+            stack.append((transform, True))
+            for x in reversed(transform.inputs):
+                if x.definition and x not in stop:
+                    stack.append((x.definition, False))
+    return list(found)

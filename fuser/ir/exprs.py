@@ -1,0 +1,78 @@
+"""Tensor expressions: how each tensor is computed, and which of its IDs pair with an operand's.
+
+Where elements move is said by the output's root-to-logical transforms, so four kinds suffice.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fuser.ir.domain import IterDomain
+from fuser.ir.tensor import TensorView
+from fuser.symbolic import Node, Op
+
+Value = TensorView | Node
+
+
+@dataclass(eq=False)
+class TensorExpr:
+    name: str  # the operation that the user called
+    output: TensorView
+    operands: tuple[Value, ...]
+
+    @property
+    def producers(self) -> list[TensorView]:
+        return list(dict.fromkeys(x for x in self.operands if isinstance(x, TensorView)))
+
+    def pairs(self, producer: TensorView) -> list[tuple[IterDomain, IterDomain]]:
+        """The producer's logical IDs, each with the root ID that has the same index.
+
+        A broadcast that is paired with a concrete ID is *resolved* by it.
+        """
+        return list(zip(producer.axes, self.output.root))
+
+    def __repr__(self) -> str:
+        operands = (x.name if isinstance(x, TensorView) else repr(x) for x in self.operands)
+        return f"{self.output} = {self.name}({', '.join(operands)})"
+
+
+@dataclass(eq=False, repr=False)
+class Pointwise(TensorExpr):
+    """A scalar op on operands of one rank, already of the types that `op` takes."""
+
+    op: Op
+
+
+@dataclass(eq=False, repr=False)
+class Copy(TensorExpr):
+    """The one operand's values: set, broadcast, squeeze, expand, permute, reshape, slice, full.
+
+    Axes that are removed from the operand or added to the root are unpaired, with index 0.
+    """
+
+    removed: tuple[int, ...] = ()
+    added: tuple[int, ...] = ()
+
+    def pairs(self, producer: TensorView) -> list[tuple[IterDomain, IterDomain]]:
+        kept = (x for axis, x in enumerate(producer.axes) if axis not in self.removed)
+        root = (x for axis, x in enumerate(self.output.root) if axis not in self.added)
+        return list(zip(kept, root))
+
+
+@dataclass(eq=False, repr=False)
+class Pad(TensorExpr):
+    """The first operand where the root index is in range, and elsewhere the second, a scalar.
+
+    The pieces of a `Cat` have no second operand: nothing looks at their padding.
+    """
+
+
+@dataclass(eq=False, repr=False)
+class Cat(TensorExpr):
+    """Of pieces padded to the full extent, the first whose end lies past the index on `axis`.
+
+    It selects, because adding the pieces would lose -0.0 and masking them would leak NaN.
+    """
+
+    axis: int
+    ends: tuple[Node, ...]

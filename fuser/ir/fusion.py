@@ -1,0 +1,101 @@
+"""Fusion: a graph of tensor expressions between inputs and outputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
+
+from fuser.ir.domain import IterDomain
+from fuser.ir.exprs import TensorExpr, Value
+from fuser.ir.sizes import Sizes
+from fuser.ir.tensor import TensorView
+from fuser.symbolic import DataType
+
+
+class Fusion:
+    """The graph is whatever the outputs depend on; dead tensors are simply not reached."""
+
+    def __init__(self, sizes: Sizes | None = None) -> None:
+        self.inputs: list[Value] = []  # tensors, and VAR nodes for scalars
+        self.outputs: list[TensorView] = []
+        self.sizes = sizes or Sizes()
+        self._numbers = itertools.count()
+
+    def tensor(
+        self,
+        dtype: DataType,
+        root: Sequence[IterDomain],
+        logical: Sequence[IterDomain] | None = None,
+    ) -> TensorView:
+        """A new tensor that owns the given IDs, with no definition yet."""
+        name = f"T{next(self._numbers)}"
+        return TensorView(name, dtype, root, root if logical is None else logical)
+
+    @property
+    def tvs(self) -> list[TensorView]:
+        """The input tensors, then the others with producers first."""
+        inputs = [x for x in self.inputs if isinstance(x, TensorView)]
+        return list(dict.fromkeys(inputs + ancestors(self.outputs)))
+
+    @property
+    def exprs(self) -> list[TensorExpr]:
+        return [tv.definition for tv in ancestors(self.outputs) if tv.definition]
+
+    def consumers(self) -> dict[TensorView, list[TensorView]]:
+        """Each tensor of `tvs`, in that order, with the tensors computed from it."""
+        found: dict[TensorView, list[TensorView]] = {tv: [] for tv in self.tvs}
+        for tv in found:
+            for producer in producers(tv):
+                found[producer].append(tv)
+        return found
+
+    def __repr__(self) -> str:
+        inputs = [f"input {x}" for x in self.inputs]
+        outputs = [f"output {tv.name}" for tv in self.outputs]
+        return "\n".join([*inputs, *map(repr, self.exprs), *outputs])
+
+
+def define(expr: TensorExpr) -> TensorView:
+    """Make `expr` the definition of its output, and return that."""
+    expr.output.definition = expr
+    return expr.output
+
+
+def producers(tv: TensorView) -> list[TensorView]:
+    return tv.definition.producers if tv.definition else []
+
+
+def ancestors(tvs: Iterable[TensorView], boundary: Container[TensorView] = ()) -> list[TensorView]:
+    """`tvs` and all that they depend on, producers first.
+
+    A producer in `boundary` is listed, but not entered.
+    """
+    found: dict[TensorView, None] = {}
+    stack = [(tv, False) for tv in tvs][::-1]
+    while stack:
+        tv, expanded = stack.pop()
+        if expanded:
+            found[tv] = None
+        elif tv not in found:
+            stack.append((tv, True))
+            stack.extend((x, x in boundary) for x in reversed(producers(tv)))
+    return list(found)
+
+
+def clone_tensor(tv: TensorView, name: str) -> TensorView:
+    """An unscheduled twin of `tv` that reads the same operands."""
+    twins = {x: x.clone() for x in tv.root}
+    for transform in tv.root_to_logical:
+        twins.update((x, x.clone()) for x in transform.outputs)
+        transform.link([twins[x] for x in transform.inputs], [twins[x] for x in transform.outputs])
+    twin = TensorView(name, tv.dtype, [twins[x] for x in tv.root], [twins[x] for x in tv.logical])
+    if tv.definition:
+        twin.definition = replace(tv.definition, output=twin)
+    return twin
+
+
+def replace_operand(consumer: TensorView, old: TensorView, new: TensorView) -> None:
+    assert consumer.definition
+    operands = consumer.definition.operands
+    consumer.definition.operands = tuple(new if x is old else x for x in operands)

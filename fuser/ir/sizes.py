@@ -1,0 +1,44 @@
+"""What one compile knows about its symbols: an example of each, and the guards it relied on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from fuser.symbolic import TRUE, Node, const, simplify, substitute
+
+
+@dataclass
+class Sizes:
+    """Answers questions about symbols from their examples, recording each answer as a guard.
+
+    Compiled code may be reused while its guards hold. Before inputs are bound there are no
+    examples, and a question that ranges cannot settle has no answer yet.
+    """
+
+    examples: dict[Node, Node] = field(default_factory=dict)  # VAR -> CONST
+    guards: list[Node] = field(default_factory=list)
+
+    def decide(self, condition: Node) -> bool | None:
+        condition = simplify(condition)
+        answer = substitute(condition, self.examples)
+        if not answer.is_const:
+            return None
+        guard = condition if answer is TRUE else simplify(~condition)
+        if guard is not TRUE and guard not in self.guards:
+            self.guards.append(guard)
+        return answer is TRUE
+
+    def specialize(self, value: Node) -> Node:
+        """`value` as a guarded constant, or unchanged while it has no example."""
+        example = substitute(value, self.examples)
+        if not example.is_const:
+            return simplify(value)
+        self.decide(value.eq(example))
+        return example
+
+    def estimate(self, value: Node) -> int:
+        """The example of an extent, with no guard: for choices that only affect speed."""
+        if value.is_const:
+            return int(value.arg)
+        unknown = {x: const(1024, x.dtype) for x in value.free}
+        return int(substitute(value, unknown | self.examples).arg)

@@ -1,0 +1,144 @@
+"""TensorView: a tensor, seen as four domains of IterDomains that its own transforms link.
+
+root        the axes as producers supply them
+logical     the shape that consumers see; it differs from root in a reshape, resize or permute
+allocation  the logical axes in memory order
+loop        the loop nest, outermost first: the only domain that scheduling changes
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fuser.errors import ScheduleError
+from fuser.ir.domain import IterDomain, ParallelType, Transform, history, merge, split
+from fuser.symbolic import ONE, DataType, Node, simplify
+
+if TYPE_CHECKING:
+    from fuser.ir.exprs import TensorExpr
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the elements of a tensor in global memory lie."""
+
+    order: tuple[int, ...]  # logical axes, outermost first
+    strides: tuple[Node, ...]  # in elements, by logical axis
+    alignment: int  # a divisor of the first element's address, in bytes
+
+    @staticmethod
+    def dense(shape: Sequence[Node], order: Sequence[int], alignment: int = 16) -> Layout:
+        strides, step = [ONE] * len(shape), ONE
+        for axis in reversed(order):
+            strides[axis], step = step, simplify(step * shape[axis])
+        return Layout(tuple(order), tuple(strides), alignment)
+
+
+class TensorView:
+    """A tensor of a Fusion; make one with `Fusion.tensor`."""
+
+    def __init__(
+        self, name: str, dtype: DataType, root: Sequence[IterDomain], logical: Sequence[IterDomain]
+    ) -> None:
+        self.name, self.dtype = name, dtype
+        self.root, self.logical = tuple(root), tuple(logical)
+        self.definition: TensorExpr | None = None
+        self.layout: Layout | None = None  # inputs and outputs have one
+        self.position = 0  # how many outer loops are shared with the consumers
+        self.max_producer_pos = 0  # how many are shared with some producer
+        self.loop_pairs: list[tuple[IterDomain, IterDomain]] = []  # (own, consumer's), inlined
+        self._loop = self.logical
+        self._transforms: list[Transform] | None = None
+
+    @property
+    def axes(self) -> tuple[IterDomain, ...]:
+        """The logical IDs that consumers see."""
+        return tuple(x for x in self.logical if not x.is_reduction)
+
+    @property
+    def shape(self) -> tuple[Node, ...]:
+        return tuple(x.size for x in self.axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    @property
+    def allocation(self) -> tuple[IterDomain, ...]:
+        axes = self.axes
+        return tuple(axes[i] for i in self.layout.order) if self.layout else axes
+
+    @property
+    def loop(self) -> tuple[IterDomain, ...]:
+        return self._loop
+
+    @loop.setter
+    def loop(self, ids: Sequence[IterDomain]) -> None:
+        fixed = max(self.position, self.max_producer_pos)
+        if tuple(ids[:fixed]) != self._loop[:fixed]:
+            raise ScheduleError(
+                f"the first {fixed} loops of {self} are shared with another tensor and cannot "
+                "change: transform before inlining"
+            )
+        self._loop, self._transforms = tuple(ids), None
+
+    @property
+    def transforms(self) -> list[Transform]:
+        """All of this tensor's own transforms, producers first."""
+        if self._transforms is None:
+            self._transforms = history(self.root + self.logical + self._loop)
+        return self._transforms
+
+    @property
+    def root_to_logical(self) -> list[Transform]:
+        return history(self.logical, self.root)
+
+    @property
+    def ids(self) -> list[IterDomain]:
+        """Every ID of the four domains and between them."""
+        linked = (x for t in self.transforms for x in t.inputs + t.outputs)
+        return list(dict.fromkeys((*self.root, *self.logical, *linked, *self._loop)))
+
+    def split(self, axis: int, factor: int | Node, inner_split: bool = True) -> TensorView:
+        at = self._position_of(axis)
+        outputs = split(self._loop[at], factor, inner_split).outputs
+        self.loop = self._loop[:at] + outputs + self._loop[at + 1 :]
+        return self
+
+    def merge(self, outer: int, inner: int | None = None) -> TensorView:
+        """Merge two loops, by default neighbours, into the place of the outermost."""
+        first = self._position_of(outer)
+        second = self._position_of(first + 1 if inner is None else inner)
+        if first == second:
+            raise ScheduleError(f"cannot merge axis {first} of {self} with itself: name two axes")
+        ids = list(self._loop)
+        ids[min(first, second)] = merge(ids[first], ids[second]).outputs[0]
+        del ids[max(first, second)]
+        self.loop = ids
+        return self
+
+    def reorder(self, old2new: Mapping[int, int]) -> TensorView:
+        """Move some loops; the others keep their order."""
+        moves = {self._position_of(new): self._position_of(old) for old, new in old2new.items()}
+        if len(set(moves.values())) != len(old2new):
+            raise ScheduleError(f"cannot reorder {self} by {old2new}: name each position once")
+        rest = (x for at, x in enumerate(self._loop) if at not in moves.values())
+        count = len(self._loop)
+        self.loop = [self._loop[moves[at]] if at in moves else next(rest) for at in range(count)]
+        return self
+
+    def parallelize(self, axis: int, parallel: ParallelType) -> TensorView:
+        self._loop[self._position_of(axis)].parallel = parallel
+        return self
+
+    def _position_of(self, axis: int) -> int:
+        count = len(self._loop)
+        if not -count <= axis < count:
+            raise ScheduleError(f"{self} has no loop {axis}: use one from {-count} to {count - 1}")
+        return axis % count
+
+    def __repr__(self) -> str:
+        inlined = f" at {self.position}" if self.position else ""
+        return f"{self.name}<{self.dtype.name}>{list(self._loop)}{inlined}"

@@ -1,0 +1,1 @@
+"""From a scheduled Fusion to the kernel IR."""

@@ -1,0 +1,253 @@
+"""Interned expressions: the one language of extents, indices, predicates and arithmetic.
+
+Equal expressions are one object, so `is` and `==` compare structure and common subexpressions
+merge by themselves. Building a node never simplifies it.
+"""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from fuser.symbolic.dtype import DataType
+from fuser.symbolic.table import Kind, Op
+
+Number = bool | int | float
+
+
+class Node:
+    """An immutable `(op, dtype, lanes, operands, arg)`; make one with `node` or an operator."""
+
+    __slots__ = ("__weakref__", "arg", "dtype", "free", "lanes", "op", "operands", "order")
+
+    op: Op
+    dtype: DataType
+    lanes: int
+    operands: tuple[Node, ...]
+    arg: Any
+    free: frozenset[Node]  # the VAR, LOOP and HARDWARE nodes that the value depends on
+    order: tuple[int, int]  # a total order that depends on structure alone
+
+    @property
+    def is_const(self) -> bool:
+        return self.op is Op.CONST
+
+    def with_operands(self, operands: Iterable[Node]) -> Node:
+        return node(self.op, self.dtype, tuple(operands), self.arg, self.lanes)
+
+    def like(self, value: Node | Number) -> Node:
+        """`value` as a node of this one's type and width."""
+        return value if isinstance(value, Node) else splat(const(value, self.dtype), self.lanes)
+
+    def __repr__(self) -> str:
+        shown = [repr(operand) for operand in self.operands]
+        match self.op:
+            case Op.CONST | Op.LOOP | Op.HARDWARE | Op.BUFFER:
+                return str(self.arg)
+            case Op.VAR:
+                return str(self.arg[0])
+            case op if not op.spelling.isalnum():
+                return f"({shown[0]} {op.spelling} {shown[1]})"
+        return f"{self.op.spelling}({', '.join(shown)})"
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self.op} node has no truth value: simplify it and compare with TRUE")
+
+    def __add__(self, other: Node | Number) -> Node:
+        return apply(Op.ADD, self, self.like(other))
+
+    def __radd__(self, other: Node | Number) -> Node:
+        return apply(Op.ADD, self.like(other), self)
+
+    def __sub__(self, other: Node | Number) -> Node:
+        return apply(Op.SUB, self, self.like(other))
+
+    def __rsub__(self, other: Node | Number) -> Node:
+        return apply(Op.SUB, self.like(other), self)
+
+    def __mul__(self, other: Node | Number) -> Node:
+        return apply(Op.MUL, self, self.like(other))
+
+    def __rmul__(self, other: Node | Number) -> Node:
+        return apply(Op.MUL, self.like(other), self)
+
+    def __truediv__(self, other: Node | Number) -> Node:
+        return apply(Op.DIV, self, self.like(other))
+
+    def __rtruediv__(self, other: Node | Number) -> Node:
+        return apply(Op.DIV, self.like(other), self)
+
+    def __floordiv__(self, other: Node | Number) -> Node:
+        return apply(Op.FLOORDIV, self, self.like(other))
+
+    def __mod__(self, other: Node | Number) -> Node:
+        return apply(Op.FLOORMOD, self, self.like(other))
+
+    def __and__(self, other: Node | Number) -> Node:
+        return apply(Op.AND, self, self.like(other))
+
+    def __or__(self, other: Node | Number) -> Node:
+        return apply(Op.OR, self, self.like(other))
+
+    def __xor__(self, other: Node | Number) -> Node:
+        return apply(Op.XOR, self, self.like(other))
+
+    def __lshift__(self, other: Node | Number) -> Node:
+        return apply(Op.SHL, self, self.like(other))
+
+    def __rshift__(self, other: Node | Number) -> Node:
+        return apply(Op.SHR, self, self.like(other))
+
+    def __lt__(self, other: Node | Number) -> Node:
+        return apply(Op.LT, self, self.like(other))
+
+    def __le__(self, other: Node | Number) -> Node:
+        return apply(Op.LE, self, self.like(other))
+
+    def __gt__(self, other: Node | Number) -> Node:
+        return apply(Op.LT, self.like(other), self)
+
+    def __ge__(self, other: Node | Number) -> Node:
+        return apply(Op.LE, self.like(other), self)
+
+    def eq(self, other: Node | Number) -> Node:
+        return apply(Op.EQ, self, self.like(other))
+
+    def ne(self, other: Node | Number) -> Node:
+        return apply(Op.NE, self, self.like(other))
+
+    def __neg__(self) -> Node:
+        return apply(Op.NEG, self)
+
+    def __invert__(self) -> Node:
+        return apply(Op.NOT, self)
+
+
+_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+_CODES = {member: zlib.crc32(member.name.encode()) for member in (*Op, *DataType)}
+
+
+def node(
+    op: Op, dtype: DataType, operands: tuple[Node, ...] = (), arg: Any = None, lanes: int = 1
+) -> Node:
+    # Floats are keyed by their bits, since 0.0 == -0.0 and nan != nan.
+    arg_key = struct.pack("d", arg) if type(arg) is float else arg
+    key = (op, dtype, lanes, operands, arg_key)
+    found = _interned.get(key)
+    if found is not None:
+        return found
+    new = Node()
+    new.op, new.dtype, new.lanes, new.operands, new.arg = op, dtype, lanes, operands, arg
+    free: frozenset[Node] = frozenset()
+    height, digest = 0, [_CODES[op], _CODES[dtype], lanes, zlib.crc32(repr(arg_key).encode())]
+    for operand in operands:
+        if not operand.free <= free:
+            free = free | operand.free if free else operand.free
+        height = max(height, operand.order[0] + 1)
+        digest.append(operand.order[1])
+    if op in (Op.VAR, Op.LOOP, Op.HARDWARE):
+        free |= {new}
+    elif op is Op.REDUCE:
+        free -= {operands[2]}
+    new.free, new.order = free, (height, hash(tuple(digest)))
+    return _interned.setdefault(key, new)
+
+
+def const(value: Number, dtype: DataType = DataType.Index) -> Node:
+    """`value`, rounded or wrapped to `dtype`."""
+    if dtype is DataType.Index:
+        value = int(value)
+    elif dtype.is_float:
+        with np.errstate(over="ignore"):
+            value = float(np.float64(value).astype(dtype.numpy))
+    elif dtype.is_integer:
+        low = -(1 << dtype.bits - 1) if dtype.is_signed else 0
+        value = (int(value) - low) % (1 << dtype.bits) + low
+    else:
+        value = bool(value)
+    return node(Op.CONST, dtype, (), value)
+
+
+def var(
+    name: str, dtype: DataType = DataType.Index, low: int | None = None, high: int | None = None
+) -> Node:
+    """A run-time scalar within inclusive bounds; None leaves the type's own limit."""
+    return node(Op.VAR, dtype, (), (name, low, high))
+
+
+def loop(name: str, extent: Node | int) -> Node:
+    return node(Op.LOOP, DataType.Index, (ZERO.like(extent),), name)
+
+
+def apply(op: Op, *operands: Node) -> Node:
+    """A pointwise op whose type follows from its operands."""
+    last = operands[-1]
+    dtype = DataType.Bool if op.kind is Kind.COMPARISON else last.dtype
+    return node(op, dtype, operands, None, last.lanes)
+
+
+def where(condition: Node, then: Node, otherwise: Node | Number) -> Node:
+    return apply(Op.WHERE, condition, then, then.like(otherwise))
+
+
+def cast(value: Node, dtype: DataType) -> Node:
+    return node(Op.CAST, dtype, (value,), None, value.lanes)
+
+
+def bitcast(value: Node, dtype: DataType) -> Node:
+    return node(Op.BITCAST, dtype, (value,), None, value.lanes)
+
+
+def splat(value: Node, lanes: int) -> Node:
+    return value if lanes == 1 else node(Op.SPLAT, value.dtype, (value,), None, lanes)
+
+
+def pack(*values: Node) -> Node:
+    return node(Op.PACK, values[0].dtype, values, None, len(values))
+
+
+def lane(vector: Node, which: int) -> Node:
+    return node(Op.LANE, vector.dtype, (vector,), which)
+
+
+def shuffle(vectors: Iterable[Node], lanes: Iterable[int]) -> Node:
+    vectors, lanes = tuple(vectors), tuple(lanes)
+    return node(Op.SHUFFLE, vectors[0].dtype, vectors, lanes, len(lanes))
+
+
+def buffer(name: str, dtype: DataType) -> Node:
+    return node(Op.BUFFER, dtype, (), name)
+
+
+def load(memory: Node, offset: Node, gate: Node, lanes: int = 1) -> Node:
+    """Read `lanes` elements, or zeros where `gate` is false."""
+    zero = splat(const(0, memory.dtype), lanes)
+    return node(Op.LOAD, memory.dtype, (memory, offset, gate, zero), None, lanes)
+
+
+def store(memory: Node, offset: Node, value: Node, gate: Node) -> Node:
+    return node(Op.STORE, DataType.Null, (memory, offset, value, gate), None, value.lanes)
+
+
+def walk(roots: Iterable[Node]) -> Iterator[Node]:
+    """Every node under `roots` once, operands first. Depth is unlimited."""
+    seen: set[Node] = set()
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        current, expanded = stack.pop()
+        if expanded:
+            yield current
+        elif current not in seen:
+            seen.add(current)
+            stack.append((current, True))
+            stack.extend((operand, False) for operand in reversed(current.operands))
+
+
+ZERO, ONE = const(0), const(1)
+TRUE, FALSE = const(True, DataType.Bool), const(False, DataType.Bool)
+NOTHING = node(Op.NOTHING, DataType.Null)

@@ -1,0 +1,137 @@
+"""The scalar op table: what each node means. A new pointwise op is one row here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+
+class Kind(Enum):
+    """Which types an op takes and gives."""
+
+    ARITHMETIC = auto()  # operands and result share any numeric type
+    REAL = auto()  # operands and result share a float type
+    INTEGER = auto()  # operands and result share an integer type
+    BITWISE = auto()  # as INTEGER, or Bool
+    COMPARISON = auto()  # operands share a type, and the result is Bool
+    SPECIAL = auto()  # described beside its row
+
+
+def _erf(x: Any) -> Any:
+    return np.vectorize(math.erf, otypes=[np.float64])(x)
+
+
+def _truncated_quotient(a: Any, b: Any) -> Any:
+    return (a - np.fmod(a, b)) // b
+
+
+def _logical_shift(a: Any, amount: Any) -> Any:
+    unsigned = np.dtype(f"u{a.dtype.itemsize}")
+    return (a.astype(unsigned) >> amount.astype(unsigned)).astype(a.dtype)
+
+
+class Op(Enum):
+    """A row is (spelling, kind, arity, NumPy reference); arity None is variadic.
+
+    Every op is total. Integer division by zero and its remainder give 0, and the lowest value
+    over -1 wraps. A shift by the type's width or more, or by a negative amount, shifts all
+    bits out. MIN and MAX propagate NaN. Half types are only cast, selected and moved.
+    """
+
+    NEG = ("neg", Kind.ARITHMETIC, 1, np.negative)
+    ABS = ("abs", Kind.ARITHMETIC, 1, np.abs)
+    ADD = ("+", Kind.ARITHMETIC, 2, np.add)
+    SUB = ("-", Kind.ARITHMETIC, 2, np.subtract)
+    MUL = ("*", Kind.ARITHMETIC, 2, np.multiply)
+    MIN = ("min", Kind.ARITHMETIC, 2, np.minimum)  # also on Bool
+    MAX = ("max", Kind.ARITHMETIC, 2, np.maximum)  # also on Bool
+    TRUNCMOD = ("fmod", Kind.ARITHMETIC, 2, np.fmod)  # C's %, with the dividend's sign
+    TRUNCDIV = ("tdiv", Kind.INTEGER, 2, _truncated_quotient)  # C's /
+    FLOORMOD = ("%", Kind.INTEGER, 2, np.remainder)  # Python's %, with the divisor's sign
+    FLOORDIV = ("//", Kind.INTEGER, 2, np.floor_divide)
+    SHL = ("<<", Kind.INTEGER, 2, np.left_shift)
+    SHR = (">>", Kind.INTEGER, 2, np.right_shift)  # keeps the sign
+    LSHR = ("lshr", Kind.INTEGER, 2, _logical_shift)  # shifts zeros in
+    NOT = ("not", Kind.BITWISE, 1, np.invert)
+    AND = ("&", Kind.BITWISE, 2, np.bitwise_and)
+    OR = ("|", Kind.BITWISE, 2, np.bitwise_or)
+    XOR = ("^", Kind.BITWISE, 2, np.bitwise_xor)
+    LT = ("<", Kind.COMPARISON, 2, np.less)
+    LE = ("<=", Kind.COMPARISON, 2, np.less_equal)
+    EQ = ("==", Kind.COMPARISON, 2, np.equal)
+    NE = ("!=", Kind.COMPARISON, 2, np.not_equal)
+    DIV = ("/", Kind.REAL, 2, np.divide)
+    FMA = ("fma", Kind.REAL, 3, None)  # a * b + c, rounded once
+    POW = ("pow", Kind.REAL, 2, np.power)
+    ATAN2 = ("atan2", Kind.REAL, 2, np.arctan2)
+    COPYSIGN = ("copysign", Kind.REAL, 2, np.copysign)
+    FLOOR = ("floor", Kind.REAL, 1, np.floor)
+    CEIL = ("ceil", Kind.REAL, 1, np.ceil)
+    ROUND = ("round", Kind.REAL, 1, np.rint)  # ties to even
+    TRUNC = ("trunc", Kind.REAL, 1, np.trunc)
+    SQRT = ("sqrt", Kind.REAL, 1, np.sqrt)
+    RSQRT = ("rsqrt", Kind.REAL, 1, lambda x: 1 / np.sqrt(x))
+    EXP = ("exp", Kind.REAL, 1, np.exp)
+    EXP2 = ("exp2", Kind.REAL, 1, np.exp2)
+    EXPM1 = ("expm1", Kind.REAL, 1, np.expm1)
+    LOG = ("log", Kind.REAL, 1, np.log)
+    LOG2 = ("log2", Kind.REAL, 1, np.log2)
+    LOG10 = ("log10", Kind.REAL, 1, np.log10)
+    LOG1P = ("log1p", Kind.REAL, 1, np.log1p)
+    SIN = ("sin", Kind.REAL, 1, np.sin)
+    COS = ("cos", Kind.REAL, 1, np.cos)
+    TAN = ("tan", Kind.REAL, 1, np.tan)
+    TANH = ("tanh", Kind.REAL, 1, np.tanh)
+    ERF = ("erf", Kind.REAL, 1, _erf)
+
+    WHERE = ("where", Kind.SPECIAL, 3, np.where)  # (Bool, a, b); one Bool may select all lanes
+    # Rounds to nearest even, lane by lane. Float to integer truncates and saturates, with NaN
+    # giving 0; anything to Bool is `!= 0`.
+    CAST = ("cast", Kind.SPECIAL, 1, None)
+    BITCAST = ("bitcast", Kind.SPECIAL, 1, None)  # between types of one width, lane by lane
+
+    CONST = ("const", Kind.SPECIAL, 0, None)  # arg: a Python bool, int or float
+    VAR = ("var", Kind.SPECIAL, 0, None)  # a size or scalar input; arg: (name, low, high)
+    # These three have an extent as first operand, and lie in [0, extent).
+    LOOP = ("loop", Kind.SPECIAL, 1, None)  # a loop variable; arg: its name
+    HARDWARE = ("hardware", Kind.SPECIAL, 1, None)  # arg: "blockIdx.x", "threadIdx.y", ...
+    WITHIN = ("within", Kind.SPECIAL, 2, None)  # (extent, value) where a guard has proved it
+
+    PACK = ("pack", Kind.SPECIAL, None, None)  # a vector of its scalar operands
+    SPLAT = ("splat", Kind.SPECIAL, 1, None)  # one scalar in every lane
+    LANE = ("lane", Kind.SPECIAL, 1, None)  # arg: which lane to read
+    SHUFFLE = ("shuffle", Kind.SPECIAL, None, None)  # arg: lanes of the operands laid end to end
+
+    # (initial, term, loop): `term` folded over a LOOP into an accumulator; arg: the combining Op.
+    REDUCE = ("reduce", Kind.SPECIAL, 3, None)
+
+    BUFFER = ("buffer", Kind.SPECIAL, 0, None)  # memory as the kernel found it; arg: its name
+    # (buffer, *enclosing loops): the buffer after the stores that precede this statement, so
+    # that no load merges across a store; arg: a number that tells versions apart.
+    VERSION = ("version", Kind.SPECIAL, None, None)
+    # Offsets count elements. A scalar offset addresses consecutive lanes, and a vector offset
+    # each lane by itself. A gate is one Bool or a mask; memory behind a false one is untouched.
+    LOAD = ("load", Kind.SPECIAL, 4, None)  # (buffer or version, offset, gate, fallback)
+    STORE = ("store", Kind.SPECIAL, 4, None)  # (buffer or version, offset, value, gate)
+    PREFETCH = ("prefetch", Kind.SPECIAL, 2, None)  # (buffer, any offset); arg: for writing?
+    NOTHING = ("nothing", Kind.SPECIAL, 0, None)  # what a deleted statement becomes
+
+    def __init__(
+        self, spelling: str, kind: Kind, arity: int | None, reference: Callable[..., Any] | None
+    ) -> None:
+        self.spelling = spelling
+        self.kind = kind
+        self.arity = arity
+        self.reference = reference
+
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"Op.{self.name}"
+
+
+COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.EQ, Op.NE, Op.AND, Op.OR, Op.XOR})

@@ -1,0 +1,26 @@
+"""A machine as data. Schedules and lowering ask it questions; none tests for a name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a compiler needs to know of a CPU or a GPU."""
+
+    name: str  # the architecture, as LLVM or NVRTC spells it
+    vector_bytes: int  # the widest dense access
+    # SIMT machines run blocks of threads, whose arithmetic is scalar and whose dense accesses
+    # must be aligned. The others run a block on one core, with vectors at any address.
+    simt: bool = False
+    processors: int = 1  # cores, or multiprocessors
+    max_threads: int = 1  # in one block
+    masked_bytes: int | None = None  # the narrowest element with masked loads and stores
+    has_fma: bool = True  # and vector rounding, which came before it
+    has_half_casts: bool = True  # between Half and Float
+    triple: str = ""
+    features: str = ""
+
+
+H100 = Target("sm_90", vector_bytes=16, simt=True, processors=132, max_threads=1024)
