@@ -1,0 +1,26 @@
+"""ID graphs: which IterDomains are equivalent, in four senses, and how to walk between them.
+
+The design is nvFuser's IdModel. Read `graph` and `rules`, then `build` and `model`.
+"""
+
+from fuser.idmodel.build import IdMappingMode, edge_graph
+from fuser.idmodel.graph import ExprGroup, ValGraph, ValGroup
+from fuser.idmodel.model import IdModel
+from fuser.idmodel.traversal import Dependence, Direction, Path, bfs
+from fuser.idmodel.visitor import ValGraphStmtSort, ValGraphVisitor, is_cyclic
+
+__all__ = [
+    "Dependence",
+    "Direction",
+    "ExprGroup",
+    "IdMappingMode",
+    "IdModel",
+    "Path",
+    "ValGraph",
+    "ValGraphStmtSort",
+    "ValGraphVisitor",
+    "ValGroup",
+    "bfs",
+    "edge_graph",
+    "is_cyclic",
+]

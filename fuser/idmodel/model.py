@@ -1,0 +1,177 @@
+"""IdModel: the ID graphs of a whole fusion, and the promotion of its loops.
+
+Everything is built on first use and then kept, so a model is stale after any change to the IR.
+The one exception is inlining, which changes only the LOOP graph and the promotions: it may
+come after the other graphs are built.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from fuser.errors import ScheduleError
+from fuser.idmodel.build import (
+    IdMappingMode,
+    Pair,
+    build_graph,
+    domains,
+    find_self_mapping,
+    is_exact,
+    links,
+    unit_pairs,
+)
+from fuser.idmodel.graph import ValGraph, ValGroup
+from fuser.idmodel.promotion import promote_fully, promote_uniformly
+from fuser.idmodel.traversal import Direction, bfs
+from fuser.ir import Fusion, IterDomain, TensorView, Transform
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+class IdModel:
+    """`allow_self_mapping` admits graphs like that of `x + x.T`, which map two IDs of one domain.
+
+    With `pair_inputs=False` the fusion's inputs map to nothing, as if each use read its own.
+    """
+
+    def __init__(
+        self, fusion: Fusion, *, allow_self_mapping: bool = False, pair_inputs: bool = True
+    ) -> None:
+        self.fusion = fusion
+        self.allow_self_mapping, self.pair_inputs = allow_self_mapping, pair_inputs
+        self.tvs = fusion.tvs
+        self.tv_exprs = [tv.definition for tv in self.tvs if tv.definition]
+        self._graphs: dict[IdMappingMode, ValGraph] = {}
+        self._replayed: list[Transform] = []  # made by promotion; they belong to no tensor
+
+    def graph(self, mode: IdMappingMode | str) -> ValGraph:
+        if not isinstance(mode, IdMappingMode):
+            mode = IdMappingMode.named(mode)
+        if mode not in self._graphs:
+            self._graphs[mode] = self._build(mode)
+        return self._graphs[mode]
+
+    @cached_property
+    def exact(self) -> ValGraph:
+        return self.graph(IdMappingMode.exact)
+
+    @cached_property
+    def almost_exact(self) -> ValGraph:
+        return self.graph(IdMappingMode.almost_exact)
+
+    @cached_property
+    def broadcast(self) -> ValGraph:
+        return self.graph(IdMappingMode.broadcast)
+
+    @cached_property
+    def loop(self) -> ValGraph:
+        return self.graph(IdMappingMode.loop)
+
+    def has_self_mapping(self, tv: TensorView) -> bool:
+        return find_self_mapping(self.exact, tv) is not None
+
+    @property
+    def input_groups(self) -> list[ValGroup]:
+        """The EXACT groups where the graph begins, which on a cycle its shape cannot tell."""
+        exact = self.exact
+        supplied = {pair[1] for pair in self._op_pairs if is_exact(pair)}
+        origins = (x for tv in self.tvs for x in tv.ids if x.definition is None)
+        kept = dict.fromkeys(exact.group(x) for x in origins if x not in supplied)
+        for group in reversed(list(kept)):  # so that, of two on one cycle, the earlier stays
+            if exact.definitions(group):
+                rest = (other for other in kept if other is not group)
+                path = bfs(exact, rest, [group], direction=Direction.forward, require_all=False)
+                if path.complete:
+                    del kept[group]
+        return list(kept)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether no loop holds two different concrete IDs, so that promotion is a lookup."""
+        return self._uniform_promotions is not None
+
+    def promotions(self, force_full: bool = False) -> dict[ValGroup, IterDomain]:
+        """For each LOOP group that holds a loop ID, the ID that its variable ranges over."""
+        if force_full or self._uniform_promotions is None:
+            return self._full_promotions
+        return self._uniform_promotions
+
+    def promotion(self, x: IterDomain) -> IterDomain:
+        promoted = self.promotions().get(self.loop.group(x))
+        if promoted is None:
+            raise ScheduleError(f"{x} is in no loop, so it has no promotion: pass a loop ID")
+        return promoted
+
+    def replay(self, transform: Transform, inputs: list[IterDomain]) -> Transform:
+        """Apply `transform` to wider inputs. Each new ID runs in the loop of the one it widens."""
+        new = transform.replay(inputs)
+        for old, wider in zip(transform.outputs, new.outputs):
+            self.loop.map(old, wider)
+        self._replayed.append(new)
+        for mode, graph in self._graphs.items():
+            graph.add_transform(new)
+            if mode is IdMappingMode.almost_exact:
+                for part, whole in unit_pairs(new):
+                    graph.map(part, whole)
+        return new
+
+    def to_networkx(self, mode: IdMappingMode | str) -> nx.MultiDiGraph[str]:
+        """One graph as groups and transforms, each with a `kind` and a `label`."""
+        from fuser.idmodel.dot import model_to_networkx
+
+        return model_to_networkx(self, IdMappingMode.named(mode))
+
+    def to_dot(self, mode: IdMappingMode | str) -> str:
+        """One graph as Graphviz text."""
+        from fuser.idmodel.dot import to_dot
+
+        return to_dot(self.to_networkx(mode))
+
+    @cached_property
+    def _uniform_promotions(self) -> dict[ValGroup, IterDomain] | None:
+        return promote_uniformly(self)
+
+    @cached_property
+    def _full_promotions(self) -> dict[ValGroup, IterDomain]:
+        return promote_fully(self)
+
+    @cached_property
+    def _op_pairs(self) -> list[Pair]:
+        return [
+            pair
+            for expr in self.tv_exprs
+            for producer in expr.producers
+            if self.pair_inputs or producer.definition
+            for pair in expr.pairs(producer)
+        ]
+
+    def _build(self, mode: IdMappingMode) -> ValGraph:
+        if mode is IdMappingMode.loop:
+            inlined = (pair for tv in self.tvs for pair in tv.loop_pairs)
+            return build_graph(self.tvs, inlined, closure=False)
+        pairs = self._op_pairs + links(self.tvs, self.tvs)
+        if mode is not IdMappingMode.broadcast:
+            pairs = list(filter(is_exact, pairs))
+        graph = build_graph(self.tvs, pairs)
+        for transform in self._replayed:
+            graph.add_transform(transform)
+        if mode is not IdMappingMode.broadcast and not self.allow_self_mapping:
+            self._refuse_self_mapping(graph)
+        if mode is IdMappingMode.almost_exact:
+            graph.keep_apart(domain for tv in self.tvs for domain in domains(tv).values())
+            for expr in graph.expr_groups:
+                for part, whole in unit_pairs(expr.members[0]):
+                    graph.map(part, whole)
+        return graph
+
+    def _refuse_self_mapping(self, graph: ValGraph) -> None:
+        for tv in self.tvs:
+            if found := find_self_mapping(graph, tv):
+                domain, (a, b) = found
+                raise ScheduleError(
+                    f"{a} and {b}, both in the {domain} domain of {tv.name}, map to each other, "
+                    "so no one loop nest suits all its uses: give each use its own copy, or pass "
+                    "allow_self_mapping=True"
+                )
