@@ -1,0 +1,40 @@
+"""The tensor operations, as plain functions that take a Fusion first and add IR to it.
+
+Shape and type rules are nvFuser's. Each row of `formulas.ROWS` is a function here too:
+`ops.add(fusion, a, b)`, `ops.exp(fusion, x)` and so on.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fuser.ops.boundary import input, output, scalar_input
+from fuser.ops.elementwise import cast, clamp, pointwise, threshold, where
+from fuser.ops.extents import shape, size
+from fuser.ops.formulas import ROWS
+from fuser.ops.reference import evaluate
+from fuser.ops.reshapes import reshape
+from fuser.ops.resizes import cat, pad, slice
+from fuser.ops.views import (
+    broadcast,
+    broadcast_in_dim,
+    expand,
+    full,
+    permute,
+    segment_set,
+    set,
+    squeeze,
+    stride_order,
+)
+
+__all__ = [
+    "ROWS", "broadcast", "broadcast_in_dim", "cast", "cat", "clamp", "evaluate", "expand", "full",
+    "input", "output", "pad", "permute", "pointwise", "reshape", "scalar_input", "segment_set",
+    "set", "shape", "size", "slice", "squeeze", "stride_order", "threshold", "where",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    if name not in ROWS:
+        raise AttributeError(f"fuser has no operation named {name!r}")
+    return partial(pointwise, name)

@@ -1,0 +1,155 @@
+"""Pointwise operations: promote and broadcast the operands, then spell out a formula in tensors.
+
+Every `Pointwise` made here has operands of its output's rank and of exactly the types that its
+op takes. Half types compute in Float, and Bool arithmetic in Int32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from fuser import symbolic
+from fuser.errors import DefinitionError
+from fuser.ir import Fusion, Pointwise, TensorView, Value, define
+from fuser.ops import views
+from fuser.ops.extents import common_root
+from fuser.ops.formulas import ROWS, TypeRule
+from fuser.ops.promotion import (
+    Operand,
+    as_scalar,
+    as_value,
+    cast_scalar,
+    element_type,
+    priority,
+    promote,
+)
+from fuser.symbolic import ZERO, DataType, Node, Op, apply, simplify, var, walk
+
+
+def pointwise(name: str, fusion: Fusion, *operands: Operand) -> Value:
+    """The operation in row `name` of the table."""
+    row = ROWS[name]
+    if len(operands) != row.arity:
+        raise TypeError(f"{name} takes {row.arity} operands, but {len(operands)} were given")
+    values = [as_value(x) for x in operands]
+    if row.on_sizes and _are_sizes(values):
+        return _spell_out(fusion, name, row.formula, values, DataType.Index)
+    working, result = _types(name, row.rule, promote((x.dtype, priority(x)) for x in values))
+    return cast(fusion, _spell_out(fusion, name, row.formula, values, working), result)
+
+
+def cast(fusion: Fusion, arg: Operand, dtype: DataType) -> Value:
+    value, stored = as_value(arg), element_type(dtype)
+    if isinstance(value, Node):
+        return cast_scalar(value, dtype)
+    return value if value.dtype is stored else _emit(fusion, "cast", Op.CAST, stored, [value])
+
+
+def where(fusion: Fusion, condition: Operand, then: Operand, otherwise: Operand) -> Value:
+    test, *branches = (as_value(x) for x in (condition, then, otherwise))
+    if test.dtype is not DataType.Bool:
+        raise DefinitionError(
+            f"where: the condition is {test.dtype.name}, but must be Bool; compare it with zero"
+        )
+    dtype = promote((x.dtype, priority(x)) for x in branches)
+    values = [test, *(cast(fusion, x, dtype) for x in branches)]
+    return _spell_out(fusion, "where", symbolic.where, values)
+
+
+def clamp(fusion: Fusion, arg: Operand, low: Operand | None, high: Operand | None) -> Value:
+    """`arg` limited to scalar bounds, in its own type. None leaves a side open."""
+    value = as_value(arg)
+    dtype = element_type(value.dtype)
+    for op, bound in ((Op.MAX, low), (Op.MIN, high)):
+        if bound is not None:
+            values = [value, as_scalar("clamp", bound)]
+            value = _spell_out(fusion, "clamp", partial(apply, op), values, _widened(dtype))
+    return cast(fusion, value, dtype)
+
+
+def threshold(fusion: Fusion, arg: Operand, limit: Operand, value: Operand) -> Value:
+    """`value` where `arg` is at most `limit`, and elsewhere `arg`, in its own type."""
+
+    def formula(x: Node, limit: Node, value: Node) -> Node:
+        return symbolic.where(x <= limit, value, x)
+
+    values = [as_value(arg), as_scalar("threshold", limit), as_scalar("threshold", value)]
+    dtype = element_type(values[0].dtype)
+    return cast(fusion, _spell_out(fusion, "threshold", formula, values, _widened(dtype)), dtype)
+
+
+def _are_sizes(values: Sequence[Value]) -> bool:
+    """Whether `values` are sizes, perhaps with integer constants."""
+    others = [x for x in values if x.dtype is not DataType.Index]
+    constant = all(isinstance(x, Node) and x.is_const and x.dtype.is_integer for x in others)
+    return constant and len(others) < len(values)
+
+
+def _widened(dtype: DataType) -> DataType:
+    if dtype is DataType.Bool:
+        return DataType.Int32
+    return DataType.Float if dtype.is_half else dtype
+
+
+def _types(name: str, rule: TypeRule, promoted: DataType) -> tuple[DataType, DataType]:
+    """The type to compute in, and the type of the result."""
+    real = DataType.Double if promoted is DataType.Double else DataType.Float
+    match rule:
+        case TypeRule.INTEGER | TypeRule.BITWISE if promoted.is_float:
+            raise DefinitionError(
+                f"{name} takes integers or Bools, not {promoted.name}: cast the operands first"
+            )
+        case TypeRule.BITWISE:
+            return promoted, promoted
+        case TypeRule.LOGICAL:
+            return DataType.Bool, DataType.Bool
+        case TypeRule.PREDICATE:
+            return _widened(promoted), DataType.Bool
+        case TypeRule.REAL:
+            return real, real
+        case TypeRule.KEEP_REAL:
+            return real, promoted if promoted.is_float else real
+        case TypeRule.ARITHMETIC if promoted.is_float:
+            return real, real
+    return _widened(promoted), promoted
+
+
+def _spell_out(
+    fusion: Fusion,
+    name: str,
+    formula: Callable[..., Node],
+    values: Sequence[Value],
+    working: DataType | None = None,
+) -> Value:
+    """Apply `formula` to `values` cast to `working`: one tensor for each node that needs one."""
+    if working:
+        converted = {x: cast(fusion, x, working) for x in dict.fromkeys(values)}
+        values = [converted[x] for x in values]
+    tensors = list(dict.fromkeys(x for x in values if isinstance(x, TensorView)))
+    # No C identifier starts with a digit, so these cannot be mistaken for scalar inputs.
+    stand_ins = {tv: var(str(number), tv.dtype) for number, tv in enumerate(tensors)}
+    result = formula(*(x if isinstance(x, Node) else stand_ins[x] for x in values))
+    if not tensors:
+        return simplify(result)
+
+    rank = max(tv.ndim for tv in tensors)
+    built = {stand_ins[tv]: views.with_rank(fusion, tv, rank) for tv in tensors}
+    if result.free.isdisjoint(built):
+        shape = [x.size for x in common_root(fusion, name, list(built.values()))]
+        return views.filled(fusion, name, shape, simplify(result))
+    for node in walk([result]):
+        if any(x in built for x in node.operands):
+            operands = [built[x] if x in built else simplify(x) for x in node.operands]
+            built[node] = _emit(fusion, name, node.op, node.dtype, operands)
+    return built[result]
+
+
+def _emit(
+    fusion: Fusion, name: str, op: Op, dtype: DataType, operands: Sequence[Value]
+) -> TensorView:
+    root = common_root(fusion, name, [x for x in operands if isinstance(x, TensorView)])
+    shape = [x.size for x in root]
+    if ZERO in shape:
+        return views.empty(fusion, shape, dtype)
+    return define(Pointwise(name, fusion.tensor(dtype, root), tuple(operands), op))

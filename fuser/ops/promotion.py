@@ -1,0 +1,93 @@
+"""Type promotion: which type operands of several types are brought to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import IntEnum
+
+import numpy as np
+
+from fuser.errors import DefinitionError
+from fuser.ir import TensorView, Value
+from fuser.symbolic import DataType, Node, Number, cast, const, simplify
+
+Operand = Value | Number
+
+
+class Category(IntEnum):
+    BOOL = 0
+    INTEGER = 1
+    FLOAT = 2
+
+
+def category(dtype: DataType) -> Category:
+    if dtype.is_float:
+        return Category.FLOAT
+    return Category.INTEGER if dtype.is_integer else Category.BOOL
+
+
+def element_type(dtype: DataType) -> DataType:
+    """The type of a tensor that is asked to hold `dtype`."""
+    if not isinstance(dtype, DataType):
+        raise TypeError(f"expected a DataType, not {dtype!r}")
+    if dtype is DataType.Null:
+        raise DefinitionError("DataType.Null is not a type of values: name one, such as Float")
+    return DataType.Int if dtype is DataType.Index else dtype
+
+
+def as_value(operand: object) -> Value:
+    """`operand` itself, or for a Python number a Bool, Int or Double constant."""
+    match operand:
+        case TensorView() | Node():
+            return operand
+        case bool() | np.bool_():
+            return const(bool(operand), DataType.Bool)
+        case int() | np.integer():
+            if not -(2**63) <= int(operand) < 2**63:
+                raise DefinitionError(f"{operand} does not fit in 64 bits: write it as a float")
+            return const(int(operand), DataType.Int)
+        case float() | np.floating():
+            return const(float(operand), DataType.Double)
+        case complex():
+            raise DefinitionError(f"{operand} is complex, and complex types are not supported")
+    raise TypeError(f"expected a tensor, a scalar or a number, not {type(operand).__name__}")
+
+
+def as_scalar(name: str, operand: object) -> Node:
+    value = as_value(operand)
+    if isinstance(value, TensorView):
+        raise TypeError(f"{name} takes a scalar or a number here, not the tensor {value.name}")
+    return value
+
+
+def cast_scalar(value: Node, dtype: DataType) -> Node:
+    return value if value.dtype is dtype else simplify(cast(value, dtype))
+
+
+def priority(value: Value) -> int:
+    """Tensors with axes outrank zero-dim tensors, which outrank scalars."""
+    return 0 if isinstance(value, Node) else 1 + (value.ndim > 0)
+
+
+def wider(a: DataType, b: DataType) -> DataType:
+    """The narrowest type of the higher category that holds both."""
+    if category(a) != category(b):
+        return max(a, b, key=category)
+    if {a, b} == {DataType.Half, DataType.BFloat16}:
+        return DataType.Float
+    if {a, b} == {DataType.Int8, DataType.UInt8}:
+        return DataType.Int16
+    return a if a.bits >= b.bits else b
+
+
+def promote(operands: Iterable[tuple[DataType, int]]) -> DataType:
+    """The common type of `(type, priority)` pairs.
+
+    The highest category wins, at the width of its operands of the highest priority.
+    """
+    ranked = [((category(dtype), rank), element_type(dtype)) for dtype, rank in operands]
+    best, result = max(ranked, key=lambda entry: entry[0])
+    for key, dtype in ranked:
+        if key == best and dtype is not result:
+            result = wider(result, dtype)
+    return result
