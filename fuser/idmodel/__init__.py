@@ -4,6 +4,8 @@ The design is nvFuser's IdModel. Read `graph` and `rules`, then `build` and `mod
 """
 
 from fuser.idmodel.build import IdMappingMode, edge_graph
+from fuser.idmodel.dot import fusion_to_dot
+from fuser.idmodel.export import fusion_to_networkx
 from fuser.idmodel.graph import ExprGroup, ValGraph, ValGroup
 from fuser.idmodel.model import IdModel
 from fuser.idmodel.traversal import Dependence, Direction, Path, bfs
@@ -22,5 +24,7 @@ __all__ = [
     "ValGroup",
     "bfs",
     "edge_graph",
+    "fusion_to_dot",
+    "fusion_to_networkx",
     "is_cyclic",
 ]

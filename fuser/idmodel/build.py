@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
 
 from fuser.errors import ScheduleError
-from fuser.idmodel.graph import ValGraph
+from fuser.idmodel.graph import ValGraph, ValGroup
 from fuser.ir import IterDomain, Merge, Split, TensorView, Transform
 from fuser.symbolic import ONE
 
@@ -97,7 +97,7 @@ def domains(tv: TensorView) -> dict[str, tuple[IterDomain, ...]]:
 def find_self_mapping(graph: ValGraph, tv: TensorView) -> tuple[str, Pair] | None:
     """The name of a domain of `tv`, and two of its IDs that share a group."""
     for name, domain in domains(tv).items():
-        seen = {}
+        seen: dict[ValGroup, IterDomain] = {}
         for x in domain:
             group = graph.group(x)
             if group in seen:

@@ -6,7 +6,7 @@ symbolic, or equal by chance.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from fuser.idmodel.graph import ExprGroup, ValGraph, ValGroup
@@ -22,6 +22,7 @@ class Piece(NamedTuple):
 
 
 Coverage = frozenset[ValGroup | Piece]
+_Claim = tuple[Coverage, ValGroup | Piece]  # that the first dominates the second
 
 
 class _CoverageVisitor(ValGraphVisitor):
@@ -33,7 +34,7 @@ class _CoverageVisitor(ValGraphVisitor):
     def handle_group(self, group: ValGroup) -> None:
         # Fixed from here on: a definition that comes round a cycle adds nothing.
         offered = self.offered.get(group, frozenset([group]))
-        self.coverage[group] = frozenset() if is_broadcast(group) else offered
+        self.coverage[group] = frozenset() if _is_broadcast(group) else offered
 
     def handle_expr(self, expr: ExprGroup) -> None:
         whole: Coverage = frozenset().union(*(self.coverage[g] for g in self.graph.inputs(expr)))
@@ -43,7 +44,7 @@ class _CoverageVisitor(ValGraphVisitor):
             self.offered[group] = self.offered.get(group, frozenset()) | covered
 
 
-def is_broadcast(group: ValGroup) -> bool:
+def _is_broadcast(group: ValGroup) -> bool:
     return all(x.is_broadcast for x in group.members)
 
 
@@ -55,20 +56,33 @@ def compute_coverage(exact: ValGraph, input_groups: Iterable[ValGroup]) -> dict[
 
 def dominates(wide: Coverage, narrow: Coverage) -> bool:
     """Whether `wide` ranges over all that `narrow` does."""
-    return all(_dominates_item(wide, item) for item in narrow)
+    holds: dict[_Claim, bool] = {}
+    stack = _claims(wide, narrow)
+    while stack:
+        proofs = list(_proofs(*stack[-1]))
+        undecided = [claim for proof in proofs for claim in proof if claim not in holds]
+        if undecided:
+            stack += undecided
+        else:
+            holds[stack.pop()] = any(all(holds[claim] for claim in proof) for proof in proofs)
+    return all(holds[claim] for claim in _claims(wide, narrow))
 
 
-def _dominates_item(wide: Coverage, item: ValGroup | Piece) -> bool:
+def _claims(wide: Coverage, narrow: Coverage) -> list[_Claim]:
+    return [(wide, item) for item in narrow]
+
+
+def _proofs(wide: Coverage, item: ValGroup | Piece) -> Iterator[list[_Claim]]:
+    """The ways to show that `wide` dominates `item`, each from claims about fewer splits."""
     if item in wide:
-        return True
-    if isinstance(item, Piece) and dominates(wide, item.whole):
-        return True
+        yield []
+        return
+    if isinstance(item, Piece):  # a whole dominates its pieces
+        yield _claims(wide, item.whole)
     for piece in wide:
         if not isinstance(piece, Piece):
             continue
-        if Piece(1 - piece.side, piece.whole) in wide and _dominates_item(piece.whole, item):
-            return True
-        same_side = isinstance(item, Piece) and item.side == piece.side
-        if same_side and isinstance(item, Piece) and dominates(piece.whole, item.whole):
-            return True
-    return False
+        if Piece(1 - piece.side, piece.whole) in wide:  # both pieces make the whole
+            yield [(piece.whole, item)]
+        if isinstance(item, Piece) and item.side == piece.side:  # the piece of a wider whole
+            yield _claims(piece.whole, item.whole)

@@ -156,9 +156,9 @@ class ValGraph:
 
     def dump_dot(self, path: str | os.PathLike[str]) -> None:
         """Write the graph as Graphviz text."""
-        from fuser.idmodel.dot import graph_to_dot
+        from fuser.idmodel import dot, export  # they import this module
 
-        Path(path).write_text(graph_to_dot(self), encoding="utf-8")
+        Path(path).write_text(dot.to_dot(export.graph_to_networkx(self)), encoding="utf-8")
 
     def _unite(self, a: IterDomain, b: IterDomain) -> bool:
         """Join two groups without applying the rules. False if that is refused."""

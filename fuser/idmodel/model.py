@@ -21,6 +21,8 @@ from fuser.idmodel.build import (
     links,
     unit_pairs,
 )
+from fuser.idmodel.dot import to_dot
+from fuser.idmodel.export import graph_to_networkx
 from fuser.idmodel.graph import ValGraph, ValGroup
 from fuser.idmodel.promotion import promote_fully, promote_uniformly
 from fuser.idmodel.traversal import Direction, bfs
@@ -47,8 +49,7 @@ class IdModel:
         self._replayed: list[Transform] = []  # made by promotion; they belong to no tensor
 
     def graph(self, mode: IdMappingMode | str) -> ValGraph:
-        if not isinstance(mode, IdMappingMode):
-            mode = IdMappingMode.named(mode)
+        mode = IdMappingMode.named(mode)
         if mode not in self._graphs:
             self._graphs[mode] = self._build(mode)
         return self._graphs[mode]
@@ -75,14 +76,17 @@ class IdModel:
     @property
     def input_groups(self) -> list[ValGroup]:
         """The EXACT groups where the graph begins, which on a cycle its shape cannot tell."""
-        exact = self.exact
-        supplied = {pair[1] for pair in self._op_pairs if is_exact(pair)}
-        origins = (x for tv in self.tvs for x in tv.ids if x.definition is None)
-        kept = dict.fromkeys(exact.group(x) for x in origins if x not in supplied)
+        return self.origins(self.exact)
+
+    def origins(self, graph: ValGraph) -> list[ValGroup]:
+        """Groups from which all of `graph` follows, and none of which follows from the others."""
+        supplied = {own for theirs, own in self._op_pairs if graph.mapped(theirs, own)}
+        undefined = (x for tv in self.tvs for x in tv.ids if x.definition is None)
+        kept = dict.fromkeys(graph.group(x) for x in undefined if x not in supplied)
         for group in reversed(list(kept)):  # so that, of two on one cycle, the earlier stays
-            if exact.definitions(group):
+            if graph.definitions(group):
                 rest = (other for other in kept if other is not group)
-                path = bfs(exact, rest, [group], direction=Direction.forward, require_all=False)
+                path = bfs(graph, rest, [group], direction=Direction.forward, require_all=False)
                 if path.complete:
                     del kept[group]
         return list(kept)
@@ -118,15 +122,13 @@ class IdModel:
         return new
 
     def to_networkx(self, mode: IdMappingMode | str) -> nx.MultiDiGraph[str]:
-        """One graph as groups and transforms, each with a `kind` and a `label`."""
-        from fuser.idmodel.dot import model_to_networkx
-
-        return model_to_networkx(self, IdMappingMode.named(mode))
+        """One graph, in the form that `graph_to_networkx` describes."""
+        mode = IdMappingMode.named(mode)
+        promotions = self.promotions() if mode is IdMappingMode.loop else None
+        return graph_to_networkx(self.graph(mode), f"{mode.value} graph", self.tvs, promotions)
 
     def to_dot(self, mode: IdMappingMode | str) -> str:
         """One graph as Graphviz text."""
-        from fuser.idmodel.dot import to_dot
-
         return to_dot(self.to_networkx(mode))
 
     @cached_property

@@ -69,9 +69,8 @@ class _Analysis:
         ids = [x for tv in model.tvs for x in tv.ids]
         pairs = [(first.setdefault((self.exact.group(x), self.loop.group(x)), x), x) for x in ids]
         self.iel = build_graph(model.tvs, pairs, closure=False)
-        inputs = set(model.input_groups)
-        starts = [self.iel.group(x) for (exact, _), x in first.items() if exact in inputs]
-        self.order = ValGraphStmtSort(self.iel, starts).expr_groups
+        # EXACT's input groups will not do: the way into a cycle may lie in another loop.
+        self.order = ValGraphStmtSort(self.iel, model.origins(self.iel)).expr_groups
         self.inlined = {own for tv in model.tvs for own, _ in tv.loop_pairs}
         self.uses: dict[IterDomain, list[Transform]] = {x: [] for x in ids}
         for tv in model.tvs:
