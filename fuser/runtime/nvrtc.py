@@ -1,0 +1,100 @@
+"""CUDA C++ to PTX and a cubin, through NVRTC. It needs no GPU, driver or toolkit.
+
+One compile gives both: a GPU loads the cubin, and the simulator runs the PTX it was made from.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from fuser.errors import DeviceError
+
+_OPTIONS = (
+    "--fmad=false",  # only the source may fuse a multiply and an add
+    "--ftz=false",
+    "--prec-div=true",
+    "--prec-sqrt=true",
+    "--ptxas-options=-v",
+)
+# Each with the first NVRTC that knows it.
+_NEWER_OPTIONS = {
+    "--minimal": (12, 4),  # parse no texture or runtime declarations: a tenth of a small compile
+    "--no-cache": (12, 9),  # the cache would start the driver, and a hit has no ptxas report
+}
+
+
+@dataclass(frozen=True)
+class CudaBinary:
+    """A compiled source, and the most that any of its functions needs of each resource."""
+
+    ptx: str = field(repr=False)
+    cubin: bytes = field(repr=False)
+    registers: int  # for each thread
+    spill_bytes: int  # that a thread stores for want of registers
+    stack_bytes: int  # for each thread: spills, and arrays with run-time subscripts
+    shared_bytes: int  # static, for each block
+
+
+def compile_cuda(source: str, arch: str) -> CudaBinary:
+    """Compile header-free `source` for a real architecture, such as "sm_90"."""
+    if not arch.startswith("sm_"):
+        raise DeviceError(f"{arch!r} has no machine code: name an architecture such as 'sm_90'")
+    nvrtc, options = _load()
+    flags = [option.encode() for option in (f"--gpu-architecture={arch}", *options)]
+    program = _value(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = _text(_fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
+        if status:
+            raise DeviceError(f"NVRTC could not compile for {arch} ({status.name}):\n{log}")
+        return CudaBinary(
+            ptx=_text(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)),
+            cubin=_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+            registers=_most("registers", log),
+            spill_bytes=_most("bytes spill stores", log),
+            stack_bytes=_most("bytes stack frame", log),
+            shared_bytes=_most("bytes smem", log),
+        )
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def _load() -> tuple[Any, tuple[str, ...]]:
+    """The bindings, and the options for the NVRTC that they found."""
+    try:
+        from cuda.bindings import nvrtc
+
+        _, *version = nvrtc.nvrtcVersion()  # the first call loads the library
+    except (ImportError, OSError, RuntimeError) as error:
+        raise DeviceError(
+            f"CUDA kernels need NVRTC, which did not load ({error}): install fuser with its "
+            "'cuda' extra, or run `pip install cuda-bindings nvidia-cuda-nvrtc`"
+        ) from error
+    known = [option for option, since in _NEWER_OPTIONS.items() if tuple(version) >= since]
+    return nvrtc, (*_OPTIONS, *known)
+
+
+def _value(status: Any, value: Any = None) -> Any:
+    if status:
+        raise DeviceError(f"a call to NVRTC failed with {status.name}")
+    return value
+
+
+def _fetch(program: Any, get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
+    buffer = bytearray(_value(*get_size(program)))
+    _value(*get(program, buffer))
+    return bytes(buffer)
+
+
+def _text(data: bytes) -> str:
+    return data.rstrip(b"\0").decode(errors="replace")
+
+
+def _most(unit: str, log: str) -> int:
+    """The largest figure that ptxas reported in `unit`. Warnings may quote source lines."""
+    return max(map(int, re.findall(rf"^ptxas.*?(\d+) {unit}", log, re.MULTILINE)), default=0)
