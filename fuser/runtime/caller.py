@@ -1,0 +1,211 @@
+"""Write the Python function that checks a Program's inputs, allocates and launches.
+
+Interpreting a plan would take several times as long as a small kernel, so each combination of
+argument types gets a function with no loops. Abridged, for a NumPy array of shape (n, 128):
+
+    def call(in0):
+        in0_shape, in0_strides, in0_at = in0.shape, in0.strides, numpy_address(in0)
+        if in0.dtype != float32: return Misfit("dtype", 0)
+        if len(in0_shape) != 2: return Misfit("rank", 0, (2,))
+        n = in0_shape[0]
+        if in0_shape != (n, 128): return Misfit("symbolic shape", 0, ((n, 128),))
+        if n and (n != 1 and in0_strides[0] != 512 or ...): return Misfit("strides", 0, ...)
+        out0, out0_at = allocate((n, 128), (128, 1))
+        if n: launch((n, 1, 1), (in0, out0), (in0_at, out0_at), (n,), n * 1024)
+        return [out0]
+
+Every check comes before the first allocation, and these are the only checks there are.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fuser.errors import DeviceError
+from fuser.runtime.arrays import Library, describe, numpy_address, torch_dtype
+from fuser.runtime.device import Device
+from fuser.runtime.misfits import Misfit
+from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec
+from fuser.runtime.script import Script, tuple_of
+from fuser.symbolic import ONE, DataType, Node, Op, const
+
+Caller = Callable[..., list[Any] | Misfit]
+
+
+def write_caller(plan: Plan, device: Device, examples: Sequence[object]) -> Caller:
+    """The function for arguments of the same types as `examples`, which passed `check_kinds`."""
+    script = Script(Misfit=Misfit, numpy_address=numpy_address, const=const, refuse=_refuse)
+    libraries = {i: array.library for i, x in enumerate(examples) if (array := describe(x))}
+    tensors = {i: x for i, x in enumerate(plan.inputs) if isinstance(x, TensorSpec)}
+
+    # All symbols get their values first, since any input's layout may depend on any of them.
+    for position, scalar in enumerate(plan.inputs):
+        if isinstance(scalar, Node):
+            _read_scalar(script, position, scalar)
+    for position, spec in tensors.items():
+        _read_tensor(script, position, spec, libraries[position])
+    for position, spec in tensors.items():
+        _check_shape(script, position, spec)
+        _check_strides(script, position, spec, libraries[position])
+        _check_address(script, position, spec, device)
+    for guard in plan.guards:
+        _check_guard(script, guard)
+
+    names = {spec.name: f"in{position}" for position, spec in tensors.items()}
+    library: Library = "torch" if "torch" in libraries.values() else "numpy"
+    for position, spec in enumerate(plan.outputs):
+        names[spec.name] = f"out{position}"
+        _allocate(script, names[spec.name], spec, device, library)
+    _launch_all(script, plan, device, names)
+    script.line(f"return [{', '.join(names[x.name] for x in plan.outputs)}]")
+    return script.compile("call", [f"in{position}" for position in range(len(plan.inputs))])
+
+
+def _misfit(rule: str, position: int | None, *details: object) -> str:
+    return f"return Misfit({rule!r}, {position}, {tuple_of(map(str, details))})"
+
+
+def _read_scalar(script: Script, position: int, scalar: Node) -> None:
+    name, dtype = f"in{position}", scalar.dtype
+    if dtype.is_float:
+        script.line(
+            f"try: {name} = float({name})",
+            f"except OverflowError: {_misfit('overflow', position)}",
+        )
+        if dtype is not DataType.Double:
+            # Rounded here, so that guards and every device see the same value.
+            script.line(f"{name} = const({name}, {script.refer(dtype, 'dtype')}).arg")
+    else:
+        script.line(f"{name} = {'int' if dtype.is_integer else 'bool'}({name})")
+    _bind(script, position, scalar, name)
+
+
+def _bind(script: Script, position: int, symbol: Node, name: str) -> None:
+    """Let the variable `name` be `symbol`, if it keeps the bounds that the compiler assumed."""
+    script.variables[symbol] = name
+    label, low, high = symbol.arg
+    if symbol.dtype.is_integer:
+        limits = np.iinfo(symbol.dtype.numpy)
+        low = limits.min if low is None else max(low, limits.min)
+        high = limits.max if high is None else min(high, limits.max)
+        misfit = _misfit("bounds", position, repr(label), name, low, high)
+        script.line(f"if not {low} <= {name} <= {high}: {misfit}")
+
+
+def _read_tensor(script: Script, position: int, spec: TensorSpec, library: Library) -> None:
+    x = f"in{position}"
+    fields = f"{x}_shape, {x}_strides, {x}_at"
+    if library == "numpy":
+        dtype = script.refer(spec.dtype.numpy, "dtype")
+        script.line(f"{fields} = {x}.shape, {x}.strides, numpy_address({x})")
+    else:
+        dtype = script.refer(torch_dtype(spec.dtype), "dtype")
+        script.line(
+            f"try: {fields} = {x}.shape, {x}.stride(), {x}.data_ptr()",
+            f"except RuntimeError: {_misfit('memory', position)}",  # sparse or nested
+            f"if not {x}.is_cpu or {x}.is_neg(): {_misfit('memory', position)}",
+        )
+    rank = len(spec.shape)
+    script.line(
+        f"if {x}.dtype != {dtype}: {_misfit('dtype', position)}",
+        f"if len({x}_shape) != {rank}: {_misfit('rank', position, rank)}",
+    )
+    for axis, size in enumerate(spec.shape):
+        if size.op is Op.VAR and size not in script.variables:
+            script.line(f"{x}_size{axis} = {x}_shape[{axis}]")
+            _bind(script, position, size, f"{x}_size{axis}")
+
+
+def _check_shape(script: Script, position: int, spec: TensorSpec) -> None:
+    shape = script.values(spec.shape)
+    rule = "shape" if all(size.is_const for size in spec.shape) else "symbolic shape"
+    script.line(f"if in{position}_shape != {shape}: {_misfit(rule, position, shape)}")
+
+
+def _check_strides(script: Script, position: int, spec: TensorSpec, library: Library) -> None:
+    unit = spec.dtype.itemsize if library == "numpy" else 1
+    differences = []
+    for axis, (size, stride) in enumerate(zip(spec.shape, spec.strides)):
+        differs = f"in{position}_strides[{axis}] != {script.value(stride)} * {unit}"
+        if size is not ONE:  # no step is ever taken along an axis of size 1
+            differences.append(
+                differs if size.is_const else f"{differs} and {script.value(size)} != 1"
+            )
+    if differences:
+        misfit = _misfit("strides", position, script.values(spec.strides))
+        script.line(f"if ({' or '.join(differences)}) and {_filled(script, spec.shape)}: {misfit}")
+
+
+def _check_address(script: Script, position: int, spec: TensorSpec, device: Device) -> None:
+    address, filled = f"in{position}_at", _filled(script, spec.shape)
+    script.line(f"if not {address} and {filled}: {_misfit('memory', position)}")
+    if device.target.simt:
+        alignment = max(spec.alignment, spec.dtype.itemsize)
+        misfit = _misfit("alignment", position, alignment)
+        script.line(f"if {address} % {alignment} and {filled}: {misfit}")
+
+
+def _filled(script: Script, extents: Sequence[Node]) -> str:
+    """The condition that no extent is 0."""
+    doubtful = [script.value(x) for x in extents if not x.is_const or x.arg == 0]
+    return " and ".join(doubtful) or "True"
+
+
+def _check_guard(script: Script, guard: Node) -> None:
+    holds = script.value(guard)
+    symbols = sorted(guard.free, key=lambda symbol: symbol.arg[0])
+    values = ", ".join(f"{x.arg[0]!r}: {script.value(x)}" for x in symbols)
+    misfit = _misfit("guard", None, script.refer(guard, "guard"), f"{{{values}}}")
+    script.line(f"if not {holds}: {misfit}")
+
+
+def _allocate(
+    script: Script, name: str, spec: TensorSpec, device: Device, library: Library
+) -> None:
+    allocate = script.refer(device.allocator(library, spec.dtype, spec.alignment), "allocate")
+    shape, strides = script.values(spec.shape), script.values(spec.strides)
+    script.line(
+        f"try: {name}, {name}_at = {allocate}({shape}, {strides})",
+        f"except Exception as error: refuse({script.refer(spec, 'spec')}, {shape}, error)",
+    )
+
+
+def _refuse(spec: TensorSpec, shape: tuple[int, ...], cause: Exception) -> None:
+    nbytes = math.prod(shape) * spec.dtype.itemsize
+    raise DeviceError(
+        f"cannot allocate {nbytes:,} bytes for {spec.name}, a {spec.dtype.name} tensor of shape "
+        f"{shape}: work on smaller pieces"
+    ) from cause
+
+
+def _launch_all(script: Script, plan: Plan, device: Device, names: dict[str, str]) -> None:
+    """A temporary lives from the first kernel that uses it to the last."""
+    temporaries = {spec.name: spec for spec in plan.temporaries}
+    last_use = {x.node.arg: kernel for kernel in plan.kernels for x in kernel.ir.buffers}
+    for kernel in plan.kernels:
+        used = [x.node.arg for x in kernel.ir.buffers if x.node.arg in temporaries]
+        for name in used:
+            if name not in names:
+                names[name] = f"temporary{len(names)}"
+                _allocate(script, names[name], temporaries[name], device, "numpy")
+        _launch(script, kernel, names)
+        script.line(*(f"del {names[name]}" for name in used if last_use[name] is kernel))
+
+
+def _launch(script: Script, kernel: CompiledKernel, names: dict[str, str]) -> None:
+    ir = kernel.ir
+    arrays = [names[x.node.arg] for x in ir.buffers]
+    sizes = (f"{script.value(x.size)} * {x.node.dtype.itemsize}" for x in ir.buffers)
+    arguments = (
+        script.values(ir.grid),
+        tuple_of(arrays),
+        tuple_of(f"{array}_at" for array in arrays),
+        script.values(ir.scalars),
+        " + ".join(sizes) or "0",
+    )
+    launch = script.refer(kernel.executable.launch, "launch")
+    script.line(f"if {_filled(script, ir.grid)}: {launch}({', '.join(arguments)})")

@@ -1,0 +1,122 @@
+"""Run one native function on several cores at once.
+
+A kernel shares out its own work through an atomic counter, so any number of threads may enter
+it, at any time. Where PyTorch is loaded they are its OpenMP threads, since a second pool would
+fight them for the cores while they spin. Otherwise they are the caller and a pool of helpers.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any
+
+from fuser.runtime import private
+
+# Waking a thread must cost less than the work that it takes over. These count bytes moved.
+_BYTES_FOR_OPENMP = 256 << 10
+_BYTES_PER_HELPER = 1 << 20
+
+
+@dataclass
+class _Invitation:
+    """Work that a helper may join until it is withdrawn. The helper holds `lock` meanwhile."""
+
+    work: Callable[[], None] | None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def accept(self) -> None:
+        with self.lock:
+            if self.work:
+                self.work()
+
+    def withdraw(self) -> None:
+        with self.lock:
+            self.work = None
+
+
+class Helpers:
+    """Threads that sleep until invited. A caller never waits for one that has not started."""
+
+    def __init__(self) -> None:
+        self._invitations: SimpleQueue[_Invitation] = SimpleQueue()
+        self._started = 0
+        self._starting = threading.Lock()
+
+    def run(self, work: Callable[[], None], threads: int) -> None:
+        """Call `work` here and on up to `threads - 1` helpers, and wait for all who did."""
+        self._start(threads - 1)
+        invitations = [_Invitation(work) for _ in range(min(threads - 1, self._started))]
+        try:
+            for invitation in invitations:
+                self._invitations.put(invitation)
+            work()
+        finally:
+            _withdraw(invitations)
+
+    def _start(self, count: int) -> None:
+        with self._starting:
+            while self._started < count:
+                try:
+                    threading.Thread(target=self._serve, name="fuser", daemon=True).start()
+                except RuntimeError:
+                    return  # at a thread limit, or at exit: those who run do the rest
+                self._started += 1
+
+    def _serve(self) -> None:
+        while True:
+            self._invitations.get().accept()
+
+
+def _withdraw(invitations: list[_Invitation]) -> None:
+    """Wait even through Ctrl-C, which would free the arrays that a helper is still writing."""
+    try:
+        for invitation in invitations:
+            invitation.withdraw()
+    except BaseException:
+        _withdraw(invitations)
+        raise
+
+
+class Cores:
+    """The threads of this process."""
+
+    def __init__(self) -> None:
+        self._helpers = Helpers()
+        self._forked = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._notice_fork)
+
+    def _notice_fork(self) -> None:
+        self._forked = True  # threads do not survive, and OpenMP would wait for them for ever
+
+    def team_size(self, nbytes: int, limit: int) -> int:
+        """How many threads should share a kernel that moves `nbytes` and can use `limit`."""
+        if nbytes < _BYTES_FOR_OPENMP or limit < 2 or self._forked:
+            return 1
+        torch = sys.modules.get("torch")
+        if torch is not None:
+            threads: int = torch.get_num_threads()
+            if _openmp(torch):
+                return threads  # for a smaller team, libgomp would end its other threads
+            limit = min(limit, threads)
+        return max(1, min(limit, nbytes // _BYTES_PER_HELPER))
+
+    def run(self, entry: Any, arguments: ctypes.Array[Any], threads: int) -> None:
+        """Call the ctypes function `entry` on a team whose size `team_size` chose."""
+        if threads == 1:
+            entry(arguments)
+        elif parallel := _openmp(sys.modules.get("torch")):
+            parallel(entry, arguments, threads, 0)
+        else:
+            self._helpers.run(functools.partial(entry, arguments), threads)
+
+
+_openmp = functools.cache(private.torch_openmp)
+cores = Cores()

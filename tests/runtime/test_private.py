@@ -1,0 +1,54 @@
+"""Each shortcut is found in the versions that we test with, and each fallback works."""
+
+import sys
+from types import SimpleNamespace
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+import torch
+
+from fuser.runtime import private
+
+PUBLIC_TORCH = SimpleNamespace(empty_strided=torch.empty_strided, UntypedStorage=object)
+
+
+def test_an_unfamiliar_ndarray_layout_falls_back_to_numpy():
+    array = np.zeros((3, 4))[1:, ::-1]
+    fast, slow = private.numpy_address_reader(), private.numpy_address_reader(offset=0)
+    assert (fast.__name__, slow.__name__) == ("read_field", "ask_numpy")
+    assert fast(array) == slow(array) == array.__array_interface__["data"][0]
+
+
+@pytest.mark.parametrize("module", [torch, PUBLIC_TORCH], ids=["private", "public"])
+def test_fresh_tensors_are_on_the_cpu_whatever_the_default_device(module):
+    with torch.device("meta"):
+        tensor = private.torch_empty(module)((2, 3), (1, 2), torch.bfloat16)
+    assert (tensor.shape, tensor.stride(), tensor.dtype) == ((2, 3), (1, 2), torch.bfloat16)
+    assert tensor.is_cpu
+    assert tensor.data_ptr() % 64 == 0
+
+
+def test_storage_users_counts_tensors():
+    count, storage = private.torch_storage_users(torch), torch.UntypedStorage(8)
+    tensor = torch.empty(0).set_(storage)
+    assert count(storage) == 2
+    del tensor
+    assert count(storage) == 1
+    assert private.torch_storage_users(PUBLIC_TORCH) is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="PyTorch uses libgomp on Linux")
+def test_openmp_is_found_only_where_it_is_linked():
+    assert private.torch_openmp(torch) is not None
+    assert private.torch_openmp(PUBLIC_TORCH) is None
+    for path in ("libm.so.6", "no-such-library.so"):
+        assert private.torch_openmp(SimpleNamespace(_C=SimpleNamespace(__file__=path))) is None
+
+
+def test_either_llvm_lock_can_be_taken_twice():
+    own = private.llvm_lock(SimpleNamespace())
+    assert private.llvm_lock(llvm) is llvm.ffi.lib._lock
+    with own:
+        assert own.acquire(blocking=False)
+        own.release()

@@ -1,0 +1,143 @@
+import ctypes
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from fuser.runtime import threads
+from fuser.runtime.threads import Helpers, cores
+from tests.runtime.handmade import axpy, run_python
+
+LARGE = 1 << 30
+
+
+@pytest.fixture
+def three_torch_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(params=["openmp", "helpers"])
+def either_pool(request, monkeypatch, three_torch_threads):
+    if request.param == "helpers":
+        monkeypatch.setattr(threads, "_openmp", lambda torch: None)
+
+
+def test_the_whole_team_runs_at_once_with_the_caller_in_it(either_pool):
+    barrier, members = threading.Barrier(3, timeout=30), set()
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def entry(arguments):
+        barrier.wait()
+        members.add(threading.get_native_id())
+
+    cores.run(entry, (ctypes.c_int64 * 1)(), cores.team_size(LARGE, limit=8))
+    assert len(members) == 3
+    assert threading.get_native_id() in members
+
+
+def test_small_kernels_and_single_blocks_stay_on_the_calling_thread(either_pool):
+    assert cores.team_size(50_000, limit=8) == cores.team_size(LARGE, limit=1) == 1
+
+
+def test_the_team_follows_pytorch_at_each_launch(either_pool):
+    torch.set_num_threads(1)
+    assert cores.team_size(LARGE, limit=8) == 1
+    torch.set_num_threads(4)
+    with ThreadPoolExecutor(1) as new_thread:
+        assert new_thread.submit(cores.team_size, LARGE, 8).result() == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="PyTorch uses libgomp on Linux")
+def test_openmp_is_never_asked_for_part_of_its_team(three_torch_threads):
+    assert cores.team_size(LARGE, limit=2) == 3
+
+
+def test_several_callers_share_one_program(either_pool):
+    program, x = axpy(), np.arange(300_001, dtype=np.float32)
+
+    def is_right(scale):
+        return np.array_equal(program(x, x, scale)[0], x * np.float32(scale) + x)
+
+    with ThreadPoolExecutor(3) as executor:
+        assert all(executor.map(is_right, range(12)))
+
+
+def test_a_caller_does_not_wait_for_a_helper_that_is_busy_elsewhere():
+    helpers, occupied, release = Helpers(), threading.Barrier(3, timeout=30), threading.Event()
+    blocker = threading.Thread(
+        target=helpers.run, args=(lambda: (occupied.wait(), release.wait(30)), 2)
+    )
+    blocker.start()
+    occupied.wait()
+    members = []
+    helpers.run(lambda: members.append(threading.get_ident()), 2)
+    release.set()
+    blocker.join()
+    both = threading.Barrier(2, timeout=30)
+    helpers.run(both.wait, 2)  # by now the helper has seen the withdrawn invitation
+    assert members == [threading.get_ident()]
+
+
+def test_an_interrupted_caller_still_waits_for_its_helpers():
+    caller, both, finished = threading.get_ident(), threading.Barrier(2, timeout=30), []
+    interrupted = threading.Event()
+
+    def interrupt(*_):
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    def work():
+        both.wait()
+        if threading.get_ident() != caller:
+            threading.Event().wait(0.05)
+            signal.pthread_kill(caller, signal.SIGUSR1)
+            interrupted.wait(30)
+            threading.Event().wait(0.05)
+            finished.append(True)
+
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread handles signals")
+    previous = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Helpers().run(work, 2)
+        assert finished
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_threads_that_it_lacks(either_pool):
+    program, x = axpy(), np.arange(1 << 19, dtype=np.float32)
+    program(x, x, 1.0)
+    child = os.fork()
+    if child == 0:
+        signal.alarm(30)
+        try:
+            os._exit(0 if np.array_equal(program(x, x, 2.0)[0], 3 * x) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_without_pytorch_helpers_start_and_pytorch_stays_unloaded():
+    output = run_python("""
+        import dataclasses, sys, threading
+        import numpy as np
+        from fuser.runtime import CpuDevice, host_target
+        from tests.runtime.handmade import axpy
+
+        x = np.arange(1 << 20, dtype=np.float32)
+        device = CpuDevice(dataclasses.replace(host_target(), processors=3))
+        (z,) = axpy(device)(x, x, 2.0)
+        print(np.array_equal(z, 3 * x), threading.active_count(), "torch" in sys.modules)
+    """)
+    assert output == "True 3 False"
