@@ -1,0 +1,6 @@
+"""CUDA C++ and LLVM IR from a linearized kernel. The printers decide nothing."""
+
+from fuser.codegen.cuda import emit_cuda
+from fuser.codegen.llvm import emit_llvm
+
+__all__ = ["emit_cuda", "emit_llvm"]

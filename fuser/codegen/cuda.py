@@ -1,0 +1,325 @@
+"""A linearized kernel as header-free CUDA C++, for NVRTC, for nvcc and for people.
+
+Arithmetic is scalar. A vector exists only on its way from or to memory, as one of CUDA's
+built-in vector types, so that the access is one instruction; lanes narrower than 32 bits are
+packed into words. A value that is used once, in its own scope, is printed at its use.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from fuser.codegen import cuda_ops
+from fuser.codegen.cuda_ops import HALF_NAMES, HELPERS, TYPES
+from fuser.codegen.names import Names
+from fuser.errors import InternalError
+from fuser.lower.kernel import Block, For, If, Kernel
+from fuser.lower.linearize import buffer_of, inputs_of, is_leaf
+from fuser.symbolic import TRUE, DataType, Node, Op
+from fuser.target import Target
+
+_LONGEST_INLINED = 56  # characters
+
+_KEYWORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept
+    const const_cast consteval constexpr constinit continue decltype default delete do double
+    dynamic_cast else enum explicit export extern false float for friend goto if inline int long
+    mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public
+    register reinterpret_cast requires return short signed sizeof static static_assert static_cast
+    struct switch template this thread_local throw true try typedef typeid typename typeof union
+    unsigned using virtual void volatile wchar_t while xor xor_eq
+    blockDim blockIdx gridDim threadIdx warpSize
+    linux unix stdin stdout stderr EOF INFINITY NAN NULL
+"""
+_VECTORS = {"float": "float", "double": "double", "int": "int", "long long": "longlong"}
+_CALL = re.compile(r"(\w+)\(")
+_RESERVED = frozenset(
+    [
+        *_KEYWORDS.split(),
+        *HELPERS,
+        *_CALL.findall(" ".join(row for rows in cuda_ops.ROWS.values() for row in rows.values())),
+        *(
+            f"{make}{v}{n}"
+            for make in ("", "make_")
+            for v in (*_VECTORS.values(), "uint")
+            for n in "24"
+        ),
+    ]
+)
+
+
+def emit_cuda(kernel: Kernel, target: Target) -> str:
+    """The source of `kernel`, whose body must be linearized, for sm_80 or later."""
+    code = _Printer(kernel, target).function()
+    called = set(_CALL.findall(code))
+    return "\n".join([*(helper for name, helper in HELPERS.items() if name in called), code])
+
+
+def _fill(row: str, *operands: str) -> str:
+    """`row` over `operands`, in parentheses only where an operator could bind more tightly."""
+    loose = _loose_operands(row)
+    return row.format(*(_tight(x) if i in loose else x for i, x in enumerate(operands)))
+
+
+@functools.cache
+def _loose_operands(row: str) -> frozenset[int]:
+    delimited = re.sub(r"(?:^|(?<=[(\[])|(?<=, ))\{\d\}(?=[,)\]]|$)", "", row)
+    return frozenset(map(int, re.findall(r"\{(\d)\}", delimited)))
+
+
+def _tight(text: str) -> str:
+    """Parenthesize, unless no operator is at the top level. Binary ones have spaces around them."""
+    depth = 0
+    for character in text:
+        if character in "([":
+            depth += 1
+        elif character in ")]":
+            depth -= 1
+        elif depth == 0 and character in " +-":
+            return f"({text})"
+    return text
+
+
+def _inlinable(body: Block) -> set[Node]:
+    """The values that have one use, by a plain statement of the scope that computes them."""
+    uses: Counter[Node] = Counter()
+
+    def visit(block: Block, terms: Sequence[Node]) -> None:
+        local: set[Node] = set()
+        operands = list(terms)
+        for stmt in block:
+            if isinstance(stmt, For):
+                operands += [stmt.extent] * 2 + [each.operands[0] for each in stmt.reductions]
+                visit(stmt.body, [each.operands[1] for each in stmt.reductions])
+            elif isinstance(stmt, If):
+                operands.append(stmt.condition)
+                visit(stmt.body, ())
+                visit(stmt.otherwise, ())
+            else:
+                local.add(stmt)
+                operands += inputs_of(stmt)
+        for node, count in Counter(operands).items():
+            uses[node] = max(uses[node], count if node in local else 2)
+
+    visit(body, ())
+    return {node for node, count in uses.items() if count == 1 and node.op is not Op.LOAD}
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel = kernel
+        self.target = target
+        self.index = DataType.Int32 if kernel.index_bits == 32 else DataType.Int
+        self.rows = cuda_ops.ROWS | {DataType.Index: cuda_ops.INDEX_ROWS[self.index]}
+        self.inlinable = _inlinable(kernel.body)
+        self.names = Names(_RESERVED)
+        self.values: dict[Node, str] = {}
+        self.lines: list[str] = []
+        self.depth = 1
+
+    def function(self) -> str:
+        kernel, parameters = self.kernel, []
+        for buffer in kernel.buffers:
+            name = self.values[buffer.node] = self.names.like(buffer.node.arg)
+            const = "" if buffer.written else "const "
+            parameters.append(f"{const}{_stored(buffer.node.dtype)}* __restrict__ {name}")
+        for scalar in kernel.scalars:
+            name = self.values[scalar] = self.names.like(scalar.arg[0])
+            if scalar.dtype is DataType.Index and self.index is DataType.Int32:
+                narrow, name = name, self.names.like(f"{name}_wide")
+                self.line(f"int {narrow} = (int){name};")
+            parameters.append(f"{TYPES[scalar.dtype]} {name}")
+        for array in kernel.arrays:
+            name = self.values[array.node] = self.names.like(array.node.arg)
+            alignment = max(array.alignment, array.node.dtype.itemsize)
+            self.line(f"alignas({alignment}) {_stored(array.node.dtype)} {name}[{array.size.arg}];")
+        self.block(kernel.body)
+        threads = kernel.block[0] * kernel.block[1] * kernel.block[2]
+        head = f'extern "C" __global__ void __launch_bounds__({threads}) {kernel.name}('
+        listed = ",".join(f"\n    {parameter}" for parameter in parameters)
+        return "\n".join([f"{head}{listed}) {{", *self.lines, "}\n"])
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    def concrete(self, dtype: DataType) -> DataType:
+        return self.index if dtype is DataType.Index else dtype
+
+    # Statements
+
+    def block(self, body: Block) -> None:
+        for stmt in body:
+            if isinstance(stmt, For):
+                self.loop(stmt)
+            elif isinstance(stmt, If):
+                self.line(f"if ({self.value(stmt.condition)}) {{")
+                self.nested(stmt.body)
+                if stmt.otherwise:
+                    self.line("} else {")
+                    self.nested(stmt.otherwise)
+                self.line("}")
+            elif stmt.op is Op.STORE:
+                self.store(*stmt.operands)
+            elif stmt.op is not Op.VERSION and stmt.op is not Op.PREFETCH:  # a hint for CPUs
+                self.define(stmt)
+
+    def nested(self, body: Block) -> None:
+        self.depth += 1
+        self.block(body)
+        self.depth -= 1
+
+    def loop(self, stmt: For) -> None:
+        totals = {reduction: self.names.numbered("acc") for reduction in stmt.reductions}
+        for reduction, total in totals.items():
+            self.line(f"{self.type(reduction)} {total} = {self.value(reduction.operands[0])};")
+        outer = dict(self.values)  # the loop may shadow an open one over the same index
+        index = self.values[stmt.index] = self.names.like(stmt.index.arg)
+        test = _fill("{0} < {1}", index, self.value(stmt.extent))
+        self.line(f"for ({self.type(stmt.index)} {index} = 0; {test}; ++{index}) {{")
+        self.nested(stmt.body)
+        for reduction, total in totals.items():
+            row = self.row(reduction.arg, reduction.dtype)
+            self.line(f"  {total} = {_fill(row, total, self.value(reduction.operands[1]))};")
+        self.line("}")
+        self.values = outer | totals
+
+    def define(self, node: Node) -> None:
+        text = self.compute(node)
+        free = node.op is Op.LANE or text.isidentifier()
+        short = node.lanes == 1 and len(text) <= _LONGEST_INLINED
+        if not (free or (short and node in self.inlinable)):
+            name = self.names.numbered(self.prefix(node))
+            self.line(f"{self.type(node)} {name} = {text};")
+            text = name
+        self.values[node] = text
+
+    def prefix(self, node: Node) -> str:
+        if node.op is Op.LOAD:
+            return f"{self.values[buffer_of(node.operands[0])]}_"
+        return {DataType.Index: "i", DataType.Bool: "p"}.get(node.dtype, "v")
+
+    # Values
+
+    def type(self, node: Node) -> str:
+        if node.lanes == 1:
+            return TYPES[self.concrete(node.dtype)]
+        size = node.lanes * node.dtype.itemsize
+        if size & (size - 1) or size > self.target.vector_bytes:
+            raise InternalError(
+                f"{self.target.name} has no vector of {node.lanes} {node.dtype.name}"
+            )
+        if node.dtype.itemsize >= 4:
+            return f"{_VECTORS[TYPES[node.dtype]]}{node.lanes}"
+        return {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}[size]
+
+    def row(self, op: Op, dtype: DataType) -> str:
+        row = self.rows.get(dtype, {}).get(op)
+        if row is None:
+            raise InternalError(f"CUDA has no {op.name} of {dtype.name}: lowering must expand it")
+        return row
+
+    def value(self, node: Node) -> str:
+        if node in self.values:
+            return self.values[node]
+        if node.op is Op.CONST:
+            return cuda_ops.literal(self.concrete(node.dtype), node.arg)
+        if node.op is Op.HARDWARE:
+            return f"({self.type(node)}){node.arg}"
+        if node.op in (Op.SPLAT, Op.PACK) and is_leaf(node):
+            return self.compute(node)
+        raise InternalError(f"a {node.op.name} node is used but not defined: linearize the kernel")
+
+    def compute(self, node: Node) -> str:
+        match node.op:
+            case Op.LOAD:
+                return self.load(*node.operands)
+            case Op.PACK:
+                return self.pack(node, node.operands)
+            case Op.SPLAT:
+                return self.pack(node, node.operands * node.lanes)
+            case Op.LANE:
+                return self.lane(node.operands[0], node.arg)
+            case Op.WITHIN:
+                return self.value(node.operands[1])
+        if node.lanes > 1 or node.op is Op.SHUFFLE:
+            raise InternalError(f"CUDA arithmetic is scalar, but {node.op.name} is on a vector")
+        source = node.operands[0].dtype
+        if node.op is Op.WHERE:
+            row = "{0} ? {1} : {2}"
+        elif node.op is Op.CAST:
+            row = cuda_ops.cast_row(self.concrete(source), self.concrete(node.dtype))
+        elif node.op is Op.BITCAST:
+            row = cuda_ops.bitcast_row(self.concrete(source), self.concrete(node.dtype))
+        else:
+            row = self.row(node.op, source)
+        return _fill(row, *map(self.value, node.operands))
+
+    # Vectors
+
+    def lane(self, vector: Node, which: int) -> str:
+        text, dtype = self.value(vector), vector.dtype
+        if vector.lanes == 1:
+            return text
+        word, byte = (which, 0) if dtype.itemsize >= 4 else divmod(which * dtype.itemsize, 4)
+        if vector.lanes * dtype.itemsize > 4:
+            text += f".{'xyzw'[word]}"
+        if dtype.itemsize < 4:
+            shifted = _fill(f"{{0}} >> {8 * byte}", text) if byte else text
+            text = _fill(f"({_stored(dtype)}){{0}}", shifted)
+        return self.from_stored(text, dtype)
+
+    def pack(self, vector: Node, lanes: Sequence[Node]) -> str:
+        if len(lanes) == 1:
+            return self.value(lanes[0])
+        step = max(4 // vector.dtype.itemsize, 1)
+        words = [self.word(lanes[start : start + step]) for start in range(0, len(lanes), step)]
+        return words[0] if len(words) == 1 else f"make_{self.type(vector)}({', '.join(words)})"
+
+    def word(self, lanes: Sequence[Node]) -> str:
+        """Adjacent lanes as one member of a vector."""
+        dtype = lanes[0].dtype
+        if len(lanes) == 1:
+            return self.value(lanes[0])
+        if dtype.is_half and all(self.rounds_here(lane) for lane in lanes):
+            low, high = (self.value(lane.operands[0]) for lane in lanes)
+            return f"to_{HALF_NAMES[dtype]}x2({low}, {high})"
+        mask = f"0x{(1 << dtype.bits) - 1:x}u"
+        fields = [_fill(f"({{0}} & {mask})", self.value(lane)) for lane in lanes]
+        return " | ".join(f"{x} << {i * dtype.bits}" if i else x for i, x in enumerate(fields))
+
+    def rounds_here(self, lane: Node) -> bool:
+        """Whether `lane` rounds a float for this use alone. Two of those are one instruction."""
+        rounds = lane.op is Op.CAST and lane.operands[0].dtype is DataType.Float
+        return rounds and not self.value(lane).isidentifier()
+
+    # Memory. A Bool is a byte there, and an Index has 64 bits.
+
+    def from_stored(self, text: str, dtype: DataType) -> str:
+        if dtype is DataType.Bool:
+            return _fill("{0} != 0", text)
+        return text if self.concrete(dtype).bits == dtype.bits else _fill("(int){0}", text)
+
+    def place(self, memory: Node, offset: Node, gate: Node, value: Node, const: str = "") -> str:
+        if offset.lanes > 1 or gate.lanes > 1:
+            raise InternalError("a CUDA access must be dense, with one gate for all of its lanes")
+        element = f"{self.value(buffer_of(memory))}[{self.value(offset)}]"
+        return element if value.lanes == 1 else f"*({const}{self.type(value)}*)&{element}"
+
+    def load(self, memory: Node, offset: Node, gate: Node, fallback: Node) -> str:
+        text = self.place(memory, offset, gate, fallback, "const ")
+        if fallback.lanes == 1:
+            text = self.from_stored(text, memory.dtype)
+        if gate is TRUE:
+            return text
+        return _fill("{0} ? {1} : {2}", self.value(gate), text, self.value(fallback))
+
+    def store(self, memory: Node, offset: Node, value: Node, gate: Node) -> None:
+        guard = "" if gate is TRUE else f"if ({self.value(gate)}) "
+        self.line(f"{guard}{self.place(memory, offset, gate, value)} = {self.value(value)};")
+
+
+def _stored(dtype: DataType) -> str:
+    return "unsigned char" if dtype is DataType.Bool else TYPES[dtype]

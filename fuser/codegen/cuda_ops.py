@@ -1,0 +1,237 @@
+"""What each pointwise op is in CUDA C++: one row an op, for each family of types.
+
+A row is a format string over the operands. None has undefined behaviour or depends on a
+compiler flag: signed integers wrap by way of unsigned ones, and a product is `__fmul_rn`, which
+no compiler contracts. Half types are their bits, and the few helpers stand in for headers.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from fuser.symbolic import DataType, Number, Op
+
+TYPES = {
+    DataType.Bool: "bool",
+    DataType.Int8: "signed char",
+    DataType.UInt8: "unsigned char",
+    DataType.Int16: "short",
+    DataType.Int32: "int",
+    DataType.Int: "long long",
+    DataType.Index: "long long",
+    DataType.Half: "unsigned short",
+    DataType.BFloat16: "unsigned short",
+    DataType.Float: "float",
+    DataType.Double: "double",
+}
+
+# A row is spelled for Double. Float's functions have an `f` at `{f}`.
+_FLOAT = {
+    Op.NEG: "-{0}",
+    Op.ABS: "fabs{f}({0})",
+    Op.ADD: "{0} + {1}",
+    Op.SUB: "{0} - {1}",
+    Op.MUL: "__dmul_rn({0}, {1})",
+    Op.DIV: "{0} / {1}",
+    Op.MIN: "minimum{f}({0}, {1})",
+    Op.MAX: "maximum{f}({0}, {1})",
+    Op.TRUNCMOD: "fmod{f}({0}, {1})",
+    Op.FMA: "fma{f}({0}, {1}, {2})",
+    Op.POW: "pow{f}({0}, {1})",
+    Op.ATAN2: "atan2{f}({0}, {1})",
+    Op.COPYSIGN: "copysign{f}({0}, {1})",
+    Op.FLOOR: "floor{f}({0})",
+    Op.CEIL: "ceil{f}({0})",
+    Op.ROUND: "rint{f}({0})",
+    Op.TRUNC: "trunc{f}({0})",
+    Op.SQRT: "sqrt{f}({0})",
+    Op.RSQRT: "rsqrt{f}({0})",
+    Op.EXP: "exp{f}({0})",
+    Op.EXP2: "exp2{f}({0})",
+    Op.EXPM1: "expm1{f}({0})",
+    Op.LOG: "log{f}({0})",
+    Op.LOG2: "log2{f}({0})",
+    Op.LOG10: "log10{f}({0})",
+    Op.LOG1P: "log1p{f}({0})",
+    Op.SIN: "sin{f}({0})",
+    Op.COS: "cos{f}({0})",
+    Op.TAN: "tan{f}({0})",
+    Op.TANH: "tanh{f}({0})",
+    Op.ERF: "erf{f}({0})",
+}
+_INTEGER = {
+    Op.NEG: "-{0}",
+    Op.ABS: "{0} < 0 ? -{0} : {0}",
+    Op.ADD: "{0} + {1}",
+    Op.SUB: "{0} - {1}",
+    Op.MUL: "{0} * {1}",
+    Op.MIN: "min({0}, {1})",
+    Op.MAX: "max({0}, {1})",
+    Op.TRUNCMOD: "{0} % {1}",
+    Op.TRUNCDIV: "{0} / {1}",
+    Op.SHL: "({int})(({unsigned}){0} << {1})",
+    Op.SHR: "{0} >> {1}",
+    Op.LSHR: "({int})(({unsigned}){0} >> {1})",
+    Op.NOT: "~{0}",
+    Op.AND: "{0} & {1}",
+    Op.OR: "{0} | {1}",
+    Op.XOR: "{0} ^ {1}",
+}
+_WRAPPING = _INTEGER | {
+    Op.NEG: "({int})(0 - ({unsigned}){0})",
+    Op.ABS: "{0} < 0 ? ({int})(0 - ({unsigned}){0}) : {0}",
+    Op.ADD: "({int})(({unsigned}){0} + {1})",
+    Op.SUB: "({int})(({unsigned}){0} - {1})",
+    Op.MUL: "({int})(({unsigned}){0} * {1})",
+}
+# C++ computes these in `int`, where they cannot overflow.
+_NARROW = {
+    op: row if row.startswith("({int})") else f"({{int}})({row})" for op, row in _INTEGER.items()
+}
+_BOOL = {
+    Op.MIN: "{0} && {1}",
+    Op.MAX: "{0} || {1}",
+    Op.NOT: "!{0}",
+    Op.AND: "{0} && {1}",
+    Op.OR: "{0} || {1}",
+    Op.XOR: "{0} != {1}",
+}
+_COMPARISONS = {op: f"{{0}} {op.spelling} {{1}}" for op in (Op.LT, Op.LE, Op.EQ, Op.NE)}
+
+
+def _rows(rows: dict[Op, str], **words: str) -> dict[Op, str]:
+    filled = {op: row.format("{0}", "{1}", "{2}", **words) for op, row in rows.items()}
+    return filled | _COMPARISONS
+
+
+_32 = {"int": "int", "unsigned": "unsigned"}
+_64 = {"int": "long long", "unsigned": "unsigned long long"}
+ROWS = {
+    DataType.Bool: _rows(_BOOL),
+    DataType.Int8: _rows(_NARROW, int="signed char", unsigned="unsigned char"),
+    DataType.UInt8: _rows(_NARROW | {Op.ABS: "+{0}"}, int="unsigned char", unsigned="unsigned"),
+    DataType.Int16: _rows(_NARROW, int="short", unsigned="unsigned short"),
+    DataType.Int32: _rows(_WRAPPING, **_32),
+    DataType.Int: _rows(_WRAPPING, **_64),
+    DataType.Float: _rows(_FLOAT | {Op.MUL: "__fmul_rn({0}, {1})"}, f="f"),
+    DataType.Double: _rows(_FLOAT, f=""),
+}
+INDEX_ROWS = {DataType.Int32: _rows(_INTEGER, **_32), DataType.Int: _rows(_INTEGER, **_64)}
+
+HALF_NAMES = {DataType.Half: "f16", DataType.BFloat16: "bf16"}
+
+
+def cast_row(source: DataType, dtype: DataType) -> str:
+    """A cast between two types other than Index."""
+    if source is dtype:
+        return "{0}"
+    if source.is_half:
+        return cast_row(DataType.Float, dtype).format(f"from_{HALF_NAMES[source]}({{0}})")
+    if dtype is DataType.Bool:
+        return "{0} != 0"
+    if dtype.is_half:
+        name = HALF_NAMES[dtype]
+        if source.bits < 32 or source is DataType.Float:
+            return f"to_{name}({{0}})"  # exact as a float
+        wide = "double" if source.is_float else "int"
+        return f"to_{name}({wide}_to_odd({{0}}))"
+    if not source.is_float or dtype.is_float:
+        return f"({TYPES[dtype]}){{0}}"
+    function = f"{TYPES[source]}_to_int{max(dtype.bits, 32)}({{0}})"
+    if dtype.bits >= 32:
+        return function
+    limits = np.iinfo(dtype.numpy)
+    return f"({TYPES[dtype]})min(max({function}, {limits.min}), {limits.max})"
+
+
+def bitcast_row(source: DataType, dtype: DataType) -> str:
+    rows = {
+        (DataType.Float, DataType.Int32): "__float_as_int({0})",
+        (DataType.Int32, DataType.Float): "__int_as_float({0})",
+        (DataType.Double, DataType.Int): "__double_as_longlong({0})",
+        (DataType.Int, DataType.Double): "__longlong_as_double({0})",
+    }
+    return rows.get((source, dtype), f"({TYPES[dtype]}){{0}}")
+
+
+def literal(dtype: DataType, number: Number) -> str:
+    """An exact constant, of `dtype` or of a type that C++ would promote it to."""
+    if dtype is DataType.Bool:
+        return "true" if number else "false"
+    if dtype.is_integer:
+        suffix = "LL" if dtype.bits == 64 else ""
+        if dtype.bits >= 32 and number == -(1 << dtype.bits - 1):
+            return f"{number + 1}{suffix} - 1"  # its magnitude is not of the type
+        return f"{number}{suffix}"
+    if math.isfinite(number) and not dtype.is_half:
+        return f"{np.float32(number)!s}f" if dtype is DataType.Float else repr(number)
+    bits = f"0x{int(np.array(number, dtype.numpy).view(f'u{dtype.itemsize}')):0{dtype.bits // 4}x}"
+    if dtype.is_half:
+        return bits
+    return (
+        f"__uint_as_float({bits})" if dtype is DataType.Float else f"__longlong_as_double({bits})"
+    )
+
+
+# Helpers, by name. Each is emitted only if it is called, and none calls another.
+
+_REGISTERS = {"float": "f", "unsigned short": "h", "unsigned": "r"}
+
+
+def _helper(result: str, name: str, parameters: str, *lines: str) -> tuple[str, str]:
+    body = "".join(f"  {line}\n" for line in lines)
+    return name, f"static __device__ __forceinline__ {result} {name}({parameters}) {{\n{body}}}\n"
+
+
+def _ptx(result: str, name: str, instruction: str, type: str, *operands: str) -> tuple[str, str]:
+    """A helper that is one instruction."""
+    inputs = ", ".join(f'"{_REGISTERS[type]}"({operand})' for operand in operands)
+    parameters = ", ".join(f"{type} {operand}" for operand in operands)
+    asm = f'asm("{instruction};" : "={_REGISTERS[result]}"(y) : {inputs});'
+    return _helper(result, name, parameters, f"{result} y;", asm, "return y;")
+
+
+def _saturating(source: str, bits: int) -> tuple[str, str]:
+    """The instruction saturates by itself, but most of its forms turn NaN into the lowest value."""
+    result, short = ("int", "int") if bits == 32 else ("long long", "ll")
+    line = f"return x != x ? 0 : __{source}2{short}_rz(x);"
+    return _helper(result, f"{source}_to_int{bits}", f"{source} x", line)
+
+
+def _to_odd(name: str, type: str, convert: str) -> tuple[str, str]:
+    return _helper(
+        "float",
+        name,
+        f"{type} x",
+        "// Truncate, and set the last bit if that lost any: rounding again is then exact.",
+        f"float y = {convert}_rz(x);",
+        f"return __int_as_float(__float_as_int(y) | (({type})y != x));",
+    )
+
+
+def _propagating(name: str, ignoring: str) -> tuple[str, str]:
+    line = f"return a != a || b != b ? a + b : {ignoring}(a, b);"
+    return _helper("double", name, "double a, double b", line)
+
+
+HELPERS = dict(
+    [
+        _ptx("float", "from_f16", "cvt.f32.f16 %0, %1", "unsigned short", "x"),
+        _helper(
+            "float", "from_bf16", "unsigned short x", "return __uint_as_float((unsigned)x << 16);"
+        ),
+        _ptx("unsigned short", "to_f16", "cvt.rn.f16.f32 %0, %1", "float", "x"),
+        _ptx("unsigned short", "to_bf16", "cvt.rn.bf16.f32 %0, %1", "float", "x"),
+        _ptx("unsigned", "to_f16x2", "cvt.rn.f16x2.f32 %0, %2, %1", "float", "low", "high"),
+        _ptx("unsigned", "to_bf16x2", "cvt.rn.bf16x2.f32 %0, %2, %1", "float", "low", "high"),
+        _ptx("float", "minimumf", "min.NaN.f32 %0, %1, %2", "float", "a", "b"),
+        _ptx("float", "maximumf", "max.NaN.f32 %0, %1, %2", "float", "a", "b"),
+        _propagating("minimum", "fmin"),
+        _propagating("maximum", "fmax"),
+        _to_odd("double_to_odd", "double", "__double2float"),
+        _to_odd("int_to_odd", "long long", "__ll2float"),
+        *(_saturating(source, bits) for source in ("float", "double") for bits in (32, 64)),
+    ]
+)

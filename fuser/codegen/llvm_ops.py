@@ -1,0 +1,202 @@
+"""What each pointwise op is in LLVM IR: one row an op, for each family of types.
+
+No instruction has a fast-math flag, and only Index arithmetic promises not to wrap. Half types
+are their bits, as i16, because LLVM converts them through functions that a process lacks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fuser.codegen.llvm_builder import BIT, Builder, Type, Value, constant
+from fuser.errors import InternalError
+from fuser.symbolic import DataType, Number, Op
+
+Row = Callable[..., Value]  # (builder, *operands)
+
+
+def element_type(dtype: DataType, index_bits: int) -> str:
+    special = {
+        DataType.Bool: "i1",
+        DataType.Index: f"i{index_bits}",
+        DataType.Float: "float",
+        DataType.Double: "double",
+    }
+    return special.get(dtype) or f"i{dtype.bits}"
+
+
+def literal(type: Type, dtype: DataType, number: Number) -> Value:
+    if dtype.is_half:
+        number = int(np.array(number, dtype.numpy).view(np.int16))
+    return constant(type, number)
+
+
+def pointwise(b: Builder, op: Op, dtype: DataType, operands: Sequence[Value]) -> Value:
+    """`op` on `operands` of type `dtype`."""
+    row = _ROWS.get(dtype, {}).get(op)
+    if row is None:
+        raise InternalError(f"LLVM has no {op.name} of {dtype.name}: lowering must expand it")
+    return row(b, *operands)
+
+
+def _instruction(name: str) -> Row:
+    return lambda b, x, y: b.binary(name, x, y)
+
+
+def _intrinsic(name: str, *flags: Value) -> Row:
+    return lambda b, *xs: b.call(xs[0].type, f"llvm.{name}.{xs[0].type.mangled}", *xs, *flags)
+
+
+def _libm(name: str) -> Row:
+    def by_lane(b: Builder, *xs: Value) -> Value:
+        scalar = Type(xs[0].type.element)
+        function = f"{name}f" if scalar.element == "float" else name
+        lanes = range(xs[0].type.lanes)
+        return b.pack([b.call(scalar, function, *(b.lane(x, i) for x in xs)) for i in lanes])
+
+    return by_lane
+
+
+_sqrt = _intrinsic("sqrt")
+
+_FLOAT: dict[Op, Row] = {
+    Op.NEG: lambda b, x: b.let(x.type, f"fneg {x}"),
+    Op.ABS: _intrinsic("fabs"),
+    Op.ADD: _instruction("fadd"),
+    Op.SUB: _instruction("fsub"),
+    Op.MUL: _instruction("fmul"),
+    Op.DIV: _instruction("fdiv"),
+    Op.MIN: _intrinsic("minimum"),
+    Op.MAX: _intrinsic("maximum"),
+    Op.TRUNCMOD: _libm("fmod"),
+    Op.LT: _instruction("fcmp olt"),
+    Op.LE: _instruction("fcmp ole"),
+    Op.EQ: _instruction("fcmp oeq"),
+    Op.NE: _instruction("fcmp une"),
+    Op.FMA: _intrinsic("fma"),
+    Op.POW: _libm("pow"),
+    Op.ATAN2: _libm("atan2"),
+    Op.COPYSIGN: _intrinsic("copysign"),
+    Op.FLOOR: _intrinsic("floor"),
+    Op.CEIL: _intrinsic("ceil"),
+    Op.ROUND: _intrinsic("roundeven"),
+    Op.TRUNC: _intrinsic("trunc"),
+    Op.SQRT: _sqrt,
+    Op.RSQRT: lambda b, x: b.binary("fdiv", constant(x.type, 1), _sqrt(b, x)),
+    Op.EXP: _libm("exp"),
+    Op.EXP2: _libm("exp2"),
+    Op.EXPM1: _libm("expm1"),
+    Op.LOG: _libm("log"),
+    Op.LOG2: _libm("log2"),
+    Op.LOG10: _libm("log10"),
+    Op.LOG1P: _libm("log1p"),
+    Op.SIN: _libm("sin"),
+    Op.COS: _libm("cos"),
+    Op.TAN: _libm("tan"),
+    Op.TANH: _libm("tanh"),
+    Op.ERF: _libm("erf"),
+}
+_SIGNED: dict[Op, Row] = {
+    Op.NEG: lambda b, x: b.binary("sub", constant(x.type, 0), x),
+    Op.ABS: _intrinsic("abs", constant(BIT, False)),  # the lowest value is not poison
+    Op.ADD: _instruction("add"),
+    Op.SUB: _instruction("sub"),
+    Op.MUL: _instruction("mul"),
+    Op.MIN: _intrinsic("smin"),
+    Op.MAX: _intrinsic("smax"),
+    Op.TRUNCMOD: _instruction("srem"),
+    Op.TRUNCDIV: _instruction("sdiv"),
+    Op.SHL: _instruction("shl"),
+    Op.SHR: _instruction("ashr"),
+    Op.LSHR: _instruction("lshr"),
+    Op.NOT: lambda b, x: b.binary("xor", x, -1),
+    Op.AND: _instruction("and"),
+    Op.OR: _instruction("or"),
+    Op.XOR: _instruction("xor"),
+    Op.LT: _instruction("icmp slt"),
+    Op.LE: _instruction("icmp sle"),
+    Op.EQ: _instruction("icmp eq"),
+    Op.NE: _instruction("icmp ne"),
+}
+_INDEX: dict[Op, Row] = _SIGNED | {
+    Op.ADD: _instruction("add nsw"),
+    Op.SUB: _instruction("sub nsw"),
+    Op.MUL: _instruction("mul nsw"),
+}
+_UNSIGNED: dict[Op, Row] = _SIGNED | {
+    Op.ABS: lambda b, x: x,
+    Op.MIN: _intrinsic("umin"),
+    Op.MAX: _intrinsic("umax"),
+    Op.TRUNCMOD: _instruction("urem"),
+    Op.TRUNCDIV: _instruction("udiv"),
+    Op.SHR: _instruction("lshr"),
+    Op.LT: _instruction("icmp ult"),
+    Op.LE: _instruction("icmp ule"),
+}
+_BOOL: dict[Op, Row] = _UNSIGNED | {Op.MIN: _instruction("and"), Op.MAX: _instruction("or")}
+
+_ROWS = {
+    DataType.Bool: _BOOL,
+    DataType.UInt8: _UNSIGNED,
+    DataType.Index: _INDEX,
+    **dict.fromkeys((DataType.Int8, DataType.Int16, DataType.Int32, DataType.Int), _SIGNED),
+    **dict.fromkeys((DataType.Float, DataType.Double), _FLOAT),
+}
+
+
+def cast(b: Builder, x: Value, source: DataType, dtype: DataType, element: str) -> Value:
+    """`x`, of type `source`, as a `dtype` that is held in `element`."""
+    if source is dtype:
+        return x
+    if (source, dtype) == (DataType.Half, DataType.Float):
+        return b.convert("fpext", b.convert("bitcast", x, "half"), element)
+    if (source, dtype) == (DataType.Float, DataType.Half):
+        return b.convert("bitcast", b.convert("fptrunc", x, "half"), element)
+    if source.is_half or dtype.is_half:
+        raise InternalError(
+            f"LLVM has no cast from {source.name} to {dtype.name}: lowering must expand it"
+        )
+    if dtype is DataType.Bool:
+        return b.binary("fcmp une" if source.is_float else "icmp ne", x, 0)
+    if source.is_float and dtype.is_float:
+        return b.convert("fpext" if dtype is DataType.Double else "fptrunc", x, element)
+    if source.is_float:
+        return _saturate(b, x, element, dtype.is_signed)
+    if dtype.is_float:
+        return b.convert("sitofp" if source.is_signed else "uitofp", x, element)
+    return b.resize(x, element, source.is_signed)
+
+
+def _saturate(b: Builder, x: Value, element: str, signed: bool) -> Value:
+    """Float to integer. x86 would run `llvm.fptosi.sat` one lane at a time."""
+    bits = int(element[1:])
+    low = -(1 << bits - 1) if signed else 0
+    end = low + (1 << bits)  # unlike the highest value, this is exact as a float
+    result = b.convert("fptosi" if signed else "fptoui", x, element)
+    result = b.select(b.binary("fcmp olt", x, low), low, result)
+    result = b.select(b.binary("fcmp oge", x, end), end - 1, result)
+    return b.select(b.binary("fcmp uno", x, x), 0, result)
+
+
+def half_bits(b: Builder, x: Value, dtype: DataType) -> Value:
+    """A double rounded once to a half type.
+
+    Adding a power of two whose last place is the result's makes the hardware round, and leaves
+    the significand in the low bits of the sum. A carry out of it raises the exponent.
+    """
+    fraction, bias = (10, 15) if dtype is DataType.Half else (7, 127)
+    infinity, lowest = (2 * bias + 1) << fraction, 1024 - bias
+    magnitude = _FLOAT[Op.ABS](b, x)
+    exponent = b.binary("lshr", b.convert("bitcast", magnitude, "i64"), 52)
+    exponent = _SIGNED[Op.MAX](b, exponent, constant(exponent.type, lowest))
+    power = b.binary("shl", b.binary("add", exponent, 52 - fraction), 52)
+    total = b.binary("fadd", magnitude, b.convert("bitcast", power, "double"))
+    significand = b.binary("sub", b.convert("bitcast", total, "i64"), power)
+    bits = b.binary("shl", b.binary("sub", exponent, lowest), fraction)
+    bits = b.binary("add", bits, significand)
+    bits = b.select(b.binary("fcmp oge", magnitude, 2.0 ** (bias + 1)), infinity, bits)
+    bits = b.select(b.binary("fcmp uno", x, x), 0x7FFF, bits)
+    sign = b.binary("and", b.binary("lshr", b.convert("bitcast", x, "i64"), 48), 0x8000)
+    return b.resize(b.binary("or", bits, sign), "i16")

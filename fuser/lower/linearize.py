@@ -1,0 +1,301 @@
+"""Give every computed node a place: first its scope, then its position in that scope.
+
+A node goes to the outermost scope that its operands allow, but nothing leaves an `If`, and
+nothing that can fault leaves a loop that may be empty. A scope computes whatever it needs that
+no enclosing scope has, so one node may be computed in several scopes.
+
+Within a scope, the written statements keep their order, a loop or branch being one item, and
+loads precede the next write to their buffer. The rest is decided by a priority key taken from
+tinygrad's linearizer: work that only matters after a loop waits for it, and loads go early.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from fuser.errors import InternalError
+from fuser.lower.kernel import Block, For, If, Stmt
+from fuser.symbolic import Node, Op, bounds
+
+# Loads are issued together to overlap their latency, but each holds a register until its use.
+LOADS_IN_FLIGHT = 8
+
+_LEAVES = frozenset({Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER})
+_DIVISIONS = frozenset({Op.TRUNCDIV, Op.TRUNCMOD, Op.FLOORDIV, Op.FLOORMOD})
+
+
+def linearize(body: Block) -> Block:
+    """`body` with each computed node as a statement ahead of its uses."""
+    return _emit([_summarize(stmt) for stmt in body], (), set())
+
+
+def is_leaf(node: Node) -> bool:
+    """Whether `node` can be used without being a statement first."""
+    if node.op is Op.SPLAT or node.op is Op.PACK:
+        return all(operand.op is Op.CONST for operand in node.operands)
+    return node.op in _LEAVES
+
+
+def inputs_of(node: Node) -> tuple[Node, ...]:
+    """The operands that are read at run time; the others only bound a value or tell it apart."""
+    if node.op is Op.WITHIN:
+        return node.operands[1:]
+    return () if node.op is Op.VERSION or node.op in _LEAVES else node.operands
+
+
+def buffer_of(memory: Node) -> Node:
+    """The BUFFER node behind a buffer or one of its versions."""
+    while memory.op is Op.VERSION:
+        memory = memory.operands[0]
+    return memory
+
+
+# Scopes: each statement is summarized from the inside out.
+
+
+@dataclass(eq=False)
+class _Step:
+    """A written statement, as the scope around it sees it."""
+
+    stmt: Stmt
+    needs: list[Node]  # must be computed outside
+    arms: tuple[list[_Step], ...] = ()
+    shares: list[Node] = field(default_factory=list)  # computed inside, unless the outside has it
+    writes: set[Node] = field(default_factory=set)  # buffers that it stores to or gives a version
+
+
+def _summarize(stmt: Stmt) -> _Step:
+    match stmt:
+        case For(index, body, _, reductions):
+            step = _Step(stmt, [stmt.extent], ([_summarize(inner) for inner in body],))
+            step.needs += [reduction.operands[0] for reduction in reductions]
+            terms = [reduction.operands[1] for reduction in reductions]
+            _survey(step, terms, _hoistable_from(index))
+        case If(condition, body, otherwise):
+            arms = tuple([_summarize(inner) for inner in arm] for arm in (body, otherwise))
+            step = _Step(stmt, [condition], arms)
+            _survey(step, [], lambda _: False)
+        case _:
+            step = _Step(stmt, list(inputs_of(stmt)))
+            if stmt.op is Op.STORE or stmt.op is Op.VERSION:
+                step.writes.add(buffer_of(stmt.operands[0]))
+    return step
+
+
+def _loop_of(reduction: Node) -> _Step:
+    """A loop that computes `reduction` and nothing else."""
+    return _summarize(For(reduction.operands[2], (), reductions=(reduction,)))
+
+
+def _survey(step: _Step, terms: list[Node], hoistable: Callable[[Node], bool]) -> None:
+    """Divide the nodes used inside `step` between its `needs` and its `shares`."""
+    inner = [each for arm in step.arms for each in arm]
+    step.writes.update(*(each.writes for each in inner))
+
+    def expand(node: Node) -> Sequence[Node]:
+        if hoistable(node):
+            step.needs.append(node)
+            return ()
+        if node.op is Op.REDUCE:
+            inner.append(_loop_of(node))
+            return inner[-1].needs
+        return inputs_of(node)
+
+    used = _postorder([node for each in inner for node in each.needs] + terms, expand)
+    used += [node for each in inner for node in each.shares]
+    step.shares = list(dict.fromkeys(used))
+
+
+def _hoistable_from(index: Node) -> Callable[[Node], bool]:
+    extent = index.operands[0]
+    if bounds(extent)[0] > 0:
+        return lambda node: index not in node.free
+    safe: dict[Node, bool] = {}
+
+    def unjudged(node: Node) -> list[Node]:
+        # A reduction over as many trips does not run its term if this loop is empty.
+        idle = node.op is Op.REDUCE and node.operands[2].operands[0] is extent
+        operands = node.operands[:1] if idle else node.operands
+        return [operand for operand in operands if not safe.get(operand) and not is_leaf(operand)]
+
+    def hoistable(root: Node) -> bool:
+        if index in root.free:
+            return False
+        for node in _postorder([root], lambda node: () if node in safe else unjudged(node)):
+            if node not in safe:
+                faults = node.op is Op.LOAD or node.op in _DIVISIONS
+                safe[node] = not faults and not unjudged(node)
+        return safe[root]
+
+    return hoistable
+
+
+# Order: each scope is a graph of items, sorted from the outside in.
+
+_Item = Node | _Step
+_Graph = dict[_Item, list[_Item]]  # from an item to those that must precede it
+
+
+def _emit(steps: list[_Step], terms: Sequence[Node], outer: set[Node]) -> Block:
+    """One scope in its final order. It also computes `terms`, and may use the nodes `outer`."""
+    graph, loops = _dependences(steps, terms, outer)
+    _join_reductions(graph, steps, loops)
+    known = outer | {item for item in graph if isinstance(item, Node)}
+    block: list[Stmt] = []
+    for item in _sort(graph, [*steps, *(term for term in terms if term in graph)]):
+        if isinstance(item, _Step):
+            block.append(_emit_step(item, known))
+        elif item.op is not Op.REDUCE and item.op is not Op.VERSION:
+            block.append(item)
+    return tuple(block)
+
+
+def _emit_step(step: _Step, known: set[Node]) -> Stmt:
+    match step.stmt:
+        case For(index, _, _, reductions) as loop:
+            # A reduction under a branch may reopen a loop that is already open.
+            outer = {node for node in known if index not in node.free}
+            terms = [reduction.operands[1] for reduction in reductions]
+            return replace(loop, body=_emit(step.arms[0], terms, outer))
+        case If(condition):
+            return If(condition, *(_emit(arm, (), known) for arm in step.arms))
+    return step.stmt
+
+
+def _dependences(
+    steps: list[_Step], terms: Sequence[Node], outer: set[Node]
+) -> tuple[_Graph, dict[Node, _Step]]:
+    """The items of a scope with their order constraints, and a loop for each reduction."""
+    graph: _Graph = {}
+    loops: dict[Node, _Step] = {}
+    stated = {step.stmt: step for step in steps if isinstance(step.stmt, Node)}
+
+    def missing(nodes: Iterable[Node]) -> list[Node]:
+        return [node for node in nodes if node not in outer and not is_leaf(node)]
+
+    def expand(node: Node) -> list[Node]:
+        if node.op is Op.VERSION:
+            if node not in stated:
+                raise InternalError(f"{node} is read outside the scope that states it")
+            graph[node] = [stated[node]]
+            return []
+        if node.op is Op.REDUCE:
+            loops[node] = _loop_of(node)
+        needs = missing(loops[node].needs if node in loops else inputs_of(node))
+        graph[node] = [*needs]
+        return needs
+
+    _postorder(missing([*(node for step in steps for node in step.needs), *terms]), expand)
+
+    def used_by(step: _Step) -> list[_Item]:
+        shares = step.shares
+        if isinstance(step.stmt, For):
+            shares = [node for node in shares if step.stmt.index not in node.free]
+        return [node for node in step.needs + shares if node in graph]
+
+    for reduction, loop in loops.items():
+        graph[reduction] = used_by(loop)
+    for position, step in enumerate(steps):
+        graph[step] = [*steps[max(position - 1, 0) : position], *used_by(step)]
+    _read_before_writes(graph, steps, loops)
+    return graph, loops
+
+
+def _read_before_writes(graph: _Graph, steps: list[_Step], loops: dict[Node, _Step]) -> None:
+    """Make each load or reduction precede the first write after the version that it reads."""
+    first_writer: dict[Node, _Step] = {}  # by buffer
+    overwriter: dict[Node, _Step | None] = {}  # by the versions stated in this scope
+    for step in reversed(steps):
+        if isinstance(step.stmt, Node) and step.stmt.op is Op.VERSION:
+            overwriter[step.stmt] = first_writer.get(buffer_of(step.stmt))
+        first_writer.update(dict.fromkeys(step.writes, step))
+    readers = [(n, n) for n in graph if isinstance(n, Node) and n.op is Op.LOAD]
+    for reduction, loop in loops.items():
+        readers += [(reduction, node) for node in loop.shares if node.op is Op.LOAD]
+    for reader, load in readers:
+        memory = load.operands[0]
+        if reader is not load and reader.operands[2] in memory.free:
+            continue  # the version is stated inside the reduction's own loop
+        writer = overwriter.get(memory, first_writer.get(buffer_of(memory)))
+        if writer is not None:
+            graph[writer].append(reader)
+
+
+def _join_reductions(graph: _Graph, steps: list[_Step], loops: dict[Node, _Step]) -> None:
+    """Put each reduction in the first loop over its index where neither waits for the other."""
+    hosts = list(steps)
+
+    def waits(item: _Item, other: _Item) -> bool:
+        return other in _postorder([item], graph.__getitem__)
+
+    for reduction, own in loops.items():
+        index = reduction.operands[2]
+        versions = [node for node in own.shares if node.op is Op.VERSION and index in node.free]
+        for host in hosts:
+            loop = host.stmt
+            if not (isinstance(loop, For) and loop.index is index):
+                continue
+            stated = all(version in host.shares or version in loop.body for version in versions)
+            if stated and not waits(host, reduction) and not waits(reduction, host):
+                host.stmt = replace(loop, reductions=(*loop.reductions, reduction))
+                graph[host] += graph[reduction]
+                break
+        else:
+            host = own
+            hosts.append(host)
+            graph[host] = graph[reduction]
+        graph[reduction] = [host]
+
+
+def _sort(graph: _Graph, last: list[_Item]) -> list[_Item]:
+    """Order by (most loops downstream, batch of loads, feeds a load, depth-first position).
+
+    No part of the key can decrease along an edge, so a plain sort respects them all. The last
+    part finishes one store's chain before it starts the next.
+    """
+    items = _postorder(last, graph.__getitem__)
+    position = {item: number for number, item in enumerate(items)}
+    downstream = dict.fromkeys(items, 0)  # a bit for each loop or branch
+    urgent: set[_Item] = {item for item in items if isinstance(item, Node) and item.op is Op.LOAD}
+    batch, loads = {}, 0
+    for item in items:
+        loads += item in urgent
+        batch[item] = max(loads - 1, 0) // LOADS_IN_FLIGHT
+    for item in reversed(items):
+        if isinstance(item, _Step) and item.arms:
+            downstream[item] |= 1 << position[item]
+            urgent.discard(item)
+        for earlier in graph[item]:
+            if position[earlier] >= position[item]:
+                raise InternalError(
+                    "a load must both precede a write and depend on what follows it"
+                )
+            downstream[earlier] |= downstream[item]
+        if item in urgent:
+            urgent.update(graph[item])
+    return sorted(items, key=lambda i: (-downstream[i].bit_count(), batch[i], i not in urgent))
+
+
+_T = TypeVar("_T")
+
+
+def _postorder(roots: Iterable[_T], expand: Callable[[_T], Iterable[_T]]) -> list[_T]:
+    """Everything reachable from `roots`, each expanded once and listed after its expansion."""
+    done: list[_T] = []
+    seen: set[_T] = set()
+    path: list[_T] = []
+    pending: list[Iterator[_T]] = [iter(roots)]
+    while pending:
+        for item in pending[-1]:
+            if item not in seen:
+                seen.add(item)
+                path.append(item)
+                pending.append(iter(expand(item)))
+                break
+        else:
+            pending.pop()
+            if path:
+                done.append(path.pop())
+    return done
