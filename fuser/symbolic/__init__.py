@@ -1,6 +1,7 @@
 """Scalar types and expressions, with the rewrite engine that simplifies them."""
 
 from fuser.symbolic.dtype import DataType
+from fuser.symbolic.evaluate import evaluate
 from fuser.symbolic.node import (
     FALSE,
     NOTHING,
@@ -26,13 +27,27 @@ from fuser.symbolic.node import (
     walk,
     where,
 )
-from fuser.symbolic.simplify import simplify, substitute
+from fuser.symbolic.pattern import Pattern
+from fuser.symbolic.queries import (
+    conjunction,
+    conjuncts,
+    const_factor,
+    divides,
+    proves,
+    split_constant,
+    split_terms,
+)
+from fuser.symbolic.ranges import bounds
+from fuser.symbolic.rewrite import Rewriter, Rule, RuleSet, rewrite, rule
+from fuser.symbolic.rules import SIMPLIFY
+from fuser.symbolic.simplify import Substitution, simplify, substitute
 from fuser.symbolic.table import Kind, Op
 
 __all__ = [
     "FALSE",
     "NOTHING",
     "ONE",
+    "SIMPLIFY",
     "TRUE",
     "ZERO",
     "DataType",
@@ -40,19 +55,35 @@ __all__ = [
     "Node",
     "Number",
     "Op",
+    "Pattern",
+    "Rewriter",
+    "Rule",
+    "RuleSet",
+    "Substitution",
     "apply",
     "bitcast",
+    "bounds",
     "buffer",
     "cast",
+    "conjunction",
+    "conjuncts",
     "const",
+    "const_factor",
+    "divides",
+    "evaluate",
     "lane",
     "load",
     "loop",
     "node",
     "pack",
+    "proves",
+    "rewrite",
+    "rule",
     "shuffle",
     "simplify",
     "splat",
+    "split_constant",
+    "split_terms",
     "store",
     "substitute",
     "var",

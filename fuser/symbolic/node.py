@@ -1,20 +1,22 @@
 """Interned expressions: the one language of extents, indices, predicates and arithmetic.
 
 Equal expressions are one object, so `is` and `==` compare structure and common subexpressions
-merge by themselves. Building a node never simplifies it.
+merge by themselves. Building a node never simplifies it. A node's caches hold functions of its
+structure alone, so threads may race to fill them and no result depends on what ran before.
 """
 
 from __future__ import annotations
 
+import functools
 import struct
+import threading
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
-from weakref import WeakValueDictionary
-
-import numpy as np
 
 from fuser.symbolic.dtype import DataType
+from fuser.symbolic.numerics import round_number
 from fuser.symbolic.table import Kind, Op
 
 Number = bool | int | float
@@ -23,7 +25,19 @@ Number = bool | int | float
 class Node:
     """An immutable `(op, dtype, lanes, operands, arg)`; make one with `node` or an operator."""
 
-    __slots__ = ("__weakref__", "arg", "dtype", "free", "lanes", "op", "operands", "order")
+    __slots__ = (
+        "__weakref__",
+        "arg",
+        "cached_bounds",
+        "cached_polynomial",
+        "cached_simplified",
+        "dtype",
+        "free",
+        "lanes",
+        "op",
+        "operands",
+        "order",
+    )
 
     op: Op
     dtype: DataType
@@ -32,10 +46,19 @@ class Node:
     arg: Any
     free: frozenset[Node]  # the VAR, LOOP and HARDWARE nodes that the value depends on
     order: tuple[int, int]  # a total order that depends on structure alone
+    cached_bounds: tuple[float, float] | None
+    cached_polynomial: dict[tuple[Node, ...], int] | None
+    cached_simplified: Node | None
 
     @property
     def is_const(self) -> bool:
-        return self.op is Op.CONST
+        return self.op is _CONST
+
+    @property
+    def uniform_value(self) -> Any:
+        """The number in every lane of a constant or of its SPLAT; None for other nodes."""
+        scalar = self.operands[0] if self.op is _SPLAT else self
+        return scalar.arg if scalar.op is _CONST else None
 
     def with_operands(self, operands: Iterable[Node]) -> Node:
         return node(self.op, self.dtype, tuple(operands), self.arg, self.lanes)
@@ -128,8 +151,36 @@ class Node:
         return apply(Op.NOT, self)
 
 
-_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+class _Table:
+    """The living nodes, by structure.
+
+    A key names operands by address and so keeps nothing alive. That is safe because a node holds
+    its operands: when an address is reused, every entry that mentions it is already dead.
+    """
+
+    def __init__(self) -> None:
+        self.entries: dict[tuple[Any, ...], weakref.ref[Node]] = {}
+        self.lock = threading.RLock()
+        self.sweep_at = 0
+
+    def add(self, key: tuple[Any, ...], new: Node) -> Node:
+        """Enter `new`, unless another thread has just made its equal."""
+        with self.lock:
+            entry = self.entries.get(key)
+            if entry is not None and (found := entry()) is not None:
+                return found
+            if len(self.entries) >= self.sweep_at:
+                self.entries = {k: ref for k, ref in self.entries.items() if ref() is not None}
+                self.sweep_at = 2 * len(self.entries) + 16384
+            self.entries[key] = weakref.ref(new)
+        return new
+
+
+_table = _Table()
 _CODES = {member: zlib.crc32(member.name.encode()) for member in (*Op, *DataType)}
+_CONST, _SPLAT, _REDUCE, _INDEX = Op.CONST, Op.SPLAT, Op.REDUCE, DataType.Index
+_VARIABLES = frozenset({Op.VAR, Op.LOOP, Op.HARDWARE})
+_CLOSED: frozenset[Node] = frozenset()
 
 
 def node(
@@ -137,40 +188,48 @@ def node(
 ) -> Node:
     # Floats are keyed by their bits, since 0.0 == -0.0 and nan != nan.
     arg_key = struct.pack("d", arg) if type(arg) is float else arg
-    key = (op, dtype, lanes, operands, arg_key)
-    found = _interned.get(key)
-    if found is not None:
+    key = (op, dtype, lanes, arg_key, *map(id, operands))
+    entry = _table.entries.get(key)
+    if entry is not None and (found := entry()) is not None:
         return found
+
     new = Node()
     new.op, new.dtype, new.lanes, new.operands, new.arg = op, dtype, lanes, operands, arg
-    free: frozenset[Node] = frozenset()
-    height, digest = 0, [_CODES[op], _CODES[dtype], lanes, zlib.crc32(repr(arg_key).encode())]
+    new.cached_bounds = new.cached_polynomial = new.cached_simplified = None
+    free, height = _CLOSED, 0
+    digest = 0 if arg is None else zlib.crc32(repr(arg_key).encode())
     for operand in operands:
         if not operand.free <= free:
-            free = free | operand.free if free else operand.free
-        height = max(height, operand.order[0] + 1)
-        digest.append(operand.order[1])
-    if op in (Op.VAR, Op.LOOP, Op.HARDWARE):
+            free = operand.free if free <= operand.free else free | operand.free
+        operand_height, operand_digest = operand.order
+        if operand_height >= height:
+            height = operand_height + 1
+        digest = hash((digest, operand_digest))
+    if op in _VARIABLES:
         free |= {new}
-    elif op is Op.REDUCE:
-        free -= {operands[2]}
-    new.free, new.order = free, (height, hash(tuple(digest)))
-    return _interned.setdefault(key, new)
+    elif op is _REDUCE:
+        free = operands[0].free | (free - {operands[2]})
+    new.free, new.order = free, (height, hash((_CODES[op], _CODES[dtype], lanes, digest)))
+    return _table.add(key, new)
+
+
+@functools.lru_cache(maxsize=4096)
+def _index_const(value: int) -> Node:
+    return node(_CONST, _INDEX, (), value)
 
 
 def const(value: Number, dtype: DataType = DataType.Index) -> Node:
     """`value`, rounded or wrapped to `dtype`."""
-    if dtype is DataType.Index:
-        value = int(value)
-    elif dtype.is_float:
-        with np.errstate(over="ignore"):
-            value = float(np.float64(value).astype(dtype.numpy))
+    if dtype is _INDEX:
+        return _index_const(int(value))
+    if dtype.is_float:
+        value = round_number(value, dtype)
     elif dtype.is_integer:
         low = -(1 << dtype.bits - 1) if dtype.is_signed else 0
         value = (int(value) - low) % (1 << dtype.bits) + low
     else:
         value = bool(value)
-    return node(Op.CONST, dtype, (), value)
+    return node(_CONST, dtype, (), value)
 
 
 def var(

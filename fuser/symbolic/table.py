@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from fuser.symbolic.numerics import fused_multiply_add
+
 
 class Kind(Enum):
     """Which types an op takes and gives."""
@@ -65,7 +67,7 @@ class Op(Enum):
     EQ = ("==", Kind.COMPARISON, 2, np.equal)
     NE = ("!=", Kind.COMPARISON, 2, np.not_equal)
     DIV = ("/", Kind.REAL, 2, np.divide)
-    FMA = ("fma", Kind.REAL, 3, None)  # a * b + c, rounded once
+    FMA = ("fma", Kind.REAL, 3, fused_multiply_add)  # a * b + c, rounded once
     POW = ("pow", Kind.REAL, 2, np.power)
     ATAN2 = ("atan2", Kind.REAL, 2, np.arctan2)
     COPYSIGN = ("copysign", Kind.REAL, 2, np.copysign)
@@ -135,3 +137,10 @@ class Op(Enum):
 
 
 COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.EQ, Op.NE, Op.AND, Op.OR, Op.XOR})
+POINTWISE = frozenset(op for op in Op if op.reference) | {Op.CAST, Op.BITCAST}
+BOUNDED = frozenset({Op.LOOP, Op.HARDWARE, Op.WITHIN})  # in [0, first operand)
+# Ops whose last bits differ between implementations.
+APPROXIMATE = frozenset(
+    {Op.POW, Op.ATAN2, Op.RSQRT, Op.EXP, Op.EXP2, Op.EXPM1, Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P}
+    | {Op.SIN, Op.COS, Op.TAN, Op.TANH, Op.ERF}
+)
