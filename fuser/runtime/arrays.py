@@ -106,9 +106,10 @@ def _describe_torch(tensor: Any, torch: Any) -> Array:
         address = tensor.data_ptr()
     except RuntimeError:
         address = None
-    if address is None or (not address and tensor.numel()):
+    # A tensor whose storage was freed reports its offset from address 0.
+    if address is None or (address <= tensor.storage_offset() * dtype.itemsize and tensor.numel()):
         raise InputError(
-            f"a {type(tensor).__name__} has no memory of its own, as happens while PyTorch traces "
-            "or transforms a function: pass an ordinary tensor"
+            f"a {type(tensor).__name__} has no memory, because its storage was freed or PyTorch is "
+            "tracing or transforming it: pass an ordinary tensor"
         )
     return Array(tuple(tensor.shape), tensor.stride(), dtype, address, "torch")

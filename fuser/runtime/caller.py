@@ -51,7 +51,10 @@ def write_caller(plan: Plan, device: Device, examples: Sequence[object]) -> Call
     for position, spec in tensors.items():
         _check_shape(script, position, spec)
         _check_strides(script, position, spec, libraries[position])
-        _check_address(script, position, spec, device)
+        if libraries[position] == "torch":
+            _check_storage(script, position, spec)
+        if device.target.simt:
+            _check_alignment(script, position, spec)
     for guard in plan.guards:
         _check_guard(script, guard)
 
@@ -140,13 +143,15 @@ def _check_strides(script: Script, position: int, spec: TensorSpec, library: Lib
         script.line(f"if ({' or '.join(differences)}) and {_filled(script, spec.shape)}: {misfit}")
 
 
-def _check_address(script: Script, position: int, spec: TensorSpec, device: Device) -> None:
-    address, filled = f"in{position}_at", _filled(script, spec.shape)
-    script.line(f"if not {address} and {filled}: {_misfit('memory', position)}")
-    if device.target.simt:
-        alignment = max(spec.alignment, spec.dtype.itemsize)
-        misfit = _misfit("alignment", position, alignment)
-        script.line(f"if {address} % {alignment} and {filled}: {misfit}")
+def _check_storage(script: Script, position: int, spec: TensorSpec) -> None:
+    is_null = f"in{position}_at <= in{position}.storage_offset() * {spec.dtype.itemsize}"
+    script.line(f"if {is_null} and {_filled(script, spec.shape)}: {_misfit('memory', position)}")
+
+
+def _check_alignment(script: Script, position: int, spec: TensorSpec) -> None:
+    alignment = max(spec.alignment, spec.dtype.itemsize)
+    misfit = _misfit("alignment", position, alignment)
+    script.line(f"if in{position}_at % {alignment} and {_filled(script, spec.shape)}: {misfit}")
 
 
 def _filled(script: Script, extents: Sequence[Node]) -> str:

@@ -70,7 +70,7 @@ def test_other_values_are_not_arrays(value):
 
 
 def freed():
-    tensor = torch.ones(3)
+    tensor = torch.ones(3)[1:]
     tensor.untyped_storage().resize_(0)
     return tensor
 

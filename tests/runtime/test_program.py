@@ -159,7 +159,7 @@ def test_a_tensor_that_does_not_fit(wrap, value, message):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_unreadable_tensors_are_refused_after_a_good_call_too():
-    program, freed = taking([2, 2]), torch.ones(2, 2)
+    program, freed = taking([2, 2]), torch.ones(3, 2)[1:]
     assert program(freed) == []
     freed.untyped_storage().resize_(0)
     for value, message in [
