@@ -1,0 +1,21 @@
+"""A PTX interpreter in NumPy: it runs CUDA kernels on host memory and checks every access.
+
+It sees only the PTX that NVRTC made, so it is a witness independent of the compiler.
+
+    module = parse(ptx)
+    memory = Memory()
+    memory.map(x.ctypes.data, x.nbytes, "x", writable=True)
+    counts = launch(module, "scale", (4, 1, 1), (128, 1, 1), [pointer_bytes], memory)
+
+In reading order: `syntax` reads the text; `decode` and `operands` turn each instruction into a
+step over the `state` of many threads; `execute` decides which threads take which steps. The
+meaning of arithmetic is in the tables of `integer`, `floating` and `convert`, and that of an
+address in `memory`.
+"""
+
+from fuser.sim.decode import Module, parse
+from fuser.sim.execute import launch
+from fuser.sim.faults import SimulatorError
+from fuser.sim.memory import Counts, Memory, Traffic
+
+__all__ = ["Counts", "Memory", "Module", "SimulatorError", "Traffic", "launch", "parse"]

@@ -1,0 +1,182 @@
+"""Runs a grid: batch after batch of whole blocks, with one lane for each thread.
+
+Within a call, `waiting` maps a program counter to the lanes that stand there. The lowest counter
+runs first, for one basic block, and lanes that arrive at the same counter merge. So lanes that
+took different sides of a branch rejoin after it, and those that leave a loop early wait for the
+rest. A block never spans two batches, so all the threads that could cooperate are in one map.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fuser.sim.decode import Block, Call, Jump, Module, Routine
+from fuser.sim.faults import Fault, SimulatorError
+from fuser.sim.lanes import Lanes
+from fuser.sim.memory import (
+    Counts,
+    GenericSpace,
+    HostSpace,
+    Memory,
+    Range,
+    Space,
+    Stack,
+    Traffic,
+    allocate,
+)
+from fuser.sim.state import Batch, Dim3, Frame
+from fuser.sim.syntax import Function, Instruction
+from fuser.sim.types import Value
+
+_MAX_GRID = (2**31 - 1, 65_535, 65_535)
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_THREADS = 1024
+_MAX_CALL_DEPTH = 128
+_BATCH_LANES = 32_768  # enough to hide the cost of a call to NumPy, yet near the cache
+_BATCH_STACK_BYTES = 1 << 27
+
+
+def launch(
+    module: Module,
+    kernel_name: str,
+    grid: Dim3,
+    block: Dim3,
+    arguments: Sequence[bytes],
+    memory: Memory,
+) -> Counts:
+    """Run a kernel to its end, in place on `memory`, given the bytes of each parameter."""
+    routine = _find_kernel(module, kernel_name)
+    _check_shape(routine.function, grid, block)
+    parameters = _pack_arguments(routine.function, arguments)
+    address = parameters.ctypes.data
+    counts = Counts(ranges={each.name: Traffic() for each in memory.ranges})
+    ranges = {
+        "global": memory.ranges + module.ranges["global"],
+        "const": module.ranges["const"],
+        "param": [Range.of(variable, address) for variable in routine.function.parameters],
+    }
+    shared = {name: HostSpace(name, each, counts) for name, each in ranges.items()}
+    anywhere = HostSpace("generic", [each for group in ranges.values() for each in group], counts)
+
+    threads, total = math.prod(block), math.prod(grid)
+    frame_bytes = max(each.function.frame.size for each in module.routines.values())
+    step = max(1, min(_BATCH_LANES, _BATCH_STACK_BYTES // (frame_bytes + 1)) // threads)
+    with np.errstate(all="ignore"):
+        for first in range(0, total, step):
+            blocks = range(first, min(first + step, total))
+            stack = Stack(len(blocks) * threads)
+            spaces: dict[str, Space] = {"local": stack, "generic": GenericSpace(anywhere, stack)}
+            batch = Batch(grid, block, blocks, stack, {**spaces, **shared}, address, counts)
+            lanes = Lanes(np.ones(len(blocks) * threads, bool))
+            _run(module, routine, _enter(routine, batch, lanes), depth=0)
+    return counts
+
+
+def _enter(routine: Routine, batch: Batch, lanes: Lanes) -> Frame:
+    base = batch.stack.push(routine.function.frame)
+    return Frame(batch, base, list(routine.unset_registers), lanes)
+
+
+def _run(module: Module, routine: Routine, frame: Frame, depth: int) -> None:
+    """Advance the frame's lanes until all have returned."""
+    waiting = {0: frame.lanes} if routine.blocks else {}
+    while waiting:
+        counter = min(waiting)
+        block, frame.lanes = routine.blocks[counter], waiting.pop(counter)
+        frame.divergent = bool(waiting)
+        frame.batch.counts.instructions += (block.end - counter) * frame.lanes.count
+        _run_steps(routine, block, frame)
+        for target, lanes in _leave(module, routine, block, frame, depth):
+            if lanes and target in routine.blocks:
+                waiting[target] = waiting[target] | lanes if target in waiting else lanes
+
+
+def _run_steps(routine: Routine, block: Block, frame: Frame) -> None:
+    for instruction, step, dead in block.steps:
+        try:
+            step(frame)
+        except Fault as fault:
+            raise _located(fault, routine, instruction, frame.batch) from None
+        # No lane waits at a lower counter, so what is dead here is dead for all.
+        for number in dead:
+            frame.registers[number] = routine.unset_registers[number]
+
+
+def _leave(
+    module: Module, routine: Routine, block: Block, frame: Frame, depth: int
+) -> list[tuple[int, Lanes]]:
+    """Carry out a block's ending, and say where each of its lanes goes next."""
+    lanes = taken = frame.lanes
+    if block.ending is None:
+        return [(block.end, lanes)]
+    instruction, guard, action = block.ending
+    if guard is not None:
+        taken = lanes.where(guard(frame))
+    if not taken:
+        return [(block.end, lanes)]
+    if isinstance(action, Jump):
+        if taken.count == lanes.count:
+            return [(action.target, lanes)]
+        return [(action.target, taken), (block.end, lanes.where(~taken.mask))]
+    if isinstance(action, Call) and depth < _MAX_CALL_DEPTH:
+        _call(module, action, frame, taken, depth + 1)
+        return [(block.end, lanes)]
+    reason = f"calls nest over {depth} deep" if isinstance(action, Call) else "the kernel trapped"
+    raise _located(Fault(int(taken.indices[0]), reason), routine, instruction, frame.batch)
+
+
+def _call(module: Module, call: Call, caller: Frame, lanes: Lanes, depth: int) -> None:
+    routine, stack = module.routines[call.callee], caller.batch.stack
+    callee = _enter(routine, caller.batch, lanes)
+    for outer, inner in zip(call.arguments, routine.function.parameters):
+        stack.copy(caller.base + outer.offset, callee.base + inner.offset, inner.size, lanes)
+    _run(module, routine, callee, depth)
+    for outer, inner in zip(call.results, routine.function.results):
+        stack.copy(callee.base + inner.offset, caller.base + outer.offset, inner.size, lanes)
+    stack.pop(callee.base)
+
+
+def _located(
+    fault: Fault, routine: Routine, instruction: Instruction, batch: Batch
+) -> SimulatorError:
+    return SimulatorError(
+        f"{batch.describe(fault.lane)}: {fault}\n  in {routine.function.name}, {instruction}"
+    )
+
+
+def _find_kernel(module: Module, name: str) -> Routine:
+    kernels = [name for name, each in module.routines.items() if each.function.is_kernel]
+    if name not in kernels:
+        raise SimulatorError(f"the module has no kernel named {name!r}: choose from {kernels}")
+    return module.routines[name]
+
+
+def _check_shape(kernel: Function, grid: Dim3, block: Dim3) -> None:
+    def refuse(reason: str) -> SimulatorError:
+        return SimulatorError(
+            f"cannot launch {kernel.name} with grid {grid} and block {block}: {reason}"
+        )
+
+    for name, extents, limits in (("grid", grid, _MAX_GRID), ("block", block, _MAX_BLOCK)):
+        if len(extents) != 3 or not all(1 <= n <= most for n, most in zip(extents, limits)):
+            raise refuse(f"a {name} has three extents, from (1, 1, 1) to {limits}")
+    most = min(_MAX_THREADS, math.prod(kernel.bounds.get("maxntid", (_MAX_THREADS,))))
+    if math.prod(block) > most:
+        raise refuse(f"its blocks have at most {most} threads")
+    if (required := kernel.bounds.get("reqntid")) and (*required, 1, 1)[:3] != tuple(block):
+        raise refuse(f"it requires blocks of {required}")
+
+
+def _pack_arguments(kernel: Function, arguments: Sequence[bytes]) -> Value:
+    expected, given = [each.size for each in kernel.parameters], [len(each) for each in arguments]
+    if expected != given:
+        raise SimulatorError(
+            f"the parameters of {kernel.name} have {expected} bytes, but the arguments have {given}"
+        )
+    packed = allocate(max((each.offset + each.size for each in kernel.parameters), default=0))
+    for variable, argument in zip(kernel.parameters, arguments):
+        packed[variable.offset :][: variable.size] = np.frombuffer(argument, np.uint8)
+    return packed

@@ -1,0 +1,19 @@
+"""What goes wrong. The inner layers say what happened, and the outer ones add where."""
+
+from fuser.errors import DeviceError
+
+
+class SimulatorError(DeviceError):
+    """The simulator refused a module or a launch, or a thread faulted."""
+
+
+class Unsupported(Exception):
+    """A statement cannot be decoded. Whoever catches this knows its line."""
+
+
+class Fault(Exception):
+    """A lane broke a rule. Whoever catches this knows its thread and instruction."""
+
+    def __init__(self, lane: int, reason: str) -> None:
+        super().__init__(reason)
+        self.lane = lane
