@@ -50,7 +50,7 @@ PROBLEMS = {
         weight=lambda a: a * erfc(a) / erf(a),
         low=0,
         high=4,
-        terms=8,
+        terms=9,
     ),
     "SIN_PI": Problem(
         target=lambda square: np.sin(np.pi * np.sqrt(square)) / np.sqrt(square),

@@ -32,9 +32,11 @@ from fuser.target import Target
 Half, BFloat16, Float, Double = DataType.Half, DataType.BFloat16, DataType.Float, DataType.Double
 Int16, Int32, Int, Index = DataType.Int16, DataType.Int32, DataType.Int, DataType.Index
 
-HALF_INFINITY, HALF_NAN, HALF_SIGN = 0x7C00, 0x7E00, 0x8000
+# Bit patterns.
+FLOAT_SIGN, BFLOAT16_NAN = 0x80000000, 0x7FC0
+HALF_LEAST_NORMAL, HALF_INFINITY, HALF_NAN, HALF_SIGN = 0x0400, 0x7C00, 0x7E00, 0x8000
 HALF_SHIFT = 13  # the fraction bits that a Float has beyond a Half's
-HALF_REBIAS = (127 - 15) << 23
+HALF_REBIAS = (127 - 15) << 23  # added twice, it turns a Half's top exponent into a Float's
 
 _WRAPPING = [dtype for dtype in DataType if dtype.is_integer and dtype is not Index]
 _OPERANDS = (Pattern(name="a"), Pattern(name="b"))
@@ -60,7 +62,7 @@ def _conversion(source: DataType, result: DataType) -> Pattern:
 def _drop_bits(bits: Node, count: int) -> Node:
     """`bits` over 2**count, rounded to nearest even."""
     odd = (bits >> count) & 1
-    return (bits + ((1 << count - 1) - 1) + odd) >> count
+    return (bits + (2 ** (count - 1) - 1) + odd) >> count
 
 
 def _from_bits(bits: Node, dtype: DataType) -> Node:
@@ -75,17 +77,17 @@ def bfloat16_to_float(x: Node) -> Node:
 @rule(_conversion(Float, BFloat16))
 def float_to_bfloat16(x: Node) -> Node:
     # Rounding could carry a NaN's payload into its sign, or leave an infinity.
-    return _from_bits(where(x.eq(x), _drop_bits(bitcast(x, Int32), 16), 0x7FC0), BFloat16)
+    return _from_bits(where(x.eq(x), _drop_bits(bitcast(x, Int32), 16), BFLOAT16_NAN), BFloat16)
 
 
 @rule(_conversion(Half, Float))
 def half_to_float(x: Node) -> Node:
     bits = cast(bitcast(x, Int16), Int32)
-    size = bits & HALF_SIGN - 1
+    size = bits & (HALF_SIGN - 1)
     rebias = where(size < HALF_INFINITY, size.like(HALF_REBIAS), 2 * HALF_REBIAS)
     subnormal = bitcast(cast(size, Float) * 2**-24, Int32)
-    magnitude = where(size < 0x400, subnormal, (size << HALF_SHIFT) + rebias)
-    return bitcast(magnitude | bits & -1 << 31, Float)
+    magnitude = where(size < HALF_LEAST_NORMAL, subnormal, (size << HALF_SHIFT) + rebias)
+    return bitcast(magnitude | (bits & FLOAT_SIGN), Float)
 
 
 @rule(_conversion(Float, Half))
@@ -96,7 +98,7 @@ def float_to_half(x: Node) -> Node:
     subnormal = bitcast(size + 0.5, Int32) & 0x7FF
     beyond = where(x.eq(x), normal.like(HALF_INFINITY), HALF_NAN)
     magnitude = where(size < 2**-14, subnormal, where(size < 2**16, normal, beyond))
-    return _from_bits(magnitude | bitcast(x, Int32) >> 16 & HALF_SIGN, Half)
+    return _from_bits(magnitude | ((bitcast(x, Int32) >> 16) & HALF_SIGN), Half)
 
 
 def _odd_float(x: Node) -> Node:
@@ -110,7 +112,7 @@ def _odd_float(x: Node) -> Node:
 def _odd_double(x: Node) -> Node:
     """An Int, rounded to odd at bit 11 if it is too long for a Double."""
     below = (1 << 11) - 1
-    odd = (x | (x & below) + below) & ~below
+    odd = (x | ((x & below) + below)) & ~below
     return cast(where((x > -(2**53)) & (x < 2**53), x, odd), Double)
 
 
@@ -150,10 +152,10 @@ def _fits(x: Node, precision: int) -> bool:
 @rule(Pattern((Op.FLOORDIV, Op.FLOORMOD), operands=_OPERANDS, name="root"))
 def floor_by_shifting(root: Node, a: Node, b: Node) -> Node | None:
     """For a power of two. In two's complement, this holds for a negative dividend too."""
-    divisor = b.uniform_value
+    divisor: int | None = b.uniform_value
     if divisor is None or divisor < 1 or divisor.bit_count() != 1:
         return None
-    return a >> divisor.bit_length() - 1 if root.op is Op.FLOORDIV else a & divisor - 1
+    return a >> (divisor.bit_length() - 1) if root.op is Op.FLOORDIV else a & (divisor - 1)
 
 
 @rule(Pattern((Op.FLOORDIV, Op.FLOORMOD), operands=_OPERANDS, name="root"))
@@ -165,7 +167,7 @@ def floor_by_truncating(root: Node, a: Node, b: Node) -> Node:
     positive = low >= 0 or (b.dtype is Index and high > 0)
     if positive and bounds(a)[0] >= 0:
         return truncated
-    rounded_up = remainder < 0 if positive else remainder.ne(0) & (remainder ^ b < 0)
+    rounded_up = remainder < 0 if positive else remainder.ne(0) & ((remainder ^ b) < 0)
     return where(rounded_up, truncated - 1 if root.op is Op.FLOORDIV else remainder + b, truncated)
 
 
@@ -190,7 +192,7 @@ def guard_divisor(root: Node, a: Node, b: Node) -> Node | None:
     low, high = bounds(b)
     if (low > 0 or high < -1) and _unconditional(b):
         return None
-    if high < 0 and bounds(a)[0] > -(1 << a.dtype.bits - 1) and _unconditional(a, b):
+    if high < 0 and bounds(a)[0] > -(2 ** (a.dtype.bits - 1)) and _unconditional(a, b):
         return None
     result = apply(root.op, a, _safe_divisor(b))
     return where(_may_trap(b), a * b, result) if root.op is Op.TRUNCDIV else result

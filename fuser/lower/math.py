@@ -3,7 +3,7 @@
 Each function reduces its argument to a short interval, evaluates a polynomial there, and undoes
 the reduction, as in Cody and Waite's manual and in Cephes. The recipe is the same for every
 width, so a scalar tail rounds like the vectors before it. It holds for every Float, with or
-without a fused multiply-add, to about 2 ulp. Double and the rarer functions are left to libm.
+without a fused multiply-add, to within 2.5 ulp. Double and the rarer functions are left to libm.
 
 tools/fit_polynomials.py makes the coefficients, and tools/ulps.py measures the errors.
 """
@@ -91,8 +91,8 @@ def _at_most(x: Node, limit: float) -> Node:
     return where(x > limit, x.like(limit), x)
 
 
-def _clamp(x: Node, limit: float) -> Node:
-    return _at_most(where(x < -limit, x.like(-limit), x), limit)
+def _clamp(x: Node, low: float, high: float) -> Node:
+    return _at_most(where(x < low, x.like(low), x), high)
 
 
 # Exponentials: x = n * log(2) + r, so exp(x) = 2**n * exp(r).
@@ -131,34 +131,38 @@ def _scaled_expm1(biased: Node, r: Node, one: float, fma: MultiplyAdd) -> Node:
 
 def _exp(x: Node, fma: MultiplyAdd) -> Node:
     # Far enough out that exp(-inf) skips the subnormals, which are slow on some CPUs.
-    return _scaled_exp(*_split_exponent(_clamp(x, 150), 2 * BIAS, fma, precise=True), fma)
+    x = _clamp(x, -150, 89)
+    return _scaled_exp(*_split_exponent(x, 2 * BIAS, fma, precise=True), fma)
 
 
 def _exp2(x: Node, fma: MultiplyAdd) -> Node:
-    x = _clamp(x, 216)
+    x = _clamp(x, -216, 128)
     rounder = FLOAT_ROUNDER + 2 * BIAS
     rounded = x + rounder
     return _scaled_exp(bitcast(rounded, Int32), (x - (rounded - rounder)) * LN2, fma)
 
 
 def _expm1(x: Node, fma: MultiplyAdd) -> Node:
-    # n reaches 128, so compute half of the result.
-    clamped = _at_most(where(x < -20, x.like(-20), x), 89)
+    # n reaches 128, so compute half of the result. That would spoil a subnormal, or -0.
+    clamped = _clamp(x, -20, 89)
     half = _scaled_expm1(*_split_exponent(clamped, BIAS - 1, fma, precise=True), 0.5, fma)
     return where(apply(Op.ABS, x) < 2**-25, x, half + half)
 
 
 def _small_expm1(x: Node, fma: MultiplyAdd) -> Node:
+    """For |x| <= 20 or so, inside a function that levels off at 1."""
     return _scaled_expm1(*_split_exponent(x, BIAS, fma, precise=False), 1, fma)
 
 
 def _tanh(x: Node, fma: MultiplyAdd) -> Node:
+    """expm1(2x) / (expm1(2x) + 2), which does not cancel near 0."""
     a = _at_most(apply(Op.ABS, x), 10)
     grown = _small_expm1(a + a, fma)
     return apply(Op.COPYSIGN, grown / (grown + 2), x)
 
 
 def _erf(x: Node, fma: MultiplyAdd) -> Node:
+    """-expm1(log(erfc(x))): that logarithm is smooth enough for one polynomial throughout."""
     a = _at_most(apply(Op.ABS, x), 4)
     log_erfc = fma(a, _polynomial(a, LOG_ERFC_TAIL, fma), -a)
     return apply(Op.COPYSIGN, _small_expm1(log_erfc, fma), x)
@@ -172,7 +176,7 @@ def _split_logarithm(x: Node, fma: MultiplyAdd) -> tuple[Node, Node, Node]:
     subnormal = x < 2.0 ** (1 - BIAS)
     offset = bitcast(where(subnormal, x * 2.0**FRACTION_BITS, x), Int32) - SQRT_HALF_BITS
     n = cast(offset >> FRACTION_BITS, Float)
-    f = bitcast((offset & (1 << FRACTION_BITS) - 1) + SQRT_HALF_BITS, Float) - 1
+    f = bitcast((offset & (2**FRACTION_BITS - 1)) + SQRT_HALF_BITS, Float) - 1
     return where(subnormal, n - FRACTION_BITS, n), f, f * f * _polynomial(f, LOG1P_TAIL, fma)
 
 
@@ -209,8 +213,8 @@ def _log1p(x: Node, fma: MultiplyAdd) -> Node:
 
 def _inverse_pi_window(skipped: int) -> tuple[float, float]:
     """1/pi without its first `skipped` fraction bits, as the sum of two positive Doubles."""
-    window = INVERSE_PI % (1 << 256 - skipped)
-    low = window % (1 << window.bit_length() - 53)
+    window = INVERSE_PI % 2 ** (256 - skipped)
+    low = window % 2 ** (window.bit_length() - 53)
     return math.ldexp(window - low, -256), math.ldexp(low, -256)
 
 
@@ -236,7 +240,7 @@ def _half_turns(x: Node, fma: MultiplyAdd) -> tuple[Node, Node]:
     if fma is _fused:
         r = fma(x, high, -n)
     else:
-        head = bitcast(bitcast(high, Int) & -1 << 24, Double)  # both products are now exact
+        head = bitcast(bitcast(high, Int) & -(2**24), Double)  # 29 bits: both products are exact
         r = x * head - n + x * (high - head)
     return bitcast(rounded, Int) << 63, fma(x, low, r)
 
