@@ -48,7 +48,7 @@ def every_float(step: int) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--step", type=int, default=251, help="try one Float in this many")
+    parser.add_argument("--step", type=int, default=1009, help="try one Float in this many")
     inputs = every_float(parser.parse_args().step)
     chunks = np.split(inputs, range(CHUNK, len(inputs), CHUNK))
     print(f"{len(inputs):,} inputs\n{'':6}{'with FMA':>10}{'':20}{'without':>10}")

@@ -62,7 +62,7 @@ def _conversion(source: DataType, result: DataType) -> Pattern:
 def _drop_bits(bits: Node, count: int) -> Node:
     """`bits` over 2**count, rounded to nearest even."""
     odd = (bits >> count) & 1
-    return (bits + (2 ** (count - 1) - 1) + odd) >> count
+    return (bits + ((1 << (count - 1)) - 1) + odd) >> count
 
 
 def _from_bits(bits: Node, dtype: DataType) -> Node:

@@ -3,7 +3,8 @@
 Each function reduces its argument to a short interval, evaluates a polynomial there, and undoes
 the reduction, as in Cody and Waite's manual and in Cephes. The recipe is the same for every
 width, so a scalar tail rounds like the vectors before it. It holds for every Float, with or
-without a fused multiply-add, to within 2.5 ulp. Double and the rarer functions are left to libm.
+without a fused multiply-add, to 1 or 2 ulp; the worst case seen is 2.7. Double and the rarer
+functions are left to libm.
 
 tools/fit_polynomials.py makes the coefficients, and tools/ulps.py measures the errors.
 """

@@ -15,6 +15,7 @@ from tools.ulps import approximate, every_float, ulps, worst_error
 CPU = Target("cpu", vector_bytes=64)
 X = var("x", DataType.Float)
 
+# Limits for the samples below. Over all Floats, the worst errors are a little larger.
 ULPS = dict.fromkeys(FUNCTIONS, 2.0) | {
     Op.EXP: 1.2,
     Op.EXP2: 1.2,
