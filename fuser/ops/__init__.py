@@ -28,13 +28,24 @@ from fuser.ops.views import (
 )
 
 __all__ = [
-    "ROWS", "broadcast", "broadcast_in_dim", "cast", "cat", "clamp", "evaluate", "expand", "full",
-    "input", "output", "pad", "permute", "pointwise", "reshape", "scalar_input", "segment_set",
-    "set", "shape", "size", "slice", "squeeze", "stride_order", "threshold", "where",
+    "OPERATIONS", "broadcast", "broadcast_in_dim", "cast", "cat", "clamp", "evaluate", "expand",
+    "full", "input", "output", "pad", "permute", "reshape", "scalar_input", "segment_set", "set",
+    "shape", "size", "slice", "squeeze", "stride_order", "threshold", "where",
 ]  # fmt: skip
+
+_FUNCTIONS: tuple[Callable[..., Any], ...] = (
+    broadcast, broadcast_in_dim, cast, cat, clamp, expand, full, pad, permute, reshape,
+    segment_set, set, size, slice, squeeze, stride_order, threshold, where,
+)  # fmt: skip
+
+# By name, everything that makes one tensor or scalar from others.
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: partial(pointwise, name) for name in ROWS},
+    **{function.__name__: function for function in _FUNCTIONS},
+}
 
 
 def __getattr__(name: str) -> Callable[..., Any]:
-    if name not in ROWS:
+    if name not in OPERATIONS:
         raise AttributeError(f"fuser has no operation named {name!r}")
-    return partial(pointwise, name)
+    return OPERATIONS[name]

@@ -18,7 +18,7 @@ from fuser.ir import (
     ancestors,
 )
 from fuser.ops import views
-from fuser.ops.extents import Size, as_index, broadcast_axis, settle, tensor_operand
+from fuser.ops.extents import Size, as_index, new_axis, settle, tensor_operand
 from fuser.ops.promotion import element_type
 from fuser.symbolic import ONE, ZERO, DataType, Node, var
 
@@ -30,18 +30,16 @@ def input(
     layout: Layout | None = None,
     *,
     expanded: Collection[int] = (),
-    concrete: Collection[int] = (),
 ) -> TensorView:
     """A new input tensor, by default dense and row-major.
 
-    An axis of size 1 is a broadcast unless it is listed as `concrete`. The `expanded` axes are
-    broadcasts of any size, with stride 0.
+    An axis of size 1 is a broadcast, and stretches. The `expanded` axes are broadcasts with
+    stride 0 that have been stretched already, if only to size 1.
     """
     axes = []
     for position, entry in enumerate(shape):
         extent = settle(fusion, "an input", as_index(fusion, entry))
-        is_broadcast = position in expanded or (extent is ONE and position not in concrete)
-        axes.append(broadcast_axis(extent) if is_broadcast else IterDomain(extent))
+        axes.append(IterDomain.broadcast(extent) if position in expanded else new_axis(extent))
     tv = fusion.tensor(element_type(dtype), axes)
     if layout is None:
         dense = Layout.dense([axis.extent for axis in axes], range(len(axes)))
@@ -64,9 +62,8 @@ def output(fusion: Fusion, tv: TensorView) -> TensorView:
     That is a copy if `tv` is already an input or an output, or has expanded axes to fill in.
     """
     order = _memory_order(tensor_operand("an output", tv))
-    if tv.layout or any(axis.expanded is not None for axis in tv.axes):
-        root = [x.clone() if x.expanded is None else IterDomain(x.expanded) for x in tv.axes]
-        tv = views.copy(fusion, "set", tv, root)
+    if tv.layout or any(axis.size is not axis.extent for axis in tv.axes):
+        tv = views.copy(fusion, "set", tv, [new_axis(size) for size in tv.shape])
     tv.layout = Layout.dense(tv.shape, order)
     fusion.outputs.append(tv)
     return tv

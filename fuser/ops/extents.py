@@ -116,10 +116,6 @@ def new_axis(extent: Node) -> IterDomain:
     return IterDomain.broadcast() if extent is ONE else IterDomain(extent)
 
 
-def broadcast_axis(size: Node) -> IterDomain:
-    return IterDomain.broadcast(None if size is ONE else size)
-
-
 def stretches(axis: IterDomain) -> bool:
     return axis.is_broadcast and axis.expanded is None
 
@@ -128,7 +124,11 @@ def common_root(fusion: Fusion, name: str, tensors: Sequence[TensorView]) -> lis
     """New IDs that pair with those of all `tensors`: broadcasts only where all of theirs are."""
     root = []
     for position, axes in enumerate(zip(*(tv.axes for tv in tensors))):
-        extent, *others = [axis.size for axis in axes if not stretches(axis)] or [ONE]
+        sizes = [axis.size for axis in axes if not stretches(axis)]
+        if not sizes:
+            root.append(IterDomain.broadcast())
+            continue
+        extent, *others = sizes
         for other in others:
             agreed = common_extent(fusion, extent, other)
             if agreed is None:
@@ -139,7 +139,7 @@ def common_root(fusion: Fusion, name: str, tensors: Sequence[TensorView]) -> lis
                 )
             extent = agreed
         is_broadcast = all(axis.is_broadcast for axis in axes)
-        root.append(broadcast_axis(extent) if is_broadcast else IterDomain(extent))
+        root.append(IterDomain.broadcast(extent) if is_broadcast else IterDomain(extent))
     return root
 
 

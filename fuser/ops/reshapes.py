@@ -17,6 +17,7 @@ from fuser.ops.extents import (
     new_axis,
     product,
     settle,
+    stretches,
     tensor_operand,
     unknown_extent,
 )
@@ -39,7 +40,7 @@ def reshape(fusion: Fusion, arg: TensorView, new_shape: Sequence[Size]) -> Tenso
 
     # A leading batch of 1 is common, and simply stays.
     batch = 0
-    while batch < min(arg.ndim, len(shape)) and arg.shape[batch] is shape[batch] is ONE:
+    while batch < min(arg.ndim, len(shape)) and stretches(arg.axes[batch]) and shape[batch] is ONE:
         batch += 1
     units = [axis for axis in range(batch, arg.ndim) if arg.shape[axis] is ONE]
     if units:

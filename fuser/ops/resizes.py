@@ -21,6 +21,7 @@ from fuser.ops.extents import (
     less,
     one_per_axis,
     settle,
+    stretches,
     tensor_operand,
 )
 from fuser.ops.promotion import Operand, as_scalar, cast_scalar, category
@@ -104,8 +105,8 @@ def _sliced(axis: IterDomain, start: Node, count: Node, step: Node) -> IterDomai
 
 
 def _with_units(fusion: Fusion, arg: TensorView, shape: Sequence[Node]) -> TensorView:
-    """`arg`, with a broadcast for each axis that it resized to size 1."""
-    made = [extent is ONE and axis not in arg.root for axis, extent in zip(arg.axes, shape)]
+    """`arg`, in which every axis that `shape` gives size 1 stretches."""
+    made = [extent is ONE and not stretches(axis) for axis, extent in zip(arg.axes, shape)]
     if not any(made):
         return arg
     squeezed = views.squeeze(fusion, arg, [axis for axis, flag in enumerate(made) if flag])

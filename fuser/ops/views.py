@@ -14,7 +14,6 @@ from fuser.ops.extents import (
     Size,
     as_index,
     axis_numbers,
-    broadcast_axis,
     common_extent,
     equal,
     new_axis,
@@ -160,7 +159,10 @@ def expand(fusion: Fusion, arg: TensorView, shape: Sequence[Size]) -> TensorView
                 f"expand: axis {position} of {arg.name} has size {axis.size} and cannot become "
                 f"{wanted}: only a broadcast axis of size 1 stretches"
             )
-        root.append(broadcast_axis(extent) if axis.is_broadcast else IterDomain(extent))
+        if extent is axis.size:
+            root.append(axis.clone())
+        else:
+            root.append(IterDomain.broadcast(extent) if axis.is_broadcast else IterDomain(extent))
     if all(new.size is old.size for new, old in zip(root, arg.axes)):
         return arg
     return copy(fusion, "expand", arg, root)

@@ -1,0 +1,132 @@
+"""Binding: making a Fusion's inputs from the arguments of one call.
+
+Every size and stride becomes a constant, except on the axes that the caller names as symbolic.
+Those become symbols whose examples are the arguments' sizes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fuser import ops
+from fuser.errors import InputError
+from fuser.frontend.declarations import ANY_SIZE, Declaration, order_by_stride
+from fuser.ir import Fusion, Layout, TensorView, Value
+from fuser.ops.promotion import category
+from fuser.runtime import Array, describe
+from fuser.symbolic import DataType, Node, const, simplify, var
+
+SymbolicAxes = Iterable[tuple[int, int]]  # (position among the inputs, axis)
+
+WIDEST_ACCESS = 16  # bytes; no kernel gains from a greater alignment
+
+
+def number_type(value: object) -> DataType | None:
+    """Bool, Int or Double for a Python or NumPy number, and None for anything else."""
+    if isinstance(value, bool | np.bool_):
+        return DataType.Bool
+    if isinstance(value, int | np.integer):
+        return DataType.Int
+    floats = (float, np.floating, DataType.BFloat16.numpy.type)
+    return DataType.Double if isinstance(value, floats) else None
+
+
+class Binder:
+    """Adds inputs to `fusion`, each from the next argument."""
+
+    def __init__(self, arguments: Sequence[Any], symbolic_axes: SymbolicAxes = ()) -> None:
+        self.fusion = Fusion()
+        self.arrays = [describe(value) for value in arguments]
+        self._arguments = arguments
+        self._symbols: dict[int, Node] = {}  # by example
+        self._symbolic: set[tuple[int, int]] = set()
+        for position, axis in symbolic_axes:
+            array = self.arrays[position] if 0 <= position < len(arguments) else None
+            if array is None or not -len(array.shape) <= axis < len(array.shape):
+                raise InputError(
+                    f"symbolic_axes names axis {axis} of argument {position}, which does not "
+                    "exist: give pairs of a tensor's position and one of its axes"
+                )
+            self._symbolic.add((position, axis % len(array.shape)))
+
+    def declared(self, declaration: Declaration | DataType) -> Value:
+        """The next input, checked against a tensor's declaration or a scalar's type."""
+        if isinstance(declaration, DataType):
+            return self._scalar(declaration)
+        position = len(self.fusion.inputs)
+        array = self.arrays[position]
+        if array is None:
+            raise self._wrong_kind(position, "a NumPy array or a PyTorch tensor")
+        if objection := declaration.objection(array):
+            raise InputError(f"argument {position} {objection}")
+        expanded = []
+        for axis, declared in enumerate(declaration.shape):
+            if (position, axis) in self._symbolic and declared > 1:
+                raise InputError(
+                    f"axis {axis} of argument {position} is declared with size {declared}, so it "
+                    "cannot be symbolic: declare it as -1"
+                )
+            # An axis of any size that turns out to be 1 is a broadcast that no longer stretches.
+            unit = declared == ANY_SIZE and array.shape[axis] == 1
+            if unit or (declaration.contiguity[axis] is None and declared != 1):
+                expanded.append(axis)
+        return self._tensor(array, expanded)
+
+    def undeclared(self) -> Value:
+        """The next input, of whatever kind its argument is."""
+        position = len(self.fusion.inputs)
+        if array := self.arrays[position]:
+            steps = enumerate(zip(array.shape, array.strides))
+            expanded = [axis for axis, (size, stride) in steps if size > 1 and stride == 0]
+            return self._tensor(array, expanded)
+        if dtype := number_type(self._arguments[position]):
+            return self._scalar(dtype)
+        raise self._wrong_kind(position, "a NumPy array, a PyTorch tensor or a number")
+
+    def _wrong_kind(self, position: int, wanted: str) -> TypeError:
+        kind = type(self._arguments[position]).__name__
+        return TypeError(f"argument {position} must be {wanted}, but is of type {kind}")
+
+    def _scalar(self, dtype: DataType) -> Node:
+        position = len(self.fusion.inputs)
+        value = self._arguments[position]
+        given = number_type(value)
+        if given is None or category(given) > category(dtype):
+            raise self._wrong_kind(position, f"a number that {dtype.name} can hold")
+        if dtype.is_integer and const(int(value), dtype).arg != int(value):
+            raise InputError(f"argument {position} is {value}, which {dtype.name} cannot hold")
+        scalar = ops.scalar_input(self.fusion, dtype)
+        self.fusion.sizes.examples[scalar] = const(value, dtype)
+        return scalar
+
+    def _tensor(self, array: Array, expanded: Collection[int]) -> TensorView:
+        position = len(self.fusion.inputs)
+        shape = [
+            self._symbol(size) if (position, axis) in self._symbolic and size > 1 else const(size)
+            for axis, size in enumerate(array.shape)
+        ]
+        return ops.input(self.fusion, shape, array.dtype, _layout(array, shape), expanded=expanded)
+
+    def _symbol(self, example: int) -> Node:
+        if example not in self._symbols:
+            symbol = self._symbols[example] = var(f"n{len(self._symbols)}", low=2)
+            self.fusion.sizes.examples[symbol] = const(example)
+        return self._symbols[example]
+
+
+def _layout(array: Array, shape: Sequence[Node]) -> Layout:
+    """`array`'s layout, in which a stride that steps over a symbolic axis grows with it."""
+    # The stride of an axis of size 1 means nothing, and libraries disagree on it.
+    steps = [stride if size != 1 else 0 for size, stride in zip(array.shape, array.strides)]
+    order, strides = order_by_stride(steps), [const(step) for step in steps]
+    moving = [axis for axis in order if steps[axis]]
+    for outer, inner in reversed(list(itertools.pairwise(moving))):
+        span = steps[inner] * array.shape[inner]
+        if abs(steps[outer]) == abs(span) and (shape[inner].free or strides[inner].free):
+            strides[outer] = simplify(strides[inner] * shape[inner] * (steps[outer] // span))
+    return Layout(tuple(order), tuple(strides), math.gcd(array.address, WIDEST_ACCESS))

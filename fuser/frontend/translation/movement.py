@@ -1,0 +1,236 @@
+"""PyTorch's views, indexing, joining and padding. None of them rounds a value."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fuser import ops
+from fuser.errors import DefinitionError
+from fuser.frontend.translation.typed import Typed, alike, as_operand, converted, result_type
+from fuser.ir import Fusion
+from fuser.ops.extents import Size, as_index, axis_number, equal, if_less, less, product
+from fuser.symbolic import ONE, ZERO, Node, const
+
+
+def _integer(fusion: Fusion, value: Size) -> int:
+    """For a number that shapes the graph itself."""
+    return int(fusion.sizes.specialize(as_index(fusion, value)).arg)
+
+
+def _axis(fusion: Fusion, name: str, dim: Size, rank: int) -> int:
+    return axis_number(name, _integer(fusion, dim), rank)
+
+
+def _listed(entries: tuple[Any, ...]) -> Sequence[Any]:
+    """Entries that were passed either one by one or as one sequence."""
+    return entries[0] if len(entries) == 1 and isinstance(entries[0], Sequence) else entries
+
+
+def reshape(fusion: Fusion, input: Typed, *shape: Any) -> Typed:
+    return input.moved(ops.reshape(fusion, input.tv, _listed(shape)))
+
+
+def flatten(fusion: Fusion, input: Typed, start_dim: Size = 0, end_dim: Size = -1) -> Typed:
+    shape = input.tv.shape or (ONE,)
+    first, last = (_axis(fusion, "flatten", dim, len(shape)) for dim in (start_dim, end_dim))
+    if last < first:
+        raise DefinitionError(f"flatten: start_dim {first} must not come after end_dim {last}")
+    joined = product(shape[first : last + 1])
+    return reshape(fusion, input, [*shape[:first], joined, *shape[last + 1 :]])
+
+
+def unflatten(fusion: Fusion, input: Typed, dim: Size, sizes: Sequence[Size]) -> Typed:
+    axis, shape = _axis(fusion, "unflatten", dim, input.tv.ndim), input.tv.shape
+    return reshape(fusion, input, [*shape[:axis], *sizes, *shape[axis + 1 :]])
+
+
+def permute(fusion: Fusion, input: Typed, *dims: Any) -> Typed:
+    order = [_integer(fusion, dim) for dim in _listed(dims)]
+    return input.moved(ops.permute(fusion, input.tv, order))
+
+
+def transpose(fusion: Fusion, input: Typed, dim0: Size, dim1: Size) -> Typed:
+    order = list(range(input.tv.ndim))
+    first, second = (_axis(fusion, "transpose", dim, len(order)) for dim in (dim0, dim1))
+    order[first], order[second] = second, first
+    return permute(fusion, input, order)
+
+
+def t(fusion: Fusion, input: Typed) -> Typed:
+    if input.tv.ndim > 2:
+        raise DefinitionError(f"t: the tensor has {input.tv.ndim} axes; name two with transpose")
+    return permute(fusion, input, range(input.tv.ndim)[::-1])
+
+
+def contiguous(fusion: Fusion, input: Typed) -> Typed:
+    return input.moved(ops.stride_order(fusion, input.tv, []))
+
+
+def clone(fusion: Fusion, input: Typed) -> Typed:
+    return input  # every output is fresh, and nothing changes in place
+
+
+def expand(fusion: Fusion, input: Typed, *sizes: Any) -> Typed:
+    return input.moved(ops.expand(fusion, input.tv, _listed(sizes)))
+
+
+def expand_as(fusion: Fusion, input: Typed, other: Typed) -> Typed:
+    return expand(fusion, input, other.tv.shape)
+
+
+def unsqueeze(fusion: Fusion, input: Typed, dim: Size) -> Typed:
+    rank = input.tv.ndim + 1
+    new = _axis(fusion, "unsqueeze", dim, rank)
+    return input.moved(ops.broadcast(fusion, input.tv, [axis == new for axis in range(rank)]))
+
+
+def squeeze(fusion: Fusion, input: Typed, dim: Size | Sequence[Size] | None = None) -> Typed:
+    """Unlike nvFuser's, this leaves alone an axis whose size is not 1."""
+    rank = input.tv.ndim
+    dims = range(rank) if dim is None else _listed((dim,))
+    axes = (_axis(fusion, "squeeze", x, max(rank, 1)) for x in dims)
+    units = [axis for axis in axes if rank and input.tv.shape[axis] is ONE]
+    return input.moved(ops.squeeze(fusion, input.tv, units)) if units else input
+
+
+def repeat_interleave(
+    fusion: Fusion, input: Typed, repeats: Size, dim: Size | None = None
+) -> Typed:
+    if dim is None:
+        input, dim = flatten(fusion, input), 0
+    axis = _axis(fusion, "repeat_interleave", dim, input.tv.ndim)
+    return _repeated(fusion, input, axis, axis + 1, repeats)
+
+
+def repeat(fusion: Fusion, input: Typed, *repeats: Any) -> Typed:
+    counts = _listed(repeats)
+    input = expand(fusion, input, [-1] * len(counts))
+    for axis, count in enumerate(counts):
+        input = _repeated(fusion, input, axis, axis, count)
+    return input
+
+
+def _repeated(fusion: Fusion, input: Typed, axis: int, position: int, times: Size) -> Typed:
+    """`axis`, joined with a new one of size `times` at `position`."""
+    count = as_index(fusion, times)
+    if less(fusion, count, ZERO):
+        raise DefinitionError(f"cannot repeat {count} times: a count is at least 0")
+    if count is ONE:
+        return input
+    shape = input.tv.shape
+    wide = expand(
+        fusion, unsqueeze(fusion, input, position), [*shape[:position], count, *shape[position:]]
+    )
+    return flatten(fusion, wide, axis, axis + 1)
+
+
+def getitem(fusion: Fusion, input: Typed, key: Any) -> Typed:
+    """Basic indexing, by integers, slices, None and Ellipsis."""
+    entries = _spelled_out(key if isinstance(key, tuple) else (key,), input.tv.ndim)
+    subscripts = [entry for entry in entries if entry is not None]
+    bounds = [_bounds(fusion, entry, size) for entry, size in zip(subscripts, input.tv.shape)]
+    tv = input.tv
+    if any(bound != (ZERO, size, ONE) for bound, size in zip(bounds, tv.shape)):
+        starts, ends, steps = zip(*bounds)
+        tv = ops.slice(fusion, tv, starts, ends, steps)
+    dropped = [axis for axis, entry in enumerate(subscripts) if not isinstance(entry, slice)]
+    if dropped:
+        tv = ops.squeeze(fusion, tv, dropped)
+    added = [entry is None for entry in entries if entry is None or isinstance(entry, slice)]
+    return input.moved(ops.broadcast(fusion, tv, added) if any(added) else tv)
+
+
+def _spelled_out(key: tuple[Any, ...], rank: int) -> list[Any]:
+    """`key` with a subscript for every axis, and no Ellipsis."""
+    if any(isinstance(entry, Typed | Sequence | bool) for entry in key):
+        raise DefinitionError(
+            "indexing by tensors, lists or Bools is not supported: use integers and slices"
+        )
+    gaps = [at for at, entry in enumerate(key) if entry is Ellipsis]
+    missing = rank - sum(entry is not None and entry is not Ellipsis for entry in key)
+    if missing < 0 or len(gaps) > 1:
+        raise DefinitionError(
+            f"cannot index {rank} axes with {key}: give at most one subscript for each axis, and "
+            "one Ellipsis"
+        )
+    gap = gaps[0] if gaps else len(key)
+    return [*key[:gap], *[slice(None)] * missing, *key[gap + 1 :]]
+
+
+def _bounds(fusion: Fusion, subscript: Any, size: Node) -> tuple[Node, ...]:
+    if isinstance(subscript, slice):
+        given = (subscript.start, subscript.stop, subscript.step)
+        defaults = (ZERO, size, ONE)
+        return tuple(
+            usual if x is None else as_index(fusion, x) for x, usual in zip(given, defaults)
+        )
+    index = as_index(fusion, subscript)
+    start = if_less(fusion, index, ZERO, index + size, index)
+    if less(fusion, start, ZERO) or not less(fusion, start, size):
+        raise DefinitionError(f"index {index} is out of range for an axis of size {size}")
+    return start, start + 1, ONE
+
+
+def _along(fusion: Fusion, input: Typed, axis: int, subscript: Any) -> Typed:
+    return getitem(fusion, input, (*[slice(None)] * axis, subscript))
+
+
+def unbind(fusion: Fusion, input: Typed, dim: Size = 0) -> tuple[Typed, ...]:
+    axis = _axis(fusion, "unbind", dim, input.tv.ndim)
+    count = _integer(fusion, input.tv.shape[axis])
+    return tuple(_along(fusion, input, axis, index) for index in range(count))
+
+
+def split(
+    fusion: Fusion, input: Typed, split_size_or_sections: Size | Sequence[Size], dim: Size = 0
+) -> tuple[Typed, ...]:
+    axis = _axis(fusion, "split", dim, input.tv.ndim)
+    size = input.tv.shape[axis]
+    if isinstance(split_size_or_sections, Sequence):
+        lengths = [as_index(fusion, x) for x in split_size_or_sections]
+        cuts = [as_index(fusion, x) for x in itertools.accumulate(lengths, initial=ZERO)]
+        if not equal(fusion, cuts[-1], size) or any(less(fusion, x, ZERO) for x in lengths):
+            raise DefinitionError(f"split: {lengths} must be sizes that add up to {size}")
+    else:
+        length, total = _integer(fusion, split_size_or_sections), _integer(fusion, size)
+        if length < min(total, 1):
+            raise DefinitionError(f"split: pieces of size {length} cannot cover {total} elements")
+        cuts = [*map(const, range(0, total, length) if total else [0]), size]
+    return tuple(_along(fusion, input, axis, slice(*span)) for span in itertools.pairwise(cuts))
+
+
+def chunk(fusion: Fusion, input: Typed, chunks: Size, dim: Size = 0) -> tuple[Typed, ...]:
+    count = _integer(fusion, chunks)
+    if count < 1:
+        raise DefinitionError(f"chunk: cannot make {count} chunks; ask for at least one")
+    total = _integer(fusion, input.tv.shape[_axis(fusion, "chunk", dim, input.tv.ndim)])
+    return split(fusion, input, -(-total // count) if total else [0] * count, dim)
+
+
+def cat(fusion: Fusion, tensors: Sequence[Typed], dim: Size = 0) -> Typed:
+    pieces = [as_operand(x) for x in tensors]
+    dtype = result_type(pieces)
+    return Typed(ops.cat(fusion, alike(fusion, pieces, dtype), _integer(fusion, dim)), dtype)
+
+
+def stack(fusion: Fusion, tensors: Sequence[Typed], dim: Size = 0) -> Typed:
+    return cat(fusion, [unsqueeze(fusion, x, dim) for x in tensors], dim)
+
+
+def pad(
+    fusion: Fusion, input: Typed, pad: Sequence[Size], mode: str = "constant", value: Any = None
+) -> Typed:
+    if mode != "constant":
+        raise DefinitionError(f'pad: mode {mode!r} is not supported; use "constant"')
+    fill = None if value is None else converted(fusion, as_operand(value), input.dtype)
+    return input.moved(ops.pad(fusion, input.tv, pad, fill))
+
+
+_FUNCTIONS: tuple[Callable[..., Any], ...] = (
+    cat, chunk, clone, contiguous, expand, expand_as, flatten, getitem, pad, permute, repeat,
+    repeat_interleave, reshape, split, squeeze, stack, t, transpose, unbind, unflatten, unsqueeze,
+)  # fmt: skip
+
+FUNCTIONS = {function.__name__: function for function in _FUNCTIONS} | {"view": reshape}

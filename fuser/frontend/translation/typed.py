@@ -1,0 +1,83 @@
+"""Tensors as PyTorch types them.
+
+A half-typed intermediate is held in Float until it is stored or explicitly cast, so a chain of
+operations rounds once. A tensor therefore has two types: the one it shows, and its IR's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fuser import ops
+from fuser.errors import DefinitionError
+from fuser.ir import Fusion, TensorView, Value
+from fuser.ops.promotion import as_scalar, priority, promote
+from fuser.symbolic import DataType, Node, Number
+
+_BY_NAME = {x.numpy.name: x for x in DataType if x not in (DataType.Index, DataType.Null)}
+
+
+@dataclass(frozen=True)
+class Typed:
+    tv: TensorView
+    dtype: DataType  # `tv.dtype`, or a half type where that is Float
+
+    def moved(self, tv: TensorView) -> Typed:
+        return Typed(tv, self.dtype)
+
+
+Operand = Typed | Node | Number
+
+
+def as_dtype(dtype: Any) -> DataType:
+    """The DataType for one of fuser's, PyTorch's or NumPy's."""
+    if isinstance(dtype, DataType):
+        return dtype
+    is_torch = type(dtype).__module__ == "torch"
+    name = str(dtype).removeprefix("torch.") if is_torch else np.dtype(dtype).name
+    if name not in _BY_NAME:
+        raise DefinitionError(f"{name} is not a supported type: use one of {', '.join(_BY_NAME)}")
+    return _BY_NAME[name]
+
+
+def as_operand(operand: object) -> Typed | Node:
+    if isinstance(operand, Typed):
+        return operand
+    if hasattr(operand, "shape") and not isinstance(operand, np.generic):
+        raise TypeError("an array was used that is not an argument of the function: pass it in")
+    return as_scalar("an operation", operand)
+
+
+def result_type(operands: Iterable[Typed | Node]) -> DataType:
+    """As nvFuser promotes, except that a Python float is only as wide as Float."""
+    return promote(
+        (x.dtype, priority(x.tv))
+        if isinstance(x, Typed)
+        else (DataType.Float if x.dtype.is_float else x.dtype, priority(x))
+        for x in operands
+    )
+
+
+def converted(fusion: Fusion, operand: Typed | Node, dtype: DataType) -> Value:
+    """`operand` in `dtype`, except that a half-typed intermediate is not rounded yet."""
+    if isinstance(operand, Node):
+        return ops.cast(fusion, operand, dtype)
+    return operand.tv if operand.dtype is dtype else ops.cast(fusion, operand.tv, dtype)
+
+
+def alike(fusion: Fusion, operands: Iterable[Typed | Node], dtype: DataType) -> list[Any]:
+    """`operands` as values of `dtype`, all held in one type."""
+    values = [converted(fusion, x, dtype) for x in operands]
+    held = dtype if all(x.dtype is dtype for x in values) else DataType.Float
+    return [ops.cast(fusion, x, held) for x in values]
+
+
+def stored(fusion: Fusion, tensor: Typed, dtype: DataType | None = None) -> TensorView:
+    """`tensor` really rounded to `dtype`, by default the type that it shows."""
+    tv = ops.cast(fusion, tensor.tv, dtype or tensor.dtype)
+    assert isinstance(tv, TensorView)
+    return tv
