@@ -178,9 +178,8 @@ def _dead_registers(mentions: list[list[Register]], jumps: dict[int, int]) -> li
     for source in sorted(jumps, reverse=True):
         for position in range(jumps[source], source):
             horizon[position] = max(horizon[position], horizon[source])
-    in_loop = {source for source, target in jumps.items() if target <= source}
-    dead: list[list[int]] = [[] for _ in range(len(mentions) + 1)]
+    dead: list[list[int]] = [[] for _ in mentions]
     for number, position in last.items():
-        position = horizon[position]
-        dead[position + (position in in_loop)].append(number)
+        if horizon[position] == position:
+            dead[position].append(number)
     return dead

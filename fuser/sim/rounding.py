@@ -27,7 +27,7 @@ _F32, _F64, _BF16 = TYPES["f32"], TYPES["f64"], TYPES["bf16"]
 
 def narrow(value: Value, dtype: DType, mode: str) -> Value:
     """Convert between float types, rounding once."""
-    if value.dtype == _F64 and dtype == _BF16:  # ml_dtypes would round to float32 on the way
+    if value.dtype == _F64 and dtype == _BF16:  # ml_dtypes may round to float32 on the way
         value = narrow(value, _F32, "odd")
     nearest = value.astype(dtype)
     if mode == "rn":
