@@ -189,7 +189,8 @@ class _Printer:
     def define(self, node: Node) -> None:
         text = self.compute(node)
         free = node.op is Op.LANE or text.isidentifier()
-        short = node.lanes == 1 and len(text) <= _LONGEST_INLINED
+        rounds = _rounds_a_float(node)  # left at its use, where it may pair up with another
+        short = node.lanes == 1 and (rounds or len(text) <= _LONGEST_INLINED)
         if not (free or (short and node in self.inlinable)):
             name = self.names.numbered(self.prefix(node))
             self.line(f"{self.type(node)} {name} = {text};")
@@ -276,24 +277,23 @@ class _Printer:
             return self.value(lanes[0])
         step = max(4 // vector.dtype.itemsize, 1)
         words = [self.word(lanes[start : start + step]) for start in range(0, len(lanes), step)]
-        return words[0] if len(words) == 1 else f"make_{self.type(vector)}({', '.join(words)})"
+        if len(words) == 1:
+            return words[0]
+        gap = "\n" + "  " * (self.depth + 2) if sum(map(len, words)) > _LONGEST_INLINED else ""
+        separator = f",{gap}" if gap else ", "
+        return f"make_{self.type(vector)}({gap}{separator.join(words)})"
 
     def word(self, lanes: Sequence[Node]) -> str:
         """Adjacent lanes as one member of a vector."""
         dtype = lanes[0].dtype
         if len(lanes) == 1:
             return self.value(lanes[0])
-        if dtype.is_half and all(self.rounds_here(lane) for lane in lanes):
+        if all(_rounds_a_float(lane) and lane in self.inlinable for lane in lanes):
             low, high = (self.value(lane.operands[0]) for lane in lanes)
             return f"to_{HALF_NAMES[dtype]}x2({low}, {high})"
         mask = f"0x{(1 << dtype.bits) - 1:x}u"
         fields = [_fill(f"({{0}} & {mask})", self.value(lane)) for lane in lanes]
         return " | ".join(f"{x} << {i * dtype.bits}" if i else x for i, x in enumerate(fields))
-
-    def rounds_here(self, lane: Node) -> bool:
-        """Whether `lane` rounds a float for this use alone. Two of those are one instruction."""
-        rounds = lane.op is Op.CAST and lane.operands[0].dtype is DataType.Float
-        return rounds and not self.value(lane).isidentifier()
 
     # Memory. A Bool is a byte there, and an Index has 64 bits.
 
@@ -319,6 +319,11 @@ class _Printer:
     def store(self, memory: Node, offset: Node, value: Node, gate: Node) -> None:
         guard = "" if gate is TRUE else f"if ({self.value(gate)}) "
         self.line(f"{guard}{self.place(memory, offset, gate, value)} = {self.value(value)};")
+
+
+def _rounds_a_float(node: Node) -> bool:
+    """Whether `node` is a cast from Float to a half type. One instruction does two of those."""
+    return node.op is Op.CAST and node.dtype.is_half and node.operands[0].dtype is DataType.Float
 
 
 def _stored(dtype: DataType) -> str:

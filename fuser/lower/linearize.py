@@ -103,7 +103,7 @@ def _survey(step: _Step, terms: list[Node], hoistable: Callable[[Node], bool]) -
             return inner[-1].needs
         return inputs_of(node)
 
-    used = _postorder([node for each in inner for node in each.needs] + terms, expand)
+    used = postorder([node for each in inner for node in each.needs] + terms, expand)
     used += [node for each in inner for node in each.shares]
     step.shares = list(dict.fromkeys(used))
 
@@ -123,7 +123,7 @@ def _hoistable_from(index: Node) -> Callable[[Node], bool]:
     def hoistable(root: Node) -> bool:
         if index in root.free:
             return False
-        for node in _postorder([root], lambda node: () if node in safe else unjudged(node)):
+        for node in postorder([root], lambda node: () if node in safe else unjudged(node)):
             if node not in safe:
                 faults = node.op is Op.LOAD or node.op in _DIVISIONS
                 safe[node] = not faults and not unjudged(node)
@@ -187,7 +187,7 @@ def _dependences(
         graph[node] = [*needs]
         return needs
 
-    _postorder(missing([*(node for step in steps for node in step.needs), *terms]), expand)
+    postorder(missing([*(node for step in steps for node in step.needs), *terms]), expand)
 
     def used_by(step: _Step) -> list[_Item]:
         shares = step.shares
@@ -228,7 +228,7 @@ def _join_reductions(graph: _Graph, steps: list[_Step], loops: dict[Node, _Step]
     hosts = list(steps)
 
     def waits(item: _Item, other: _Item) -> bool:
-        return other in _postorder([item], graph.__getitem__)
+        return other in postorder([item], graph.__getitem__)
 
     for reduction, own in loops.items():
         index = reduction.operands[2]
@@ -255,7 +255,7 @@ def _sort(graph: _Graph, last: list[_Item]) -> list[_Item]:
     No part of the key can decrease along an edge, so a plain sort respects them all. The last
     part finishes one store's chain before it starts the next.
     """
-    items = _postorder(last, graph.__getitem__)
+    items = postorder(last, graph.__getitem__)
     position = {item: number for number, item in enumerate(items)}
     downstream = dict.fromkeys(items, 0)  # a bit for each loop or branch
     urgent: set[_Item] = {item for item in items if isinstance(item, Node) and item.op is Op.LOAD}
@@ -281,7 +281,7 @@ def _sort(graph: _Graph, last: list[_Item]) -> list[_Item]:
 _T = TypeVar("_T")
 
 
-def _postorder(roots: Iterable[_T], expand: Callable[[_T], Iterable[_T]]) -> list[_T]:
+def postorder(roots: Iterable[_T], expand: Callable[[_T], Iterable[_T]]) -> list[_T]:
     """Everything reachable from `roots`, each expanded once and listed after its expansion."""
     done: list[_T] = []
     seen: set[_T] = set()

@@ -1,0 +1,261 @@
+"""The invariants of the kernel IR, to be checked between any two passes.
+
+Typing is a table with a row for each kind of node, and a row lists what must hold. Scoping is
+checked as far as it is decided: once a kernel is linearized, every node must be defined ahead
+of its uses, and no load may read a version that has been overwritten.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from fuser.errors import InternalError
+from fuser.lower.dump import describe
+from fuser.lower.kernel import Block, For, If, Kernel, Stmt, roots
+from fuser.lower.linearize import buffer_of, inputs_of, is_leaf, postorder
+from fuser.symbolic import DataType, Kind, Node, Op, walk
+
+_Rules = Iterator[tuple[bool, str]]  # (whether it holds, the rule); each may assume those before
+
+
+def verify(kernel: Kernel) -> None:
+    """Raise InternalError, showing the offending node, unless `kernel` is well formed."""
+    statements = list(_statements(kernel.body))
+    reductions = [r for stmt in statements if isinstance(stmt, For) for r in stmt.reductions]
+    held = [*roots(kernel.body), *reductions]
+    try:
+        for node in walk([*held, *kernel.grid]):
+            _check(node, _typing(node))
+        extents = [stmt.extent for stmt in statements if isinstance(stmt, For)]
+        _check_declared(kernel, postorder([*held, *extents], inputs_of))
+        computed = [s for s in statements if isinstance(s, Node) and s.op not in _WRITTEN]
+        _check_scope(kernel.body, [], set(), frozenset(), linearized=bool(computed or reductions))
+    except InternalError as error:
+        raise InternalError(f"kernel {kernel.name} is malformed: {error}") from None
+
+
+def _check(node: Node, rules: _Rules) -> None:
+    for holds, rule in rules:
+        _require(holds, node, rule)
+
+
+def _require(holds: bool, node: Node, rule: str) -> None:
+    if not holds:
+        raise InternalError(f"{rule}, in {describe(node)}")
+
+
+def _statements(body: Block) -> Iterator[Stmt]:
+    for stmt in body:
+        yield stmt
+        if isinstance(stmt, For):
+            yield from _statements(stmt.body)
+        elif isinstance(stmt, If):
+            yield from _statements(stmt.body + stmt.otherwise)
+
+
+# Typing
+
+
+def _is(node: Node, dtype: DataType, *lanes: int) -> bool:
+    return node.dtype is dtype and node.lanes in lanes
+
+
+def _alike(node: Node, *others: Node) -> bool:
+    return all(_is(other, node.dtype, node.lanes) for other in others)
+
+
+def _accepts(op: Op, dtype: DataType) -> bool:
+    if dtype is DataType.Bool:
+        return op.kind in (Kind.BITWISE, Kind.COMPARISON) or op in (Op.MIN, Op.MAX)
+    if dtype.is_integer:
+        return op.kind is not Kind.REAL
+    return not dtype.is_half and op.kind not in (Kind.INTEGER, Kind.BITWISE)
+
+
+def _typing(node: Node) -> _Rules:
+    op, operands = node.op, node.operands
+    count = len(operands)
+    yield count == op.arity if op.arity is not None else count > 0, "the operand count is wrong"
+    yield node.lanes >= 1, "a node has at least one lane"
+    statement = op in (Op.STORE, Op.PREFETCH, Op.NOTHING)
+    yield (node.dtype is DataType.Null) == statement, "values have a dtype, and effects have none"
+    yield node.arg is None or op in _WITH_ARG, "this op takes no arg"
+    values = operands[1:] if op in _ON_MEMORY else operands
+    yield all(x.dtype is not DataType.Null for x in values), "an effect is not an operand"
+    yield not any(map(_is_memory, values)), "a buffer is not a value"
+    yield op not in _ON_MEMORY or _is_memory(operands[0]), "the first operand is a buffer"
+    yield from _ROWS.get(op, _pointwise)(node, *operands)
+
+
+def _is_memory(node: Node) -> bool:
+    return node.op is Op.BUFFER or node.op is Op.VERSION
+
+
+def _pointwise(node: Node, first: Node, *others: Node) -> _Rules:
+    yield _alike(first, *others), "operands share one dtype and width"
+    yield _accepts(node.op, first.dtype), f"{node.op.name} is not defined on {first.dtype.name}"
+    if node.op.kind is Kind.COMPARISON:
+        yield _is(node, DataType.Bool, first.lanes), "a comparison gives a Bool for each lane"
+    else:
+        yield _alike(node, first), "arithmetic keeps its operands' dtype and width"
+
+
+def _where(node: Node, condition: Node, *arms: Node) -> _Rules:
+    yield _is(condition, DataType.Bool, 1, node.lanes), "a condition is one Bool, or one a lane"
+    yield _alike(node, *arms), "both arms have the result's dtype and width"
+
+
+def _cast(node: Node, value: Node) -> _Rules:
+    yield node.lanes == value.lanes, "a cast keeps the number of lanes"
+    yield node.op is Op.CAST or node.dtype.bits == value.dtype.bits, "a bitcast keeps the size"
+
+
+def _const(node: Node) -> _Rules:
+    python_type = float if node.dtype.is_float else int if node.dtype.is_integer else bool
+    yield node.lanes == 1, "a constant is a scalar"
+    yield type(node.arg) is python_type, f"this constant holds a Python {python_type.__name__}"
+
+
+def _scalar(node: Node) -> _Rules:
+    yield node.lanes == 1, "this node has no lanes"
+
+
+def _ranged(node: Node, extent: Node, *value: Node) -> _Rules:
+    yield node.dtype is extent.dtype is DataType.Index, "an index and its extent are of type Index"
+    yield extent.lanes == 1, "an extent is a scalar"
+    yield _alike(node, *value) if value else node.lanes == 1, "the width is wrong"
+
+
+def _pack(node: Node, *scalars: Node) -> _Rules:
+    yield node.lanes > 1, "a vector has several lanes"
+    yield node.op is Op.SPLAT or node.lanes == len(scalars), "a pack has an operand for each lane"
+    yield all(_is(x, node.dtype, 1) for x in scalars), "lanes are scalars of the vector's dtype"
+
+
+def _lanes(node: Node, *vectors: Node) -> _Rules:
+    picks = node.arg if node.op is Op.SHUFFLE else (node.arg,)
+    available = range(sum(vector.lanes for vector in vectors))
+    yield all(x.dtype is node.dtype for x in vectors), "lanes keep their vector's dtype"
+    yield isinstance(picks, tuple) and len(picks) == node.lanes, "each lane names its source"
+    yield all(pick in available for pick in picks), "a lane is out of range"
+
+
+def _reduce(node: Node, initial: Node, term: Node, loop: Node) -> _Rules:
+    yield _alike(node, initial, term), "an accumulator, its initial value and its term agree"
+    yield loop.op is Op.LOOP, "a reduction is over a LOOP"
+    yield loop not in initial.free, "the initial value precedes the loop"
+    op = node.arg
+    binary = isinstance(op, Op) and op.arity == 2 and op.kind not in (Kind.COMPARISON, Kind.SPECIAL)
+    yield binary and _accepts(op, node.dtype), "the arg is an op that combines two accumulators"
+
+
+def _version(node: Node, memory: Node, *_: Node) -> _Rules:
+    yield _alike(node, memory), "a version has its buffer's dtype"
+
+
+def _access(node: Node, memory: Node, offset: Node, value: Node, gate: Node) -> _Rules:
+    yield _is(offset, DataType.Index, 1, node.lanes), "an offset is one Index, or one a lane"
+    yield _is(gate, DataType.Bool, 1, node.lanes), "a gate is one Bool, or one a lane"
+    role = "a stored value" if node.op is Op.STORE else "a fallback"
+    yield _is(value, memory.dtype, node.lanes), f"{role} has the buffer's dtype and the full width"
+
+
+def _load(node: Node, memory: Node, offset: Node, gate: Node, fallback: Node) -> _Rules:
+    yield node.dtype is memory.dtype, "a load has its buffer's dtype"
+    yield from _access(node, memory, offset, fallback, gate)
+
+
+def _prefetch(node: Node, memory: Node, offset: Node) -> _Rules:
+    yield offset.dtype is DataType.Index, "an offset is of type Index"
+
+
+_WRITTEN = frozenset({Op.STORE, Op.PREFETCH, Op.VERSION})  # statements before linearizing too
+_ON_MEMORY = _WRITTEN | {Op.LOAD}
+_NAMED = (Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER, Op.VERSION)
+_WITH_ARG = frozenset({*_NAMED, Op.LANE, Op.SHUFFLE, Op.REDUCE, Op.PREFETCH})
+_ROWS: dict[Op, Callable[..., _Rules]] = {
+    Op.WHERE: _where,
+    Op.CAST: _cast,
+    Op.BITCAST: _cast,
+    Op.CONST: _const,
+    Op.VAR: _scalar,
+    Op.LOOP: _ranged,
+    Op.HARDWARE: _ranged,
+    Op.WITHIN: _ranged,
+    Op.PACK: _pack,
+    Op.SPLAT: _pack,
+    Op.LANE: _lanes,
+    Op.SHUFFLE: _lanes,
+    Op.REDUCE: _reduce,
+    Op.BUFFER: _scalar,
+    Op.VERSION: _version,
+    Op.LOAD: _load,
+    Op.STORE: _access,
+    Op.PREFETCH: _prefetch,
+    Op.NOTHING: _scalar,
+}
+
+
+# Scoping
+
+
+def _check_declared(kernel: Kernel, used: list[Node]) -> None:
+    memories = {buffer.node for buffer in kernel.buffers + kernel.arrays}
+    read_only = {buffer.node for buffer in kernel.buffers if not buffer.written}
+    stated = set(roots(kernel.body))
+    for array in kernel.arrays:
+        _require(array.size.is_const, array.node, "a local array has a constant size")
+    for node in used:
+        if node.op is Op.VAR:
+            _require(node in kernel.scalars, node, "a variable must be one of the scalars")
+        elif node.op in _ON_MEMORY:
+            memory = buffer_of(node.operands[0])
+            _require(memory in memories, node, "the buffer is not declared")
+            _require(node.op is not Op.STORE or memory not in read_only, node, "it is read-only")
+            _require(node.op is not Op.VERSION or node in stated, node, "it is never stated")
+
+
+def _check_scope(
+    body: Block, terms: list[Node], defined: set[Node], loops: frozenset[Node], linearized: bool
+) -> None:
+    """`defined` holds the values in scope and the versions that are still current."""
+
+    def use(user: Node, *operands: Node) -> None:
+        for node in operands:
+            if node.op is Op.VERSION and user.op is not Op.LOAD:
+                continue  # it only names the buffer
+            closed = any(x.op is Op.LOOP and x not in loops for x in node.free)
+            _require(not closed, user, "a loop variable is used outside its loop")
+            known = not linearized or is_leaf(node) or node in defined
+            problem = "overwritten or out of scope" if node.op is Op.VERSION else "not defined"
+            _require(known, user, f"its {node.op.name} operand is {problem}")
+
+    for stmt in body:
+        match stmt:
+            case For(index, inner, _, reductions):
+                _require(index.op is Op.LOOP, index, "a For counts with a LOOP")
+                use(index, stmt.extent)
+                for node in reductions:
+                    own = node.op is Op.REDUCE and node.operands[2] is index
+                    _require(own, node, "a For lists only reductions over its own index")
+                    use(node, node.operands[0])
+                inside = {node for node in defined if index not in node.free}
+                _check_scope(inner, list(reductions), inside, loops | {index}, linearized)
+                defined.update(reductions)
+            case If(condition, inner, otherwise):
+                _require(_is(condition, DataType.Bool, 1), condition, "an If tests one Bool")
+                use(condition, condition)
+                for arm in (inner, otherwise):
+                    _check_scope(arm, [], set(defined), loops, linearized)
+            case _:
+                placed = stmt.op not in (Op.REDUCE, Op.NOTHING) and not is_leaf(stmt)
+                _require(placed, stmt, "this op is not a statement")
+                if stmt.op is Op.VERSION:
+                    named = {x for x in stmt.free if x.op is Op.LOOP}
+                    _require(named == loops, stmt, "a version names its enclosing loops")
+                use(stmt, *inputs_of(stmt))
+                defined.add(stmt)
+        for written in {buffer_of(x.operands[0]) for x in roots((stmt,)) if x.op is Op.STORE}:
+            defined -= {x for x in defined if x.op is Op.VERSION and buffer_of(x) is written}
+    for reduction in terms:
+        use(reduction, reduction.operands[1])

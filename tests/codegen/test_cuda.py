@@ -1,0 +1,101 @@
+"""What only the GPU has: each vector access is one instruction, and the source is for people."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from fuser.codegen import emit_cuda
+from fuser.errors import InternalError
+from fuser.symbolic import TRUE, ZERO, DataType, cast, const, lane, load, pack, splat, store, var
+from fuser.target import H100
+from tests.codegen.machines import DTYPES, Launch, assert_same, hardware, run_cuda
+
+Float, BFloat16 = DataType.Float, DataType.BFloat16
+THREAD = hardware("threadIdx.x", 4)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: dtype.name)
+def test_a_vector_access_is_one_instruction(dtype, gated):
+    launch, body, checks, n = Launch(run_cuda), [], [], var("n")
+    gate, active = (n > THREAD, 3) if gated else (TRUE, 4)
+    for size in (size for size in (2, 4, 8, 16) if size > dtype.itemsize):
+        lanes = size // dtype.itemsize
+        data = (np.arange(4 * lanes) * 37 % 11 - 5).astype(dtype.numpy).reshape(4, lanes)
+        x = launch.input(data, dtype)
+        vector = load(x, THREAD * lanes, gate, lanes)
+        data[active:] = 0
+        for value, expected, store_gate in [
+            (vector, data, TRUE),
+            (pack(*(lane(vector, i) for i in reversed(range(lanes)))), data[:, ::-1], TRUE),
+            (splat(lane(vector, 1), lanes), data[:, [1] * lanes], gate),
+            (splat(const(1, dtype), lanes), np.ones_like(data), gate),
+        ]:
+            out = launch.output(data.size, dtype)
+            body.append(store(out, THREAD * lanes, value, store_gate))
+            writers = 4 if store_gate is TRUE else active
+            checks.append((x, out, size, writers, expected[:writers].ravel()))
+    binary, counts = launch.run(body, {n: 3}, block=(4, 1, 1), index_bits=32)
+    assert binary.stack_bytes == 0
+    for x, out, size, writers, expected in checks:
+        assert_same(launch[out][: expected.size], expected)
+        assert counts.ranges[x.arg].loads == {size: active}
+        assert counts.ranges[out.arg].stores == {size: writers}
+
+
+def scale(launch, dtype):
+    x, out = launch.input(np.arange(32) - 9, dtype, "x"), launch.output(32, dtype, "out")
+    vector = load(x, THREAD * 8, TRUE, 8)
+    lanes = (cast(cast(lane(vector, i), Float) * 0.1 + 1, dtype) for i in range(8))
+    return out, [store(out, THREAD * 8, pack(*lanes), TRUE)]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("dtype", [DataType.Half, BFloat16], ids=lambda dtype: dtype.name)
+def test_half_lanes_are_rounded_in_pairs(dtype, arch):
+    launch = Launch(partial(run_cuda, target=replace(H100, name=arch)))
+    out, body = scale(launch, dtype)
+    binary, counts = launch.run(body, block=(4, 1, 1))
+    expected = (np.arange(32, dtype=np.float32) - 9) * np.float32(0.1) + 1
+    assert_same(launch[out], expected.astype(dtype.numpy))
+    assert re.findall(r"cvt\.rn\.b?f16(x2)?\.f32", binary.ptx) == ["x2"] * 4
+    assert (counts.total.loads, counts.total.stores) == ({16: 4}, {16: 4})
+
+
+def test_double_rounds_once_to_bfloat16_before_hopper():
+    launch = Launch(partial(run_cuda, target=replace(H100, name="sm_80")))
+    x, out = launch.input([1 + 2**-8 + 2**-40], DataType.Double), launch.output(1, BFloat16)
+    launch.run([store(out, ZERO, cast(load(x, ZERO, TRUE), BFloat16), TRUE)])
+    assert float(launch[out][0]) == 1 + 2**-7
+
+
+def test_the_source_has_no_headers_and_only_the_helpers_it_calls():
+    launch = Launch(None)
+    source = emit_cuda(launch.kernel(scale(launch, BFloat16)[1], block=(4, 1, 1)), H100)
+    assert "#include" not in source
+    assert re.findall(r"__forceinline__ \w+ (\w+)", source) == ["from_bf16", "to_bf16x2"]
+    assert 'extern "C" __global__ void __launch_bounds__(4) test(' in source
+    assert "const unsigned short* __restrict__ x," in source
+
+
+def test_a_value_with_one_use_is_printed_there():
+    launch = Launch(None)
+    x, out = launch.input([1], Float, "x"), launch.output(1, Float, "out")
+    value = load(x, ZERO, TRUE)
+    kernel = launch.kernel([store(out, ZERO, (value + 1) / (value - 2), TRUE)], index_bits=32)
+    assert "out[0] = (x_0 + 1.0f) / (x_0 - 2.0f);" in emit_cuda(kernel, H100)
+
+
+@pytest.mark.parametrize(
+    ("lanes", "function", "message"),
+    [(4, lambda x: x + 1, "arithmetic is scalar"), (3, lambda x: x, "no vector of 3 Float")],
+)
+def test_vectors_that_a_gpu_lacks_are_refused(lanes, function, message):
+    launch = Launch(None)
+    x, out = launch.output(4, Float), launch.output(4, Float)
+    kernel = launch.kernel([store(out, ZERO, function(load(x, ZERO, TRUE, lanes)), TRUE)])
+    with pytest.raises(InternalError, match=message):
+        emit_cuda(kernel, H100)
