@@ -86,6 +86,26 @@ def roots(body: Block) -> Iterator[Node]:
                 yield stmt
 
 
+def loops_in(body: Block) -> Iterator[For]:
+    for stmt in body:
+        match stmt:
+            case For(_, inner):
+                yield stmt
+                yield from loops_in(inner)
+            case If(_, inner, otherwise):
+                yield from loops_in(inner + otherwise)
+
+
+def map_bodies(stmt: Stmt, function: Callable[[Block], Block]) -> Stmt:
+    """`stmt` with `function` applied to each block directly inside it."""
+    match stmt:
+        case For(_, inner):
+            return replace(stmt, body=function(inner))
+        case If(condition, inner, otherwise):
+            return If(condition, function(inner), function(otherwise))
+    return stmt
+
+
 def map_nodes(body: Block, function: Callable[[Node], Node]) -> Block:
     """Apply `function` to all `roots`, and drop the statements that are left with no effect."""
 

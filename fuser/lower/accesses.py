@@ -1,0 +1,162 @@
+"""Covering accesses with dense ones.
+
+An access is a base, a constant offset for each lane, and a gate. Those of one buffer, base and
+gate are covered together by the dense accesses and shuffles that the target allows: the even and
+the odd elements of a row become one load, and eight scalars of a CUDA thread one of 128 bits.
+
+A load may also read elements that lie between two that are needed. A store writes exactly its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fuser.symbolic import (
+    FALSE,
+    TRUE,
+    Node,
+    const_factor,
+    lane,
+    load,
+    pack,
+    shuffle,
+    simplify,
+    splat,
+    store,
+)
+from fuser.target import Target
+
+MAX_SPARSITY = 8  # a window with more unused elements than this for each lane loses to a gather
+
+Offsets = tuple[int | None, ...]  # by lane; None for a lane that is masked off
+
+
+@dataclass(frozen=True)
+class Site:
+    """What accesses must have in common to be covered together."""
+
+    memory: Node
+    base: Node
+    gate: Node  # one Bool for all lanes
+    alignment: int  # of the buffer, in bytes
+
+    def at(self, offset: int) -> Node:
+        return simplify(self.base + offset)
+
+
+def cover_loads(site: Site, accesses: Sequence[Offsets], target: Target) -> list[Node | None]:
+    """The value of each access, or None where it is best left as a gather."""
+    if target.simt:
+        values: dict[int, Node] = {}
+        for window in _aligned_windows(site, accesses, target, exact=False):
+            loaded = load(site.memory, site.at(window.start), site.gate, len(window))
+            values |= {
+                x: lane(loaded, k) if len(window) > 1 else loaded for k, x in enumerate(window)
+            }
+        return [values[offset] for (offset,) in accesses if offset is not None]
+
+    windows: list[range] = []
+    for offsets in sorted((x for x in accesses if not _is_dense(x)), key=lambda x: _span(x).start):
+        span, limit = _span(offsets), MAX_SPARSITY * len(offsets)
+        if windows and span.start < windows[-1].stop and span.stop - windows[-1].start <= limit:
+            windows[-1] = range(windows[-1].start, max(windows[-1].stop, span.stop))
+        elif len(span) <= limit:
+            windows.append(span)
+
+    def value(offsets: Offsets) -> Node | None:
+        span = _span(offsets)
+        if _is_dense(offsets):
+            return load(site.memory, site.at(span.start), site.gate, len(offsets))
+        for window in windows:
+            if span.start in window and span[-1] in window:
+                lanes, gate = _widen(site, len(window), target)
+                loaded = load(site.memory, site.at(window.start), gate, lanes)
+                picks = [0 if x is None else x - window.start for x in offsets]
+                return shuffle([loaded], picks) if lanes > 1 else splat(loaded, len(picks))
+        return None
+
+    return [value(offsets) for offsets in accesses]
+
+
+def cover_stores(
+    site: Site, accesses: Sequence[tuple[Offsets, Node]], target: Target
+) -> list[Node]:
+    """Stores that write what `accesses`, each with its value, would."""
+    source = {
+        offset: (value, k)
+        for offsets, value in accesses
+        for k, offset in enumerate(offsets)
+        if offset is not None
+    }
+    if target.simt:
+        windows = _aligned_windows(site, [x for x, _ in accesses], target, exact=True)
+    else:
+        windows = _runs(sorted(source), max(value.lanes for _, value in accesses))
+    stores = []
+    for window in windows:
+        lanes, gate = _widen(site, len(window), target)
+        picks = [source[offset] for offset in window]
+        value = _assemble(picks + picks[-1:] * (lanes - len(picks)))
+        stores.append(store(site.memory, site.at(window.start), value, gate))
+    return stores
+
+
+def _assemble(picks: list[tuple[Node, int]]) -> Node:
+    """A vector of the given lanes of the given values."""
+    values = list(dict.fromkeys(value for value, _ in picks))
+    if len(picks) == 1 or any(value.lanes == 1 for value in values):
+        scalars = [value if value.lanes == 1 else lane(value, k) for value, k in picks]
+        return pack(*scalars) if len(scalars) > 1 else scalars[0]
+    first = {value: sum(x.lanes for x in values[:at]) for at, value in enumerate(values)}
+    lanes = [first[value] + k for value, k in picks]
+    return values[0] if lanes == list(range(values[0].lanes)) else shuffle(values, lanes)
+
+
+def _widen(site: Site, count: int, target: Target) -> tuple[int, Node]:
+    """The lanes and gate of an access to `count` elements: masked if that is native, else narrow."""
+    lanes = 1 << (count - 1).bit_length()
+    if lanes == count or site.memory.dtype.itemsize < (target.masked_bytes or math.inf):
+        return count, site.gate
+    mask = pack(*[TRUE] * count, *[FALSE] * (lanes - count))
+    return lanes, mask if site.gate is TRUE else mask & splat(site.gate, lanes)
+
+
+def _aligned_windows(
+    site: Site, accesses: Sequence[Offsets], target: Target, exact: bool
+) -> Iterator[range]:
+    """Cover scalar accesses by the widest windows that provably start at a multiple of their size."""
+    needed = {offset for offsets in accesses for offset in offsets if offset is not None}
+    low, high = min(needed), max(needed)
+    itemsize = site.memory.dtype.itemsize
+    widest = math.gcd(target.vector_bytes, site.alignment, const_factor(site.base) * itemsize)
+    end = low
+    for offset in sorted(needed):
+        width = max(1, widest // itemsize)
+        while offset >= end:
+            window = range(offset - offset % width, offset - offset % width + width)
+            used = sum(x in needed for x in window)
+            inside = window.start >= end and window[-1] <= high
+            if (used == width and inside) or (inside and not exact and used > 1):
+                end = window.stop
+                yield window
+            width //= 2
+
+
+def _runs(offsets: list[int], longest: int) -> Iterator[range]:
+    """Consecutive offsets, at most `longest` at a time."""
+    start = offsets[0]
+    for offset, following in zip(offsets, [*offsets[1:], None]):
+        if following != offset + 1 or offset + 1 - start == longest:
+            yield range(start, offset + 1)
+            start = following or 0
+
+
+def _span(offsets: Offsets) -> range:
+    live = [offset for offset in offsets if offset is not None]
+    return range(min(live), max(live) + 1)
+
+
+def _is_dense(offsets: Offsets) -> bool:
+    return offsets == tuple(_span(offsets))

@@ -1,0 +1,232 @@
+"""Indexing: from loop variables to the index of every ID, and to the guards that they need.
+
+Indices are keyed by ID, never by group, and travel only along a tensor's own transforms and
+across one producer-consumer edge. So no cycle or rival resize elsewhere can interfere.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from fuser.errors import ScheduleError
+from fuser.idmodel import Direction, IdModel, ValGroup, bfs
+from fuser.ir import IterDomain, Merge, Resize, Split, TensorView, Transform, history
+from fuser.lower.loops import Loop
+from fuser.scheduler import Edge
+from fuser.symbolic import ONE, ZERO, Node, conjunction, simplify
+
+Indices = dict[IterDomain, Node]
+Step = tuple[Transform, Direction]
+
+
+@dataclass(frozen=True)
+class Point:
+    """The element of a tensor that one trip of its loops computes."""
+
+    indices: Indices
+    guard: Node  # whether the element exists, and this trip is the only one to visit it
+    steps: list[Step]  # the route from the loop domain to the logical one
+
+
+class Indexer:
+    def __init__(self, model: IdModel, loops: dict[TensorView, list[Loop]]) -> None:
+        self.model, self.loops = model, loops
+        # Copies of a tensor, and its neighbours, repeat the same arithmetic many times.
+        self._crossed: dict[Hashable, list[Node]] = {}
+        self._in_range: dict[tuple[Node, Node], Node] = {}
+
+    def point(self, tv: TensorView) -> Point:
+        indices = self._leave_promoted_space(tv)
+        steps = _needed(self._solve(tv, indices), tv.logical)
+        if missing := [x for x in tv.logical + tv.root if x not in indices]:
+            raise ScheduleError(
+                f"the loops of {tv} do not determine {missing[0]}: a loop domain must cover "
+                "every axis"
+            )
+        guarded = list(tv.logical)
+        for transform, direction in steps:
+            # An overhang of an inner tile would land on elements that other trips visit.
+            overhangs = isinstance(transform, Split) and not transform.divisible
+            if direction is Direction.backward and (overhangs or isinstance(transform, Resize)):
+                guarded += transform.inputs
+            elif isinstance(transform, Resize):
+                guarded += transform.outputs
+        return Point(indices, self.in_bounds(guarded, indices), steps)
+
+    def in_bounds(self, ids: Iterable[IterDomain], indices: Indices) -> Node:
+        concrete = (x for x in ids if not x.is_broadcast and x in indices)
+        return conjunction(self.in_range(indices[x], x.extent) for x in concrete)
+
+    def in_range(self, index: Node, extent: Node) -> Node:
+        if (index, extent) not in self._in_range:
+            self._in_range[index, extent] = simplify((index >= 0) & (index < extent))
+        return self._in_range[index, extent]
+
+    def offset(self, tv: TensorView, at: TensorView, point: Point) -> Node:
+        """Where in the memory of `tv` the statement of `at` reads it, or writes it if `at` is it."""
+        assert tv.layout and at.definition
+        strides = {x: s for x, s in zip(tv.axes, tv.layout.strides) if not x.is_broadcast}
+        if at is not tv:
+            strides = {c: strides[p] for p, c in at.definition.pairs(tv) if p in strides}
+        # Contiguous merging: whole neighbours in memory need no division to tell them apart.
+        for transform in at.transforms:
+            if isinstance(transform, Merge) and transform.outputs[0] in point.indices:
+                outer, inner = transform.inputs
+                both = outer in strides and inner in strides
+                if both and strides[outer] is simplify(strides[inner] * inner.extent):
+                    del strides[outer]
+                    strides[transform.outputs[0]] = strides.pop(inner)
+        return simplify(sum((point.indices[x] * stride for x, stride in strides.items()), ZERO))
+
+    def subscripts(self, edge: Edge, point: Point) -> dict[Loop, Node]:
+        """The trip of each of the producer's own loops that made what the consumer reads."""
+        producer, consumer = edge.producer, edge.consumer
+        found: dict[Loop, Node] = {}
+        indices: Indices | None = None
+        for depth in range(producer.position, len(producer.loop)):
+            own, loop = producer.loop[depth], self.loops[producer][depth]
+            theirs = consumer.loop[depth] if depth < len(consumer.loop) else None
+            if loop.index is ZERO:
+                continue
+            if self._is_promoted(own, loop) or not (
+                theirs in point.indices and theirs and edge.same_index(own, theirs)
+            ):
+                indices = indices or self._cross(edge, point)
+                found[loop] = self._promoted_index(loop.promotion, edge, indices)
+            else:
+                found[loop] = point.indices[theirs]
+        return found
+
+    def _cross(self, edge: Edge, point: Point) -> Indices:
+        """The producer's indices, from the consumer's."""
+        known = {p: point.indices[c] for p, c in edge.pairs if not p.is_broadcast}
+        for own, theirs in zip(edge.producer.loop, edge.consumer.loop):
+            for p, c in edge.match(own, theirs) or ():
+                if c in point.indices and not p.is_broadcast and edge.same_index(p, c):
+                    known.setdefault(p, point.indices[c])
+        # Unpaired axes have one element, and any trip along a clone has the same value.
+        resized = any(
+            isinstance(t, Resize) for t in history(edge.producer.loop, edge.producer.logical)
+        )
+        for x in edge.producer.ids:
+            if x.extent is ONE or (x.stands_for and not resized):
+                known.setdefault(x, ZERO)
+        self._solve(edge.producer, known)
+        return known
+
+    def _promoted_index(self, x: IterDomain, edge: Edge, indices: Indices) -> Node:
+        """The index of an ID that may belong to neither tensor, forward along its definitions."""
+        model = self.model
+        if x.extent is ONE:
+            return ZERO
+        for own, index in indices.items():
+            if own is x or (model.loop.mapped(own, x) and model.exact.mapped(own, x)):
+                return index
+        if any(model.loop.mapped(x, theirs) for theirs in edge.consumer.ids):
+            reached = self._walk_promotions(self.loops[edge.consumer])
+            if (group := model.almost_exact.group(x)) in reached:
+                return reached[group]
+        if x.definition is None:
+            raise ScheduleError(
+                f"{edge.consumer} cannot tell where {edge.producer} stores what it reads, since "
+                f"nothing that it loops over determines {x}: schedule the two alike"
+            )
+        inputs = [self._promoted_index(y, edge, indices) for y in x.definition.inputs]
+        return self._step(x.definition, Direction.forward, inputs)[x.definition.outputs.index(x)]
+
+    def _is_promoted(self, x: IterDomain, loop: Loop) -> bool:
+        same = x is loop.promotion or x.extent is loop.promotion.extent is ONE
+        return not (same or self.model.exact.mapped(x, loop.promotion))
+
+    def _leave_promoted_space(self, tv: TensorView) -> Indices:
+        """Indices for enough of the tensor's own IDs to determine the rest."""
+        indices = {x: ZERO for x in tv.ids if x.is_broadcast}
+        loops = {x: loop for x, loop in zip(tv.loop, self.loops[tv]) if not x.is_broadcast}
+        promoted = [x for x, loop in loops.items() if self._is_promoted(x, loop)]
+        indices.update((x, loop.index) for x, loop in loops.items() if x not in promoted)
+        for start in promoted:
+            # Pieces go one at a time: loops that no transform links may still share a group.
+            piece = _piece(start, tv)
+            reached = self._walk_promotions(
+                [y for x, y in zip(tv.loop, self.loops[tv]) if x in piece]
+            )
+            stack = [start]
+            while stack:
+                x = stack.pop()
+                group = self.model.almost_exact.group(x)
+                if group in reached:
+                    indices.setdefault(x, reached[group])
+                elif x.definition:
+                    stack += x.definition.inputs
+        return indices
+
+    def _walk_promotions(self, loops: Sequence[Loop]) -> dict[ValGroup, Node]:
+        """Indices of the ALMOSTEXACT groups upstream of some loops, short of any resize."""
+        graph = self.model.almost_exact
+        reached = {graph.group(loop.promotion): loop.index for loop in loops}
+        path = bfs(
+            graph,
+            list(reached),
+            graph.groups,
+            direction=Direction.backward,
+            exclude=lambda expr: isinstance(expr.members[0], Resize),
+            require_all=False,
+        )
+        for expr, direction in path.steps:
+            outputs = [reached[group] for group in graph.outputs(expr)]
+            inputs = self._step(expr.members[0], direction, outputs)
+            reached = dict(zip(graph.inputs(expr), inputs)) | reached
+        return reached
+
+    def _solve(self, tv: TensorView, indices: Indices) -> list[Step]:
+        """Extend `indices` as far as the tensor's own transforms go, and list the steps."""
+        steps: list[Step] = []
+        pending, count = tv.transforms, -1
+        while pending and count < len(indices):
+            count, waiting = len(indices), []
+            for t in reversed(pending):
+                if all(x in indices for x in t.outputs):
+                    direction, near, far = Direction.backward, t.outputs, t.inputs
+                elif all(x in indices for x in t.inputs):
+                    direction, near, far = Direction.forward, t.inputs, t.outputs
+                else:
+                    waiting.append(t)
+                    continue
+                if any(x not in indices for x in far):
+                    steps.append((t, direction))
+                    for x, index in zip(far, self._step(t, direction, [indices[x] for x in near])):
+                        indices.setdefault(x, index)
+            pending = waiting
+        return steps
+
+    def _step(self, transform: Transform, direction: Direction, indices: list[Node]) -> list[Node]:
+        forward = direction is Direction.forward
+        key = (transform.key, transform.inputs[-1].extent, forward, *indices)
+        if key not in self._crossed:
+            crossed = transform.forward(indices) if forward else transform.backward(indices)
+            self._crossed[key] = [simplify(index) for index in crossed]
+        return self._crossed[key]
+
+
+def _needed(steps: list[Step], targets: Sequence[IterDomain]) -> list[Step]:
+    """Those of `steps` that the indices of `targets` depend on."""
+    wanted, needed = {x for x in targets if not x.is_broadcast}, []
+    for transform, direction in reversed(steps):
+        near, far = transform.inputs, transform.outputs
+        if direction is Direction.backward:
+            near, far = far, near
+        if not wanted.isdisjoint(far):
+            wanted.update(near)
+            needed.append((transform, direction))
+    return needed[::-1]
+
+
+def _piece(start: IterDomain, tv: TensorView) -> set[IterDomain]:
+    """The IDs that the tensor's loop transforms link to `start`."""
+    piece, count = {start}, 0
+    linked = [{*t.inputs, *t.outputs} for t in history(tv.loop, tv.logical)]
+    while count < len(piece):
+        count = len(piece)
+        piece = piece.union(*(ids for ids in linked if not ids.isdisjoint(piece)))
+    return piece

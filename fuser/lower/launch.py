@@ -1,0 +1,106 @@
+"""The launch: parallel loops become hardware indices.
+
+Loop nests that exchange nothing each own a range of blocks, which is how outputs of different
+shapes share a kernel. A hardware index that a store has no loop for is held to zero.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fuser.errors import ScheduleError
+from fuser.ir import BLOCK, GRID, ParallelType
+from fuser.lower.kernel import Block, For, If, Kernel, Stmt, loops_in, map_nodes
+from fuser.symbolic import ONE, ZERO, DataType, Node, Op, Substitution, apply, node, simplify
+from fuser.target import Target
+
+_X = ParallelType.grid_x
+
+
+def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
+    """Give `kernel` its grid and block, and leave no parallel loop in it."""
+    extents = dict.fromkeys(GRID + BLOCK, ONE)
+    for loop in _parallel_loops(kernel.body):
+        extents[loop.parallel] = simplify(apply(Op.MAX, extents[loop.parallel], loop.extent))
+    nests = _independent_nests(kernel.body)
+    if nests:
+        extents[_X] = simplify(sum((count for count, _ in nests), ZERO))
+    block = [extents[parallel] for parallel in BLOCK]
+    if not all(x.is_const for x in block) or math.prod(x.arg for x in block) > target.max_threads:
+        raise ScheduleError(
+            f"a block of {block} threads cannot be launched: split the thread loops by constants "
+            f"whose product is at most {target.max_threads}"
+        )
+
+    indices = {
+        parallel: simplify(node(Op.HARDWARE, DataType.Index, (extent,), parallel.value))
+        for parallel, extent in extents.items()
+    }
+    private = {array.node for array in kernel.arrays}
+    if nests:
+        body: Block = ()
+        end = extents[_X]
+        for count, nest in reversed(nests):
+            start = simplify(end - count)
+            own = indices | {_X: _within(indices[_X] - start, count, indices[_X])}
+            inner = _bind((nest,), own, private)
+            body = (If(indices[_X] < end, inner, body),) if body else inner
+            end = start
+    else:
+        body = _bind(kernel.body, indices, private)
+    x, y, z = (extents[parallel] for parallel in GRID)
+    threads = (block[0].arg, block[1].arg, block[2].arg)
+    return replace(kernel, body=map_nodes(body, simplify), grid=(x, y, z), block=threads)
+
+
+def _independent_nests(body: Block) -> list[tuple[Node, Stmt]]:
+    """Each outermost statement with its number of blocks, unless they must share blocks."""
+    nests: list[tuple[Node, Stmt]] = []
+    for stmt in body:
+        if isinstance(stmt, For):
+            if any(loop.parallel is _X for loop in _parallel_loops(stmt.body)):
+                return []
+            nests.append((stmt.extent if stmt.parallel is _X else ONE, stmt))
+        elif isinstance(stmt, Node) and stmt.op is Op.VERSION:
+            return []
+        else:
+            nests.append((ONE, stmt))
+    return nests
+
+
+def _bind(body: Block, unused: dict[ParallelType, Node], private: set[Node]) -> Block:
+    """Replace the parallel loops by the hardware indices that no enclosing loop has taken."""
+
+    def visit(stmt: Stmt) -> Block:
+        match stmt:
+            case For(index, inner, parallel) if parallel in GRID + BLOCK:
+                if parallel not in unused:
+                    raise ScheduleError(
+                        f"two nested loops are both {parallel.name}: merge them, or use another type"
+                    )
+                others = {other: x for other, x in unused.items() if other is not parallel}
+                own = _within(unused[parallel], stmt.extent, unused[parallel])
+                inner = map_nodes(_bind(inner, others, private), Substitution({index: own}))
+                return (If(unused[parallel] < stmt.extent, inner),)
+            case For(_, inner):
+                return (replace(stmt, body=_bind(inner, unused, private)),)
+            case Node(op=Op.STORE, operands=(memory, *rest, gate)) if memory not in private:
+                for index in unused.values():
+                    gate = gate & (index < 1)
+                return (stmt.with_operands((memory, *rest, gate)),)
+        return (stmt,)
+
+    return tuple(new for stmt in body for new in visit(stmt))
+
+
+def _within(value: Node, extent: Node, hardware: Node) -> Node:
+    """`value`, known to lie in [0, extent)."""
+    if simplify(value) is hardware and hardware.operands[:1] == (extent,):
+        return hardware
+    return simplify(node(Op.WITHIN, DataType.Index, (extent, value)))
+
+
+def _parallel_loops(body: Block) -> Iterator[For]:
+    return (loop for loop in loops_in(body) if loop.parallel in GRID + BLOCK)

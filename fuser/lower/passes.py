@@ -1,0 +1,81 @@
+"""Lowering: the passes from a scheduled and inlined Fusion to a kernel that back ends print."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from fuser.errors import ScheduleError
+from fuser.ir import ParallelType, TensorView
+from fuser.lower.convert import conversion_rules
+from fuser.lower.kernel import Block, Buffer, Kernel, map_nodes, roots
+from fuser.lower.launch import assign_hardware
+from fuser.lower.linearize import linearize
+from fuser.lower.math import math_rules
+from fuser.lower.statements import build_statements
+from fuser.lower.unroll import unroll, unswitch
+from fuser.lower.vectorize import vectorize
+from fuser.scheduler import MaxPosCalculator
+from fuser.symbolic import ONE, DataType, Op, Rewriter, bounds, buffer, simplify, walk
+from fuser.target import Target
+
+
+def lower_by_stages(
+    calc: MaxPosCalculator, target: Target, name: str
+) -> Iterator[tuple[str, Kernel]]:
+    """The kernel after each pass, by the pass's name; the last is the result."""
+    expanded = [ParallelType.unroll, *([ParallelType.vectorize] if target.simt else [])]
+    legalize = Rewriter(math_rules(target) + conversion_rules(target))
+    passes: dict[str, Callable[[Kernel], Kernel]] = {
+        "simplify": _on_body(lambda body: map_nodes(body, simplify)),
+        "assign hardware": lambda kernel: assign_hardware(kernel, target),
+        "unswitch": _on_body(unswitch),
+        "unroll": _on_body(lambda body: unroll(body, expanded)),
+        "vectorize": lambda kernel: vectorize(kernel, target),
+        "legalize": _on_body(lambda body: map_nodes(body, legalize)),
+        "narrow indices": lambda kernel: _narrow_indices(kernel) if target.simt else kernel,
+        "linearize": _on_body(linearize),
+    }
+    kernel = _first_kernel(calc, target, name)
+    yield "build statements", kernel
+    for stage, run in passes.items():
+        kernel = run(kernel)
+        yield stage, kernel
+
+
+def lower(calc: MaxPosCalculator, target: Target, name: str = "fused") -> Kernel:
+    """The kernel of the fusion that `calc` was made for, whose graphs it shares."""
+    *_, (_, kernel) = lower_by_stages(calc, target, name)
+    return kernel
+
+
+def _on_body(run: Callable[[Block], Block]) -> Callable[[Kernel], Kernel]:
+    return lambda kernel: replace(kernel, body=run(kernel.body))
+
+
+def _first_kernel(calc: MaxPosCalculator, target: Target, name: str) -> Kernel:
+    fusion = calc.model.fusion
+    body, arrays = build_statements(calc, target)
+    inputs = [_buffer(tv, written=False) for tv in calc.model.tvs if tv.definition is None]
+    outputs = [_buffer(tv, written=True) for tv in fusion.outputs]
+    scalars = {x for root in roots(body) for x in root.free if x.op is Op.VAR}
+    return Kernel(name, (*inputs, *outputs), tuple(sorted(scalars, key=repr)), body, arrays)
+
+
+def _buffer(tv: TensorView, written: bool) -> Buffer:
+    assert tv.layout
+    if written and (expanded := [x for x in tv.axes if x.expanded is not None]):
+        raise ScheduleError(
+            f"no loop of output {tv} stores the repeats of {expanded[0]}: call "
+            "materialize_outputs before scheduling"
+        )
+    size = simplify(math.prod((x.extent for x in tv.axes), start=ONE))
+    return Buffer(buffer(tv.name, tv.dtype), size, tv.layout.alignment, written)
+
+
+def _narrow_indices(kernel: Kernel) -> Kernel:
+    """Use 32-bit indices where ranges prove that every one fits: a GPU has no 64-bit adder."""
+    indices = (x for x in walk(roots(kernel.body)) if x.dtype is DataType.Index)
+    fits = all(low >= -(2**31) and high < 2**31 for low, high in map(bounds, indices))
+    return replace(kernel, index_bits=32) if fits else kernel

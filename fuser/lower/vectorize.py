@@ -1,0 +1,174 @@
+"""Vectorisation: a loop over lanes becomes vector nodes, and accesses become dense.
+
+Until here a lane is just a loop variable, so the simplifier has already moved it out of every
+guard that all lanes agree on. Each access is judged by itself; one that is not dense costs a
+shuffle or a gather, and never the vectors of the others. On SIMT targets the lane loops have
+been unrolled, and only the accesses are widened.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from fuser.errors import ScheduleError
+from fuser.ir import ParallelType
+from fuser.lower.accesses import Offsets, Site, cover_loads, cover_stores
+from fuser.lower.kernel import Block, For, Kernel, Stmt, map_bodies
+from fuser.lower.unroll import constant_extent
+from fuser.symbolic import (
+    DataType,
+    Node,
+    Op,
+    conjunction,
+    conjuncts,
+    const,
+    evaluate,
+    node,
+    pack,
+    splat,
+    split_constant,
+    split_terms,
+    walk,
+)
+from fuser.target import Target
+
+
+def vectorize(kernel: Kernel, target: Target) -> Kernel:
+    alignments = {x.node: x.alignment for x in kernel.buffers + kernel.arrays}
+
+    def visit(body: Block) -> Block:
+        new: list[Stmt] = []
+        for straight, run in itertools.groupby(body, _is_straight):
+            if straight:
+                new += _Widener(list(run), alignments, target).statements()
+            else:
+                new += (map_bodies(stmt, visit) for stmt in run)
+        return tuple(new)
+
+    return replace(kernel, body=visit(kernel.body))
+
+
+def _is_straight(stmt: Stmt) -> bool:
+    if isinstance(stmt, For):
+        return stmt.parallel is ParallelType.vectorize
+    return isinstance(stmt, Node) and stmt.op is Op.STORE
+
+
+class _Widener:
+    """Widens a run of stores, between which no memory that they read can change."""
+
+    def __init__(self, run: list[Stmt], alignments: dict[Node, int], target: Target) -> None:
+        self.alignments, self.target = alignments, target
+        self.lanes: dict[Node, int] = {}  # the lane variables
+        self.stores: list[Node] = []
+        for stmt in run:
+            if isinstance(stmt, For):
+                self.lanes[stmt.index] = constant_extent(stmt)
+            for inner in stmt.body if isinstance(stmt, For) else (stmt,):
+                if not isinstance(inner, Node) or inner.op is not Op.STORE:
+                    raise ScheduleError(
+                        "a vectorised loop holds another loop that is not unrolled: make the "
+                        "vectorised axis innermost"
+                    )
+                self.stores.append(inner)
+        self.wide: dict[Node, Node] = {}
+        self._by_lane: dict[Node, list[int]] = {}
+
+    def statements(self) -> list[Node]:
+        loads: dict[Site, dict[Node, Offsets]] = defaultdict(dict)
+        nodes = list(walk(stmt.operands[2] for stmt in self.stores))
+        for x in nodes:
+            if x.op is Op.LOAD and (access := self._access(x, x.operands[2])):
+                loads[access[0]][x] = access[1]
+        for site, accesses in loads.items():
+            values = cover_loads(site, list(accesses.values()), self.target)
+            self.wide.update((x, value) for x, value in zip(accesses, values) if value is not None)
+
+        irregular: list[Node] = []
+        regular: dict[Site, list[tuple[Offsets, Node]]] = defaultdict(list)
+        for stmt in self.stores:
+            if access := self._access(stmt, stmt.operands[3]):
+                site, offsets = access
+                regular[site].append((offsets, self._as_vector(stmt.operands[2], len(offsets))))
+            else:
+                irregular.append(self._widen(stmt))
+        covered = (cover_stores(site, accesses, self.target) for site, accesses in regular.items())
+        return [*itertools.chain(*covered), *irregular]
+
+    def _access(self, access: Node, gate: Node) -> tuple[Site, Offsets] | None:
+        """A load or store as constant offsets from a base, if all that varies by lane is constant."""
+        memory, offset = access.operands[:2]
+        lane = self._lane(offset, gate)
+        alignment = self.alignments[memory.operands[0] if memory.op is Op.VERSION else memory]
+        if lane is None:
+            base, start = split_constant(offset)
+            scalar = self.target.simt and self._lane(access) is None
+            return (Site(memory, base, gate, alignment), (start,)) if scalar else None
+        base, varying = split_terms(offset, lane)
+        mask = conjunction(x for x in conjuncts(gate) if lane in x.free)
+        if not varying.free | mask.free <= {lane}:
+            return None
+        base, start = split_constant(base)
+        uniform = conjunction(x for x in conjuncts(gate) if lane not in x.free)
+        by_lane = zip(self._values(varying, lane), self._values(mask, lane))
+        offsets = tuple(start + step if live else None for step, live in by_lane)
+        if all(x is None for x in offsets):
+            return None
+        return Site(memory, base, uniform, alignment), offsets
+
+    def _widen(self, root: Node) -> Node:
+        stack = [root]
+        while stack:
+            x = stack[-1]
+            lane = self._lane(x)
+            if x in self.wide:
+                stack.pop()
+            elif lane is not None and x.free == {lane} and _is_index_arithmetic(x):
+                self.wide[x] = pack(*(const(value, x.dtype) for value in self._values(x, lane)))
+            elif waiting := [y for y in x.operands if y not in self.wide]:
+                stack += waiting
+            elif lane is None:
+                self.wide[x] = x.with_operands(self.wide[y] for y in x.operands)
+            else:
+                operands = tuple(self._operands(x, lane))
+                self.wide[x] = node(x.op, x.dtype, operands, x.arg, self.lanes[lane])
+        return self.wide[root]
+
+    def _operands(self, x: Node, lane: Node) -> list[Node]:
+        """The widened operands of a node that varies by lane. Memory and conditions may stay one."""
+        lanes = self.lanes[lane]
+        scalar = {Op.LOAD: (0, 2), Op.STORE: (0, 3), Op.WHERE: (0,)}.get(x.op, ())
+        operands = [
+            self.wide[y] if at in scalar else self._as_vector(y, lanes)
+            for at, y in enumerate(x.operands)
+        ]
+        if x.op in (Op.LOAD, Op.STORE):
+            base, varying = split_terms(x.operands[1], lane)
+            if varying is lane:
+                operands[1] = self._widen(base)
+        return operands
+
+    def _as_vector(self, x: Node, lanes: int) -> Node:
+        wide = self._widen(x)
+        return wide if wide.lanes > 1 else splat(wide, lanes)
+
+    def _lane(self, *nodes: Node) -> Node | None:
+        return next((x for x in self.lanes if any(x in y.free for y in nodes)), None)
+
+    def _values(self, x: Node, lane: Node) -> list[int]:
+        """In each lane, the value of a node that depends on nothing else."""
+        lanes = self.lanes[lane]
+        if x.is_const:
+            return [x.arg] * lanes
+        if x not in self._by_lane:
+            self._by_lane[x] = evaluate(x, {lane: np.arange(lanes)}).tolist()
+        return self._by_lane[x]
+
+
+def _is_index_arithmetic(x: Node) -> bool:
+    kinds = (DataType.Index, DataType.Bool)
+    return x.dtype in kinds and all(y.dtype in kinds and y.op is not Op.BUFFER for y in walk([x]))

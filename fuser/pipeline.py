@@ -1,0 +1,109 @@
+"""Every stage in order, and the cache in front of them.
+
+bound Fusion -> segment -> schedule and inline -> lower -> codegen -> load -> Program
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fuser.codegen import emit_cuda, emit_llvm
+from fuser.errors import ScheduleError
+from fuser.idmodel import IdModel
+from fuser.ir import Fusion
+from fuser.lower.count import count
+from fuser.lower.passes import lower
+from fuser.runtime import CompiledKernel, Device, Program, resolve_device
+from fuser.scheduler import MaxPosCalculator, explain, schedule, segment
+
+MAX_PROGRAMS = 64  # for one definition
+
+
+def compile_fusion(fusion: Fusion, device: Device) -> Program:
+    """Compile a fusion whose inputs are bound."""
+    segments = segment(fusion)
+    scheduled = [schedule(part, device.target) for part in segments.kernels]
+    kernels = [compile_kernel(calc, device, f"fused{at}") for at, calc in enumerate(scheduled)]
+    return Program(fusion, kernels, segments.temporaries, device, explain(segments))
+
+
+def compile_scheduled(fusion: Fusion, device: Device) -> Program:
+    """Compile, as one kernel, a bound fusion that the caller has scheduled and inlined."""
+    calc = MaxPosCalculator(fusion, IdModel(fusion, pair_inputs=False))
+    return Program(fusion, [compile_kernel(calc, device, "fused")], [], device, repr(fusion))
+
+
+def compile_kernel(calc: MaxPosCalculator, device: Device, name: str) -> CompiledKernel:
+    target = device.target
+    kernel = lower(calc, target, name)
+    source = emit_cuda(kernel, target) if target.simt else emit_llvm(kernel, target)
+    executable = device.load(kernel, source)
+    _statistics.count_compile()
+    counts, estimate = count(kernel, with_addressing=False), calc.model.fusion.sizes.estimate
+    return CompiledKernel(
+        kernel,
+        source,
+        executable,
+        flops=estimate(counts.flops),
+        bytes_moved=estimate(counts.distinct_bytes),
+        bytes_accessed=estimate(counts.bytes_accessed),
+    )
+
+
+def id_model(fusion: Fusion, device: Device, scheduled: bool) -> IdModel:
+    """The ID graphs of `fusion` as it was defined, or as its one kernel is scheduled."""
+    if not scheduled:
+        return IdModel(fusion, allow_self_mapping=True)
+    parts = segment(fusion).kernels
+    if len(parts) != 1:
+        raise ScheduleError(
+            f"this fusion takes {len(parts)} kernels, and a scheduled IdModel is that of one: "
+            "pass scheduled=False, or define the part of interest by itself"
+        )
+    return schedule(parts[0], device.target).model
+
+
+class ProgramCache:
+    """The programs of one definition, most recently used first."""
+
+    def __init__(self) -> None:
+        # Replaced and never edited, so that calls need no lock.
+        self._entries: tuple[tuple[Any, Program], ...] = ()
+
+    def run(
+        self, inputs: Sequence[Any], device: Any, build: Callable[[Device], Program]
+    ) -> list[Any]:
+        """Call a program that accepts `inputs`, building one if there is none."""
+        entries = self._entries
+        for entry in entries:
+            if entry[0] == device and (outputs := entry[1].try_call(inputs)) is not None:
+                if entry is not entries[0]:
+                    self._entries = (entry, *(x for x in self._entries if x is not entry))
+                return outputs
+        program = build(resolve_device(device, inputs))
+        self._entries = ((device, program), *self._entries[: MAX_PROGRAMS - 1])
+        return program(*inputs)
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    compiles: int  # kernels compiled so far in this process
+
+
+class _Statistics:
+    def __init__(self) -> None:
+        self.compiles, self._lock = 0, threading.Lock()
+
+    def count_compile(self) -> None:
+        with self._lock:
+            self.compiles += 1
+
+
+_statistics = _Statistics()
+
+
+def cache_info() -> CacheInfo:
+    return CacheInfo(_statistics.compiles)

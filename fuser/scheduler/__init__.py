@@ -1,0 +1,28 @@
+"""Scheduling: loop domains, inline positions, and the cuts between kernels."""
+
+from fuser.scheduler.automatic import materialize_outputs, schedule
+from fuser.scheduler.edge import Edge
+from fuser.scheduler.inline import MaxPosCalculator, inline_at, inline_most, update_max_producer_pos
+from fuser.scheduler.loop_domain import LoopDomainScheduler
+from fuser.scheduler.propagate import propagate_to_inputs
+from fuser.scheduler.replay import schedule_by, schedule_like
+from fuser.scheduler.reshapes import cancel_reshapes
+from fuser.scheduler.segment import Segments, explain, segment
+
+__all__ = [
+    "Edge",
+    "LoopDomainScheduler",
+    "MaxPosCalculator",
+    "Segments",
+    "cancel_reshapes",
+    "explain",
+    "inline_at",
+    "inline_most",
+    "materialize_outputs",
+    "propagate_to_inputs",
+    "schedule",
+    "schedule_by",
+    "schedule_like",
+    "segment",
+    "update_max_producer_pos",
+]

@@ -1,0 +1,196 @@
+"""Inlining: a tensor at position n runs inside the first n loops of its consumers.
+
+The deeper the position, the less of the tensor exists at once; at the deepest it lives in
+registers. The pairs of IDs recorded here are what the LOOP graph is built from.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import TypeVar
+
+from fuser.errors import ScheduleError
+from fuser.idmodel import IdModel
+from fuser.ir import Fusion, IterDomain, ParallelType, TensorView, producers
+from fuser.scheduler.edge import Edge, Pair
+
+T = TypeVar("T")
+
+
+class MaxPosCalculator:
+    """Decides how deep tensors can be inlined, given those that already are.
+
+    It holds the graphs that a whole pass shares, and is stale once a loop domain changes.
+    """
+
+    def __init__(
+        self, fusion: Fusion, model: IdModel | None = None, uninlinable: Collection[IterDomain] = ()
+    ) -> None:
+        self.model = model or IdModel(fusion, allow_self_mapping=True)
+        self.uninlinable = uninlinable
+        self.consumers = fusion.consumers()
+        self._edges: dict[tuple[TensorView, TensorView], Edge] = {}
+        # By depth, the tensors in each loop; and the broadcasts that share one, with the
+        # concrete ID that resolves them.
+        self._loops: dict[int, dict[TensorView, list[TensorView]]] = defaultdict(dict)
+        self._broadcasts: dict[IterDomain, list[IterDomain]] = {}
+        self._resolution: dict[IterDomain, IterDomain] = {}
+        for tv in self.consumers:
+            self.record(tv)
+
+    def edge(self, producer: TensorView, consumer: TensorView) -> Edge:
+        if (producer, consumer) not in self._edges:
+            self._edges[producer, consumer] = Edge(producer, consumer)
+        return self._edges[producer, consumer]
+
+    def max_position(self, tv: TensorView, best_effort: bool = False) -> int:
+        if tv.definition is None or not self.consumers[tv]:
+            return 0
+        depths = range(tv.position, len(tv.loop))
+        return next((d for d in depths if self.obstacle(tv, d, best_effort)), len(tv.loop))
+
+    def obstacle(self, tv: TensorView, depth: int, best_effort: bool = False) -> str | None:
+        """Why the loop at `depth` cannot be shared with the consumers, if it cannot."""
+        own = tv.loop[depth]
+        if own.is_reduction:
+            return "is a reduction"
+        pairs: list[Pair] = []
+        for consumer in self.consumers[tv]:
+            theirs = consumer.loop[depth] if depth < len(consumer.loop) else None
+            if theirs is None or (found := self.edge(tv, consumer).match(own, theirs)) is None:
+                return f"does not match loop {depth} of {consumer}"
+            pairs += found
+            for x in (own, theirs):
+                if x.parallel is ParallelType.vectorize or x in self.uninlinable:
+                    return f"would share {x}, which is vectorised or marked uninlinable"
+                if best_effort and x.parallel is ParallelType.unroll:
+                    return f"would share {x}, which is unrolled"
+        if self._resolves_two_ways(pairs):
+            return "holds a broadcast that its consumers resolve to different axes"
+        if self._reenters(tv, depth):
+            return "would have to end before another tensor is computed and go on after it"
+        return None
+
+    def consumer_position(self, producer: TensorView, consumer: TensorView) -> int:
+        """One past the consumer's innermost loop that matches an inlined loop of the producer."""
+        edge, inlined = self.edge(producer, consumer), producer.loop[: producer.position]
+        for depth in reversed(range(len(consumer.loop))):
+            # A broadcast matches anything, so it counts only in the place where it was inlined.
+            candidates = (
+                x
+                for at, x in reversed(list(enumerate(inlined)))
+                if at == depth or not (x.is_broadcast or x.stands_for)
+            )
+            if any(edge.match(x, consumer.loop[depth]) for x in candidates):
+                return depth + 1
+        return 0
+
+    def record(self, tv: TensorView) -> None:
+        """Take note of the loops that `tv` now shares."""
+        for depth in range(tv.position):
+            for consumer in self.consumers[tv]:
+                _join(self._loops[depth], consumer, tv)
+        for own, theirs in tv.loop_pairs:
+            if own.is_broadcast and own.definition is None:
+                known = self._resolved(own) or self._resolved(theirs)
+                if theirs.is_broadcast:
+                    _join(self._broadcasts, theirs, own)
+                if known:
+                    self._resolution[_members(self._broadcasts, own)[0]] = known
+
+    def _resolved(self, x: IterDomain) -> IterDomain | None:
+        return self._resolution.get(_members(self._broadcasts, x)[0]) if x.is_broadcast else x
+
+    def _resolves_two_ways(self, pairs: list[Pair]) -> bool:
+        seen: dict[IterDomain, IterDomain | None] = {}
+        for own, theirs in pairs:
+            if own.is_broadcast and (concrete := self._resolved(theirs)):
+                first = seen[own] = seen.get(own) or self._resolved(own) or concrete
+                if first is not concrete and not self.model.exact.mapped(first, concrete):
+                    return True
+        return False
+
+    def _reenters(self, tv: TensorView, depth: int) -> bool:
+        """Whether a dependency would leave the joined loop at `depth` and come back into it."""
+        loops = self._loops[depth]
+        ours = _members(loops, tv)
+        theirs = {_members(loops, consumer)[0] for consumer in self.consumers[tv]}
+        if len(ours) == 1 and len(theirs) == 1:
+            return False
+        joined = {x for head in (tv, *theirs) for x in _members(loops, head)}
+        leaving = (x for x in joined if x.position <= depth and x is not tv)
+        stack = [consumer for x in leaving for consumer in self.consumers[x]]
+        seen: set[TensorView] = set()
+        while stack:
+            current = stack.pop()
+            if current in joined:
+                return True
+            if current not in seen:
+                seen.update(members := _members(loops, current))
+                stack.extend(consumer for x in members for consumer in self.consumers[x])
+        return False
+
+
+def inline_at(
+    calc: MaxPosCalculator, tvs: Iterable[TensorView], position: int, best_effort: bool = False
+) -> None:
+    """Inline `tvs` at `position`, where -1 is inside all loops; never less deep than they are."""
+    for tv in _consumers_first(calc, tvs):
+        wanted = position if position >= 0 else len(tv.loop) + 1 + position
+        most = calc.max_position(tv, best_effort)
+        if wanted < 0 or (wanted > most and not best_effort):
+            inside = 0 <= most < min(wanted, len(tv.loop))
+            reason = f"{tv.loop[most]} {calc.obstacle(tv, most)}" if inside else "no such loop"
+            raise ScheduleError(
+                f"cannot inline {tv} at {position}: {reason}. Use a position from 0 to {most}, "
+                "or best_effort"
+            )
+        _inline(calc, tv, min(wanted, most))
+
+
+def inline_most(calc: MaxPosCalculator, tvs: Iterable[TensorView] | None = None) -> None:
+    """Inline as deep as possible, but stay outside loops that would only repeat the work."""
+    for tv in _consumers_first(calc, calc.consumers if tvs is None else tvs):
+        position = calc.max_position(tv, best_effort=True)
+        while position and tv.loop[position - 1].is_broadcast:
+            position -= 1
+        _inline(calc, tv, position)
+
+
+def update_max_producer_pos(tv: TensorView, calc: MaxPosCalculator) -> None:
+    inlined = (producer for producer in producers(tv) if producer.position)
+    tv.max_producer_pos = max((calc.consumer_position(x, tv) for x in inlined), default=0)
+
+
+def _inline(calc: MaxPosCalculator, tv: TensorView, position: int) -> None:
+    if position <= tv.position:
+        return
+    for consumer in calc.consumers[tv]:
+        for depth in range(tv.position, position):
+            tv.loop_pairs += (
+                calc.edge(tv, consumer).match(tv.loop[depth], consumer.loop[depth]) or []
+            )
+    tv.position = position
+    calc.record(tv)
+    for consumer in calc.consumers[tv]:
+        update_max_producer_pos(consumer, calc)
+
+
+def _consumers_first(calc: MaxPosCalculator, tvs: Iterable[TensorView]) -> list[TensorView]:
+    """Those of `tvs` that can be inlined at all."""
+    chosen = set(tvs)
+    return [
+        x for x in reversed(calc.consumers) if x in chosen and x.definition and calc.consumers[x]
+    ]
+
+
+def _members(sets: dict[T, list[T]], x: T) -> list[T]:
+    return sets.get(x) or [x]
+
+
+def _join(sets: dict[T, list[T]], a: T, b: T) -> None:
+    large, small = sorted((sets.setdefault(a, [a]), sets.setdefault(b, [b])), key=len, reverse=True)
+    if large is not small:
+        large += small
+        sets.update(dict.fromkeys(small, large))
