@@ -163,7 +163,7 @@ def test_vector_ops_are_not_run_lane_by_lane(target, function):
     text = assembly(emit_llvm(kernel, target), target)
     scalar = (
         r"\tv?(cvttss2si|minss|maxss|ucomiss|roundss|pinsr.)"
-    scalar += r"|\tf(cvt|min|max|cmp|rint)\w*\t[swh]"
+        r"|\tf(cvt|min|max|cmp|rint)\w*\t[swh]"
     )
     assert re.search(r"mm\d|v\d+\.4s", text)
     assert not re.search(scalar, text)
