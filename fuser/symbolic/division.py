@@ -33,6 +33,7 @@ from fuser.symbolic.polynomial import (
     spell,
     without,
 )
+from fuser.symbolic.ranges import bounds
 from fuser.symbolic.table import Op
 
 _DIV, _MOD = Op.FLOORDIV, Op.FLOORMOD
@@ -132,10 +133,12 @@ def common_factors(p: Polynomial, d: Polynomial) -> Iterator[Polynomial]:
 
     Zero is a multiple of everything, so an empty `d` leaves `p` alone to choose them.
     """
-    terms = sorted(sorted_terms(p), key=lambda term: (-len(term[0]), -abs(term[1])))
     atoms, size = None, 0
     for monomial, coefficient in d.items():
         atoms, size = _shared(atoms, monomial), math.gcd(size, coefficient)
+    terms = sorted_terms(p)
+    # Against a constant, a term is as large as its coefficient.
+    terms.sort(key=lambda term: (0 if atoms == () else -len(term[0]), -abs(term[1])))
     previous = d
     for monomial, coefficient in terms:
         atoms, size = _shared(atoms, monomial), math.gcd(size, coefficient)
@@ -164,7 +167,9 @@ def recombine(p: Polynomial) -> Polynomial | None:
             continue
         weight = {cancel(monomial, (low,)) or (): p[monomial]}
         high_weight = multiply(weight, polynomial(low.operands[1]))
-        for _, high in digits:
+        for term, high in digits:
+            if high is low or p[term] not in high_weight.values():
+                continue
             upper = multiply(high_weight, {(high,): 1})
             if upper.items() <= p.items() and (joined := _join(high, low)) is not None:
                 return add(add(without(p, monomial), upper, -1), multiply(weight, joined))
@@ -190,7 +195,7 @@ def _join(high: Node, low: Node) -> Polynomial | None:
 
 
 def has_positive_divisor(atom: Node) -> bool:
-    return interval(polynomial(atom.operands[1]))[0] > 0
+    return bounds(atom.operands[1])[0] > 0
 
 
 def _unit_atoms(p: Polynomial) -> list[Node]:

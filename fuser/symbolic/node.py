@@ -21,6 +21,8 @@ from fuser.symbolic.table import Kind, Op
 
 Number = bool | int | float
 
+_LONGEST_TEXT = 4096
+
 
 class Node:
     """An immutable `(op, dtype, lanes, operands, arg)`; make one with `node` or an operator."""
@@ -68,7 +70,14 @@ class Node:
         return value if isinstance(value, Node) else splat(const(value, self.dtype), self.lanes)
 
     def __repr__(self) -> str:
-        shown = [repr(operand) for operand in self.operands]
+        texts: dict[Node, str] = {}
+        for each in walk([self]):
+            # Spelled as a tree, a shared graph can be exponentially long.
+            shown = [texts[x] if len(texts[x]) < _LONGEST_TEXT else "..." for x in each.operands]
+            texts[each] = each._format(shown)
+        return texts[self]
+
+    def _format(self, shown: list[str]) -> str:
         match self.op:
             case Op.CONST | Op.LOOP | Op.HARDWARE | Op.BUFFER:
                 return str(self.arg)
@@ -188,7 +197,11 @@ def node(
 ) -> Node:
     # Floats are keyed by their bits, since 0.0 == -0.0 and nan != nan.
     arg_key = struct.pack("d", arg) if type(arg) is float else arg
-    key = (op, dtype, lanes, arg_key, *map(id, operands))
+    key: tuple[Any, ...]
+    if len(operands) == 2:  # most nodes, and twice as fast as the general form
+        key = (op, dtype, lanes, arg_key, id(operands[0]), id(operands[1]))
+    else:
+        key = (op, dtype, lanes, arg_key, *map(id, operands))
     entry = _table.entries.get(key)
     if entry is not None and (found := entry()) is not None:
         return found

@@ -72,6 +72,12 @@ class Pattern:
             and self.lanes in (None, lanes)
         )
 
+    @cached_property
+    def clue(self) -> frozenset[Op]:
+        """Ops of which some operand must have one, for a quick refusal; empty if any will do."""
+        listed = [self.operands] if isinstance(self.operands, Pattern) else self.operands or ()
+        return next((operand.ops for operand in listed if operand.ops), frozenset())
+
     def match(self, node: Node) -> list[Bindings]:
         return self.matcher(node, {})
 

@@ -8,6 +8,7 @@ constant. Polynomials are shared, so none is changed once it has been returned.
 from __future__ import annotations
 
 from operator import attrgetter
+from typing import Any
 
 from fuser.symbolic.dtype import DataType
 from fuser.symbolic.node import Node, const, node
@@ -89,8 +90,15 @@ def sorted_terms(p: Polynomial) -> list[tuple[Monomial, int]]:
     """The terms other than the constant, in canonical order."""
     terms = [term for term in p.items() if term[0]]
     if len(terms) > 1:
-        terms.sort(key=lambda term: (term[1] < 0, *map(_order, term[0])))
+        terms.sort(key=_term_order)
     return terms
+
+
+def _term_order(term: tuple[Monomial, int]) -> tuple[Any, ...]:
+    monomial, coefficient = term
+    if len(monomial) == 1:
+        return coefficient < 0, monomial[0].order
+    return coefficient < 0, *map(_order, monomial)
 
 
 def constant(value: int) -> Polynomial:

@@ -46,7 +46,10 @@ def split_constant(index: Node) -> tuple[Node, int]:
 
 def split_terms(index: Node, variable: Node) -> tuple[Node, Node]:
     """The sum of the terms of `index` that are free of `variable`, and the sum of the others."""
-    p = polynomial(simplify(index))
+    index = simplify(index)
+    if variable not in index.free:
+        return index, index.like(0)
+    p = polynomial(index)
     varying = {m: k for m, k in p.items() if any(variable in atom.free for atom in m)}
     fixed = add(p, varying, -1)
     return simplify(spell(fixed, index.dtype)), simplify(spell(varying, index.dtype))

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fuser.errors import InternalError
 from fuser.symbolic.dtype import DataType
-from fuser.symbolic.node import Node, node
+from fuser.symbolic.node import Node
 from fuser.symbolic.pattern import Pattern
 from fuser.symbolic.table import Op
 
@@ -70,11 +70,13 @@ class RuleSet:
             candidates = self._index[key] = [
                 (pattern, each)
                 for each in self.rules
-                if not any(roots.admits(*key) for roots in each.excluded)
                 for pattern in each.patterns
-                if pattern.admits(*key)
+                if pattern.admits(*key) and not any(roots.admits(*key) for roots in each.excluded)
             ]
+        present = [operand.op for operand in root.operands]
         for pattern, each in candidates:
+            if pattern.clue and present and pattern.clue.isdisjoint(present):
+                continue
             for bindings in pattern.matcher(root, {}):
                 result = each.callback(**bindings)
                 if result is not None and result is not root:
@@ -94,44 +96,43 @@ class _Step(NamedTuple):
 def normalize(
     root: Node,
     rules: RuleSet,
-    recall: Callable[[Node], Node | None],
+    recall: Callable[[Node], Any],
     remember: Callable[[Node, Node], None],
 ) -> Node:
-    """Rewrite `root`, keeping the normal form of each node in the memo behind the two functions."""
-    stack: list[Node | None] = [root]  # None: the latest step's result is now in normal form
-    steps: list[_Step] = []
+    """Rewrite `root`. A memo holds each node's normal form, and recalls None until it has one."""
+    stack: list[Node | _Step] = [root]
+    unfinished = 0
     while stack:
         current = stack.pop()
-        if current is None:
-            current, rebuilt, result, _ = steps.pop()
-            final = recall(result)
-        elif recall(current) is not None:
+        if isinstance(current, _Step):
+            unfinished -= 1
+            final = recall(current.result)
+            remember(current.rebuilt, final)
+            remember(current.original, final)
             continue
-        else:
-            operands = tuple(map(recall, current.operands))
-            if None in operands:
-                stack.append(current)
-                stack += current.operands
+        if recall(current) is not None:
+            continue
+        operands = tuple(map(recall, current.operands))
+        if None in operands:
+            stack.append(current)
+            stack += current.operands
+            continue
+
+        rebuilt = current if operands == current.operands else current.with_operands(operands)
+        final = recall(rebuilt)
+        if final is None:
+            fired = rules.step(rebuilt)
+            if fired is not None:
+                stack += (_Step(current, rebuilt, *fired), fired[0])
+                unfinished += 1
+                if unfinished > STEP_LIMIT:
+                    raise _endless([step for step in stack if isinstance(step, _Step)])
                 continue
-            rebuilt, final = current, None
-            if operands != current.operands:
-                rebuilt = node(current.op, current.dtype, operands, current.arg, current.lanes)  # type: ignore[arg-type]
-                final = recall(rebuilt)
-            if final is None:
-                fired = rules.step(rebuilt)
-                final = rebuilt if fired is None else recall(fired[0])
-                if final is None and fired is not None:
-                    steps.append(_Step(current, rebuilt, *fired))
-                    if len(steps) > STEP_LIMIT:
-                        raise _endless(steps)
-                    stack += (None, fired[0])
-                    continue
-        assert final is not None
+            final = rebuilt
+            remember(rebuilt, final)
         remember(current, final)
-        remember(rebuilt, final)
-    final = recall(root)
-    assert final is not None
-    return final
+    result: Node = recall(root)
+    return result
 
 
 def _endless(steps: list[_Step]) -> InternalError:

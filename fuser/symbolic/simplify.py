@@ -12,9 +12,10 @@ from operator import attrgetter
 from fuser.errors import InternalError
 from fuser.symbolic.dtype import DataType
 from fuser.symbolic.node import FALSE, Node
-from fuser.symbolic.polynomial import RING, Polynomial, add, constant, multiply, polynomial, spell
+from fuser.symbolic.polynomial import RING, Polynomial, add, constant, multiply, polynomial
 from fuser.symbolic.rewrite import normalize
 from fuser.symbolic.rules import SIMPLIFY
+from fuser.symbolic.rules.index import canonical
 from fuser.symbolic.rules.memory import GATE, closed_access
 from fuser.symbolic.table import Op
 
@@ -82,7 +83,7 @@ class Substitution:
             for atom in monomial[1:]:
                 term = multiply(term, polynomial(done[atom]))
             total = add(total, term, coefficient)
-        return spell(total)
+        return canonical(total)
 
     def _replace_operands(self, root: Node) -> Node | Sequence[Node]:
         """`root` with new operands, or the operands to replace first."""

@@ -235,8 +235,8 @@ def merge_bitcasts(root: Node, x: Node) -> Node:
 
 RULES = RuleSet(
     [
-        fold_constants,
         fold_by_range,
+        fold_constants,
         sort_operands,
         identity,
         annihilate,

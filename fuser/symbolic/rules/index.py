@@ -54,22 +54,35 @@ def difference(root: Node) -> Polynomial:
     return add(polynomial(root.operands[0]), polynomial(root.operands[1]), -1)
 
 
-@rule(_index(*RING))
-def collect_terms(root: Node) -> Node:
-    p = polynomial(root)
+def canonical(p: Polynomial) -> Node:
+    """The one node for `p`, with neighbouring digits joined."""
     while (joined := recombine(p)) is not None:
         p = joined
-    return spell(p)
+    root = spell(p)
+    # Every part of a canonical sum is canonical, and no other rule applies to it. Saying so
+    # spares the engine from collecting the terms of each partial sum again.
+    if all(atom.cached_simplified is atom for monomial in p for atom in monomial):
+        parts = [root]
+        for part in parts:
+            if part.cached_simplified is None:
+                part.cached_simplified = part
+                parts += part.operands
+    return root
+
+
+@rule(_index(*RING))
+def collect_terms(root: Node) -> Node:
+    return canonical(polynomial(root))
 
 
 @rule(_index(Op.FLOORDIV))
 def reduce_quotient(root: Node) -> Node:
-    return spell(quotient(*map(polynomial, root.operands)))
+    return canonical(quotient(*map(polynomial, root.operands)))
 
 
 @rule(_index(Op.FLOORMOD))
 def reduce_remainder(root: Node) -> Node:
-    return spell(remainder(*map(polynomial, root.operands)))
+    return canonical(remainder(*map(polynomial, root.operands)))
 
 
 @rule(_index(Op.TRUNCDIV, Op.TRUNCMOD))
@@ -114,6 +127,9 @@ def narrow_within(root: Node) -> Node | None:
 
 @rule(_comparison(Op.LT, Op.LE))
 def reduce_ordering(root: Node) -> Node:
+    never_false, sometimes_true = bounds(root)
+    if never_false or not sometimes_true:
+        return TRUE if never_false else FALSE
     p = offset(difference(root), -1 if root.op is Op.LE else 0)  # the claim is p < 0
     while True:
         if is_nonnegative(p):
@@ -122,7 +138,7 @@ def reduce_ordering(root: Node) -> Node:
             return TRUE
         simpler = _without_low_digits(p) or _without_division(p)
         if simpler is None:
-            return spell(without(p, ())) < const(-p.get((), 0))
+            return canonical(without(p, ())) < const(-p.get((), 0))
         p = simpler
 
 

@@ -14,10 +14,8 @@ def _source(vector: Node, which: int) -> tuple[Node, int]:
     """The node that computes one lane of `vector`, and the lane that it has there."""
     while True:
         if vector.op is Op.SHUFFLE:
-            which = vector.arg[which]
-            for vector in vector.operands:  # noqa: B020
-                if which < vector.lanes:
-                    break
+            which, parts = vector.arg[which], iter(vector.operands)
+            while which >= (vector := next(parts)).lanes:
                 which -= vector.lanes
         elif vector.op in (Op.PACK, Op.SPLAT):
             return vector.operands[which if vector.op is Op.PACK else 0], 0
