@@ -15,6 +15,7 @@ from torch.nn import functional
 from fuser import DataType, FusionDefinition
 
 BF16 = torch.bfloat16
+_random = torch.Generator().manual_seed(0)
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Workload:
                 fd.add_output(output)
         return fd
 
+    def check(self, results, inputs: list[torch.Tensor] | None = None) -> None:
+        """Compare values, shapes and types with eager PyTorch's."""
+        torch.testing.assert_close(tuple(results), self.reference(*(inputs or self.inputs)))
+
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {}
 
@@ -41,11 +46,7 @@ def workload(make: Callable[..., Workload]) -> Callable[..., Workload]:
 
 
 def noise(*shape: int, dtype: torch.dtype = BF16) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(math.prod(shape) + next(_draws))
-    return torch.randn(shape, generator=generator).to(dtype)
-
-
-_draws = iter(range(1 << 30))
+    return torch.randn(shape, generator=_random).to(dtype)
 
 
 def columns(ops, x, start, end, step=1):

@@ -115,7 +115,7 @@ def _assemble(picks: list[tuple[Node, int]]) -> Node:
 
 
 def _widen(site: Site, count: int, target: Target) -> tuple[int, Node]:
-    """The lanes and gate of an access to `count` elements: masked if that is native, else narrow."""
+    """The lanes and gate of an access to `count` elements: masked if native, else narrow."""
     lanes = 1 << (count - 1).bit_length()
     if lanes == count or site.memory.dtype.itemsize < (target.masked_bytes or math.inf):
         return count, site.gate
@@ -126,7 +126,7 @@ def _widen(site: Site, count: int, target: Target) -> tuple[int, Node]:
 def _aligned_windows(
     site: Site, accesses: Sequence[Offsets], target: Target, exact: bool
 ) -> Iterator[range]:
-    """Cover scalar accesses by the widest windows that provably start at a multiple of their size."""
+    """Cover scalar accesses by the widest windows that are provably aligned to their size."""
     needed = {offset for offsets in accesses for offset in offsets if offset is not None}
     low, high = min(needed), max(needed)
     itemsize = site.memory.dtype.itemsize

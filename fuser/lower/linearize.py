@@ -143,6 +143,7 @@ def _emit(steps: list[_Step], terms: Sequence[Node], outer: set[Node]) -> Block:
     graph, loops = _dependences(steps, terms, outer)
     _join_reductions(graph, steps, loops)
     known = outer | {item for item in graph if isinstance(item, Node)}
+    known |= {x.stmt for x in steps if isinstance(x.stmt, Node) and x.stmt.op is Op.VERSION}
     block: list[Stmt] = []
     for item in _sort(graph, [*steps, *(term for term in terms if term in graph)]):
         if isinstance(item, _Step):

@@ -80,7 +80,7 @@ def _assume(body: Block, facts: list[Node]) -> Block:
 
 
 def _for_whole_tile(guard: Node, tile: set[Node]) -> Node:
-    """A condition, free of `tile`, under which `guard` holds all over it; FALSE if none is found."""
+    """A condition, free of `tile`, under which `guard` holds all over it, or else FALSE."""
     if guard.op is not Op.LT:
         return FALSE
     rest, limit = guard.operands

@@ -100,7 +100,7 @@ class _Widener:
         return [*itertools.chain(*covered), *irregular]
 
     def _access(self, access: Node, gate: Node) -> tuple[Site, Offsets] | None:
-        """A load or store as constant offsets from a base, if all that varies by lane is constant."""
+        """A load or store as constant offsets from a base, if its lanes differ by no more."""
         memory, offset = access.operands[:2]
         lane = self._lane(offset, gate)
         alignment = self.alignments[memory.operands[0] if memory.op is Op.VERSION else memory]
@@ -139,7 +139,7 @@ class _Widener:
         return self.wide[root]
 
     def _operands(self, x: Node, lane: Node) -> list[Node]:
-        """The widened operands of a node that varies by lane. Memory and conditions may stay one."""
+        """The operands of a node that varies by lane. Memory and conditions may stay scalar."""
         lanes = self.lanes[lane]
         scalar = {Op.LOAD: (0, 2), Op.STORE: (0, 3), Op.WHERE: (0,)}.get(x.op, ())
         operands = [

@@ -25,7 +25,7 @@ from fuser.ir import (
 )
 from fuser.symbolic import ZERO, Op
 
-MAX_COPIES = 12  # two stacked rotations fuse; with a third, a pass through memory is cheaper
+MAX_COPIES = 12  # of one computed tensor; this fits three stacked rotations in a kernel
 
 
 @dataclass(frozen=True)

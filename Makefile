@@ -1,0 +1,27 @@
+# Each target builds its own environment, so both work on a fresh machine.
+PYTHON ?= python3
+
+.PHONY: demo test bench
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python -m fuser demo
+
+test: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	.venv/bin/pytest -q -n auto
+
+bench: .venv/installed
+	.venv/bin/python -m tools.bench
+
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install -q -e .
+	touch $@
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q -e '.[test]'
+	touch $@

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+
+import fuser
+from fuser import FusionDefinition
+
+
+def noise(*shape):
+    return np.random.default_rng(len(shape)).standard_normal(shape, np.float32)
+
+
+def rotations(x, layers, cat):
+    for _ in range(layers):
+        x = x * 0.5 + cat([-x[:, 8:], x[:, :8]], -1)
+    return x
+
+
+@pytest.mark.parametrize(("layers", "kernels"), [(1, 1), (3, 1), (4, 2), (20, 7)])
+def test_stacked_rotations_are_cut_past_the_budget_of_copies(layers, kernels, device):
+    x = noise(5, 16)
+
+    program = fuser.jit(lambda x: rotations(x, layers, fuser.cat)).compile(x, device=device)
+
+    np.testing.assert_array_equal(program(x)[0], rotations(x, layers, np.concatenate))
+    assert len(program.kernels) == kernels
+    assert program.explain().count("over the budget") == kernels - 1
+
+
+def test_many_slices_of_an_input_are_never_cut(device):
+    def pieces(x, cat):
+        return cat([x[:, at : at + 2] for at in range(30)], -1)
+
+    x = noise(3, 32)
+    program = fuser.jit(lambda x: pieces(x[1:], fuser.cat)).compile(x, device=device)
+
+    np.testing.assert_array_equal(program(x)[0], pieces(x[1:], np.concatenate))
+    assert len(program.kernels) == 1
+
+
+@pytest.mark.parametrize(("shared", "kernels"), [(True, 1), (False, 2)])
+def test_outputs_of_different_shapes_share_a_kernel_if_they_share_an_input(shared, kernels, device):
+    a, b, w, v = noise(5, 7), noise(3, 2, 7), noise(7), noise(7) + 1
+    function = fuser.jit(lambda a, b, w, v: (a * w, b + (w if shared else v)))
+
+    program = function.compile(a, b, w, v, device=device)
+
+    first, second = program(a, b, w, v)
+    np.testing.assert_array_equal(first, a * w)
+    np.testing.assert_array_equal(second, b + (w if shared else v))
+    assert len(program.kernels) == kernels
+
+
+def test_an_output_that_is_also_a_cut_is_stored_once(device):
+    x = noise(4, 5)
+    with FusionDefinition() as fd:
+        t = fd.from_pytorch(x)
+        middle = fd.ops.segment_set(t + 1.0)
+        fd.add_output(middle * t)
+        fd.add_output(middle)
+
+    program = fd.compile([x], device)
+
+    np.testing.assert_array_equal(program(x), [(x + 1) * x, x + 1])
+    assert [sum(b.written for b in kernel.ir.buffers) for kernel in program.kernels] == [1, 1]
+    assert "segment_set" in program.explain()

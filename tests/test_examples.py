@@ -1,0 +1,45 @@
+"""The examples check their own results; the README's code is run as it stands."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pydot
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(name, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def test_rope_is_one_kernel(monkeypatch, capsys):
+    run("rope.py", monkeypatch)
+    assert re.findall(r"kernel \d+", capsys.readouterr().out) == ["kernel 0"]
+
+
+def test_the_graph_dumps_are_valid_graphviz(monkeypatch, tmp_path):
+    run("dump_graphs.py", monkeypatch, str(tmp_path))
+    texts = {path.stem: path.read_text() for path in tmp_path.iterdir()}
+    assert sorted(texts) == ["almost_exact", "broadcast", "exact", "fusion", "loop"]
+    assert "resize(-64, 0)" in texts["exact"]
+    assert pydot.graph_from_dot_data(texts["exact"])
+
+
+def test_a_schedule_passes_through_a_broadcast(monkeypatch, capsys):
+    run("schedule_through_broadcast.py", monkeypatch)
+    assert capsys.readouterr().out.count("has loops [2, 4], promoted to [5, 4]") == 2
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_the_manual_has_working_code_and_links(page):
+    text, names = page.read_text(), {}
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, names)
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists()

@@ -1,0 +1,104 @@
+"""The benchmark's workloads: right on both devices, and compiled as they should be."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fuser.runtime import CpuDevice, cpu_target
+from tools.workloads import WORKLOADS
+
+LARGE = [name for name in WORKLOADS if not name.startswith("decode")]
+
+
+def shifted(x):
+    """The same values, one element past an aligned address."""
+    return torch.empty(x.numel() + 1, dtype=x.dtype)[1:].view(x.shape).copy_(x)
+
+
+def strided(x):
+    return torch.stack([x, x], -1)[..., 0]
+
+
+def with_gaps(x):
+    return torch.cat([x, x[..., :3]], -1)[..., :-3]
+
+
+def transposed(x):
+    return x.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+@pytest.mark.parametrize("layout", [torch.clone, shifted, strided, with_gaps, transposed])
+@pytest.mark.parametrize("name", LARGE)
+def test_one_kernel_is_right_at_an_odd_size_from_any_layout(name, layout, device):
+    workload = WORKLOADS[name](7)
+    inputs = [layout(x) for x in workload.inputs]
+
+    program = workload.define(inputs).compile(inputs, device)
+
+    assert len(program.kernels) == 1
+    workload.check(program(*inputs))
+
+
+@pytest.mark.parametrize("rows", [1, 131])
+@pytest.mark.parametrize("name", LARGE)
+def test_one_row_and_many_blocks(name, rows, device):
+    workload = WORKLOADS[name](rows)
+    workload.check(workload.define().execute(workload.inputs, device=device))
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_cuda_kernels_move_128_bits_at_a_time_from_registers(name):
+    workload = WORKLOADS[name]()
+
+    (kernel,) = workload.define().compile(workload.inputs, "sim").kernels
+
+    binary = kernel.executable.binary
+    accesses = set(re.findall(r"(?:ld|st)\.global\S*", binary.ptx))
+    assert {access[:2] for access in accesses} == {"ld", "st"}
+    assert all(re.search(r"\.(v4\.[bfsu]32|v2\.[bfsu]64)$", access) for access in accesses)
+    assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
+    assert kernel.ir.index_bits == 32
+
+
+def test_rope_reads_each_query_and_key_once():
+    workload = WORKLOADS["rope_llama3"](8)
+    program = workload.define().compile(workload.inputs, "sim")
+
+    program(*workload.inputs)
+
+    ranges = program.kernels[0].executable.counts.ranges
+    q, k, cos, sin = (x.nbytes for x in workload.inputs)
+    assert (ranges["T0"].bytes_loaded, ranges["T1"].bytes_loaded) == (q, k)
+    assert program.kernels[0].bytes_moved == 3 * q + k + cos + sin
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_avx2_kernels_are_vectorised_and_right(name):
+    workload = WORKLOADS[name](5)
+
+    program = workload.define().compile(workload.inputs, CpuDevice(cpu_target("x86-64-v3")))
+
+    assert "<8 x float>" in program.kernels[0].source
+    if "avx2" in Path("/proc/cpuinfo").read_text():
+        workload.check(program(*workload.inputs))
+
+
+def test_source_is_the_same_under_every_hash_seed():
+    script = (
+        "from tools.workloads import WORKLOADS\n"
+        "for make in WORKLOADS.values():\n"
+        "  for device in ('cpu', 'sim'):\n"
+        "    w = make(5); print(w.define().compile(w.inputs, device).kernels[0].source)"
+    )
+
+    def sources(seed):
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        root = Path(__file__).parent.parent
+        return subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=root)
+
+    assert sources("1") == sources("2")

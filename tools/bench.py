@@ -1,0 +1,117 @@
+"""Time the workloads beside PyTorch eager, torch.compile and a plain copy of as many bytes.
+
+    python -m tools.bench [WORKLOAD ...]
+
+Results are checked first. The contestants then take turns in one process, so that a noisy
+machine slows them alike: trust the ratios within a run, not times across runs. A first call is
+timed with cold caches, after each compiler has compiled something else to pay for its start-up.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import math
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+
+import fuser
+from tools.workloads import WORKLOADS, Workload
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+TURN_SECONDS = 0.02
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc returning memory, or the peers would pay page faults that we do not."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is None or not (mallopt(M_TRIM_THRESHOLD, -1) and mallopt(M_MMAP_MAX, 0)):
+        print("This is not glibc: the peers' times may include page faults.")
+
+
+def seconds(call: Callable[[], object], repeats: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def take_turns(contestants: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The median time of each."""
+    repeats = {
+        name: max(1, int(TURN_SECONDS / min(seconds(call) for _ in range(3))))
+        for name, call in contestants.items()
+    }
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(rounds):
+        for name, call in contestants.items():
+            times[name].append(seconds(call, repeats[name]))
+    return {name: statistics.median(taken) for name, taken in times.items()}
+
+
+def measure(workload: Workload, rounds: int) -> dict[str, float]:
+    inputs = workload.inputs
+    torch.compiler.reset()
+    compiled = torch.compile(workload.reference, dynamic=False)
+    theirs = seconds(lambda: compiled(*inputs))
+    start = time.perf_counter()
+    fd = workload.define()
+    results = fd.execute(inputs)
+    ours = time.perf_counter() - start
+
+    workload.check(results)
+    workload.check(compiled(*inputs))
+    del results
+    moved = sum(kernel.bytes_moved for kernel in fd.compile(inputs).kernels)
+    source, destination = torch.ones(moved // 8), torch.ones(moved // 8)
+    contestants = {
+        "fuser": lambda: fd.execute(inputs),
+        "eager": lambda: workload.reference(*inputs),
+        "compile": lambda: compiled(*inputs),
+        "copy": lambda: destination.copy_(source),
+    }
+    return take_turns(contestants, rounds) | {"first": ours, "first compile": theirs}
+
+
+def start_up() -> None:
+    x = torch.ones(64, 64)
+    torch.compile(lambda x: x.abs() + 1)(x)
+    fuser.jit(lambda x: x.abs() + 1)(x)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=15, help="turns that each contestant takes")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(WORKLOADS):
+        parser.error(f"no workload is named {', '.join(sorted(unknown))}")
+
+    keep_freed_memory()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        start_up()
+        print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; times in ms\n")
+        header = ["workload", "fuser", "eager", "torch.compile", "copy", "speed-up", "of copy"]
+        header += ["first call", "its first call", "speed-up"]
+        print(f"| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
+        for name in arguments.names or WORKLOADS:
+            t = measure(WORKLOADS[name](), arguments.rounds)
+            cells = [name, *(in_ms(t[who]) for who in ("fuser", "eager", "compile", "copy"))]
+            cells += [f"{t['compile'] / t['fuser']:.2f}x", f"{t['fuser'] / t['copy']:.2f}x"]
+            cells += [in_ms(t["first"]), in_ms(t["first compile"])]
+            print(f"| {' | '.join(cells)} | {t['first compile'] / t['first']:.0f}x |", flush=True)
+
+
+def in_ms(taken: float) -> str:
+    """To three figures."""
+    return f"{1e3 * taken:.{max(0, 2 - math.floor(math.log10(1e3 * taken)))}f}"
+
+
+if __name__ == "__main__":
+    main()
