@@ -102,7 +102,8 @@ def common_extent(fusion: Fusion, a: Node, b: Node) -> Node | None:
     # Before binding, an axis may still turn out to have size 1 and stretch.
     if same is False and None not in (equal(fusion, a, ONE), equal(fusion, b, ONE)):
         return None
-    return a if a.is_const else b if b.is_const else unknown_extent()
+    fixed = [x for x in (a, b) if x.is_const and x is not ONE]
+    return fixed[0] if fixed else unknown_extent()
 
 
 def product(extents: Iterable[Node]) -> Node:

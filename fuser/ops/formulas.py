@@ -114,7 +114,7 @@ def _fraction(x: Node) -> Node:
 def _lerp(start: Node, end: Node, weight: Node) -> Node:
     """From the nearer end, so that weights 0 and 1 give the ends exactly."""
     span = end - start
-    return where(apply(Op.ABS, weight) < 0.5, start + weight * span, end - span * (1 - weight))
+    return where(apply(Op.ABS, weight) < 0.5, start + weight * span, end + (weight - 1) * span)
 
 
 ARITHMETIC, KEEP, REAL, KEEP_REAL, PREDICATE, INTEGER, BITWISE, LOGICAL = TypeRule

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fuser import symbolic
 from fuser.errors import InputError
 from fuser.ir import Cat, Fusion, IterDomain, Pad, Pointwise, TensorExpr, TensorView, Value
-from fuser.symbolic import DataType, Node, Op, var, walk
+from fuser.symbolic import node, var
 
 Array = NDArray[Any]
 Values = dict[Value, Array]
@@ -40,7 +41,9 @@ def evaluate(fusion: Fusion, inputs: Sequence[Any]) -> list[Array]:
 def _compute(expr: TensorExpr, shape: list[int], values: Values) -> Array:
     operands = [_value(x, values) for x in expr.operands]
     if isinstance(expr, Pointwise):
-        return _apply(expr.op, expr.output.dtype, operands)
+        symbols = tuple(var(str(at), x.dtype) for at, x in enumerate(expr.operands))
+        formula = node(expr.op, expr.output.dtype, symbols)
+        return np.asarray(symbolic.evaluate(formula, dict(zip(symbols, operands))))
     if not expr.producers:
         return operands[0]
     coordinates = np.indices(shape, sparse=True)
@@ -53,9 +56,10 @@ def _compute(expr: TensorExpr, shape: list[int], values: Values) -> Array:
     index = _root_indices(expr.output, coordinates, values)
     producer = expr.producers[0]
     paired = dict(expr.pairs(producer))
-    subscripts: list[Any] = [index[paired[x]] if x in paired else 0 for x in producer.axes]
+    subscripts = [index[paired[x]] if x in paired else np.array(0) for x in producer.axes]
     if not isinstance(expr, Pad):
-        return np.asarray(operands[0][tuple(subscripts)])
+        read = (0 if axis.is_broadcast else at for axis, at in zip(producer.axes, subscripts))
+        return np.asarray(operands[0][tuple(read)])
     clipped = [np.clip(at, 0, size - 1) for at, size in zip(subscripts, operands[0].shape)]
     inside = np.all(np.broadcast_arrays(*map(np.equal, subscripts, clipped)), axis=0)
     fill = operands[1] if len(operands) > 1 else np.zeros((), operands[0].dtype)
@@ -67,38 +71,15 @@ def _root_indices(
 ) -> dict[IterDomain, Array]:
     index = dict(zip(tv.axes, coordinates))
     for transform in reversed(tv.root_to_logical):
-        known = {var(str(at)): index[axis] for at, axis in enumerate(transform.outputs)}
-        for axis, formula in zip(transform.inputs, transform.backward(list(known))):
-            index[axis] = _value(formula, {**values, **known})  # type: ignore[dict-item]
+        symbols = [var(str(at)) for at in range(len(transform.outputs))]
+        known = dict(values)
+        known.update(zip(symbols, (index[axis] for axis in transform.outputs)))
+        for axis, formula in zip(transform.inputs, transform.backward(symbols)):
+            index[axis] = _value(formula, known)
     return index
 
 
 def _value(value: Value, values: Values) -> Array:
     if isinstance(value, TensorView):
         return values[value]
-    done: dict[Node, Array] = {}
-    for node in walk([value]):
-        if node.is_const:
-            done[node] = np.array(node.arg, node.dtype.numpy)
-        elif node.op is Op.VAR:
-            done[node] = values[node]
-        else:
-            done[node] = _apply(node.op, node.dtype, [done[x] for x in node.operands])
-    return done[value]
-
-
-def _apply(op: Op, dtype: DataType, operands: Sequence[Array]) -> Array:
-    if op is Op.BITCAST:
-        return np.array(operands[0]).view(dtype.numpy)
-    if op is Op.CAST:
-        return _convert(operands[0], dtype)
-    assert op.reference
-    return np.asarray(op.reference(*operands)).astype(dtype.numpy)
-
-
-def _convert(array: Array, dtype: DataType) -> Array:
-    if array.dtype.kind in "biu" or not dtype.is_integer:
-        return array.astype(dtype.numpy)
-    wide, limits = np.nan_to_num(array.astype(np.float64)), np.iinfo(dtype.numpy)
-    inside = np.maximum(wide, limits.min).astype(dtype.numpy)
-    return np.where(wide >= limits.max, limits.max, inside).astype(dtype.numpy)
+    return np.asarray(symbolic.evaluate(value, {x: values[x] for x in value.free}))

@@ -58,7 +58,9 @@ def slice(
         if count is not root[axis].size:
             root[axis] = IterDomain(root[axis].size)
             logical[axis] = _sliced(root[axis], start, count, step)
-    return _with_units(fusion, views.copy(fusion, "slice", arg, root, logical), shape)
+    return _with_units(
+        fusion, views.copy(fusion, "slice", arg, root, logical), dict(enumerate(shape))
+    )
 
 
 def _literal(bound: Size) -> int | None:
@@ -104,9 +106,9 @@ def _sliced(axis: IterDomain, start: Node, count: Node, step: Node) -> IterDomai
     return merge(outer, resize(inner, -phase, phase + 1 - step)).outputs[0]
 
 
-def _with_units(fusion: Fusion, arg: TensorView, shape: Sequence[Node]) -> TensorView:
-    """`arg`, in which every axis that `shape` gives size 1 stretches."""
-    made = [extent is ONE and not stretches(axis) for axis, extent in zip(arg.axes, shape)]
+def _with_units(fusion: Fusion, arg: TensorView, resized: dict[int, Node]) -> TensorView:
+    """`arg`, in which every axis that was resized to 1 stretches."""
+    made = [resized.get(at) is ONE and not stretches(axis) for at, axis in enumerate(arg.axes)]
     if not any(made):
         return arg
     squeezed = views.squeeze(fusion, arg, [axis for axis, flag in enumerate(made) if flag])
@@ -140,7 +142,7 @@ def pad(
         return views.filled(fusion, "pad", shape, fill)
     if not widths:
         return views.copy(fusion, "pad", arg)
-    return _with_units(fusion, _padded(fusion, arg, widths, fill), shape)
+    return _with_units(fusion, _padded(fusion, arg, widths, fill), {at: shape[at] for at in widths})
 
 
 def _padded(fusion: Fusion, arg: TensorView, widths: Widths, *fill: Node) -> TensorView:
@@ -161,7 +163,8 @@ def cat(
         raise DefinitionError("cat: there are no tensors to join; give at least one")
     dim = axis_number("cat", dim, pieces[0].ndim)
     _check_pieces(fusion, pieces, None if manual_padding else dim)
-    shape, dtype = list(pieces[0].shape), pieces[0].dtype
+    dtype = pieces[0].dtype
+    shape = [ZERO if ZERO in sizes else sizes[0] for sizes in zip(*(x.shape for x in pieces))]
     if manual_padding and ZERO not in shape:
         pieces = _unpadded(fusion, pieces, dim)
     ends = [ZERO]

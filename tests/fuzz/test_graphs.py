@@ -1,0 +1,37 @@
+import pytest
+
+from fuser import ops
+from fuser.symbolic import TRUE, const, substitute
+from tests.fuzz.graphs import Graph
+from tests.ops.invariants import check_invariants
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_the_ir_of_random_graphs_means_what_numpy_computed(first):
+    reused = []
+    for seed in range(first, first + 50):
+        graph = Graph(seed)
+        fusion = graph.fd.bind(graph.inputs[0], graph.symbolic_axes)
+        check_invariants(fusion)
+        graph.check(ops.evaluate(fusion, graph.inputs[0]))
+        if graph.outer:
+            symbols = dict.fromkeys(fusion.sizes.examples, const(graph.outer[1]))
+            reused.append(all(substitute(x, symbols) is TRUE for x in fusion.sizes.guards))
+            if reused[-1]:
+                graph.check(ops.evaluate(fusion, graph.inputs[1]), world=1)
+    assert sum(reused) > 0.7 * len(reused)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_graphs_on_the_cpu(seed):
+    Graph(seed).run("cpu")
+
+
+@pytest.mark.parametrize("seed", range(1000, 1040))
+def test_random_graphs_on_the_simulator(seed):
+    Graph(seed).run("sim")
+
+
+def test_symbolic_programs_usually_serve_a_second_size():
+    graphs = [graph for graph in map(Graph, range(2000, 2070)) if graph.outer]
+    assert sum(graph.run("cpu") for graph in graphs) > 0.5 * len(graphs)
