@@ -6,6 +6,7 @@ Red is kept for cycles, so that they are the first thing a reader sees.
 from __future__ import annotations
 
 import html
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     "output": {**_BOX, "fillcolor": "#ffe9b3"},
 }
 _LOOP: dict[str, Any] = {"fillcolor": "#ffe9b3", "peripheries": 2}
+_CYCLE: dict[str, Any] = {"color": _RED, "fontcolor": _RED, "bgcolor": "#fdeceb", "labeljust": "l"}
 _ON_CYCLE: dict[str, Any] = {"color": _RED, "penwidth": 2.5}
 
 
@@ -45,13 +47,7 @@ def to_dot(graph: nx.MultiDiGraph[str]) -> str:
         node = pydot.Node(name, label=_label(data["label"], *data["details"]), **_style(data))
         cycle = data.get("cycle")
         if cycle and cycle not in boxes:
-            boxes[cycle] = pydot.Subgraph(
-                f"cluster_{len(boxes)}",
-                label=_label(cycle),
-                fontcolor=_RED,
-                color=_RED,
-                bgcolor="#fdeceb",
-            )
+            boxes[cycle] = pydot.Subgraph(f"cluster_{len(boxes)}", label=_label(cycle), **_CYCLE)
             dot.add_subgraph(boxes[cycle])
         (boxes[cycle] if cycle else dot).add_node(node)
 
@@ -61,6 +57,12 @@ def to_dot(graph: nx.MultiDiGraph[str]) -> str:
         if data["label"]:
             style["label"] = data["label"]
         dot.add_edge(pydot.Edge(source, target, **style))
+
+    # Graphviz would put all unconnected nodes in one long row: stack them instead.
+    alone = [name for name in graph if not graph.degree(name)]
+    columns = max(1, math.isqrt(len(alone) // 2))
+    for above, below in zip(alone, alone[columns:]):
+        dot.add_edge(pydot.Edge(above, below, style="invis"))
     return dot.to_string()
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
@@ -42,7 +43,7 @@ def graph_to_networkx(
         result.add_node(
             node,
             kind="group",
-            label=" ".join(dict.fromkeys(_axis(x, brackets=True) for x in group.members)),
+            label=" ~ ".join(dict.fromkeys(_axis(x, brackets=True) for x in group.members)),
             details=textwrap.wrap(_abbreviate(listed), _LINE, break_on_hyphens=False),
             members=list(group.members),
             tensors=tensors,
@@ -120,16 +121,17 @@ def _loop_heading(group: ValGroup, promotion: IterDomain) -> str:
 
 
 def _abbreviate(names: Iterable[str]) -> str:
-    """`T1 T2 T3 T5` as `T1-3 T5`."""
-    parsed = []
-    for name in names:
-        match = re.fullmatch(r"(.*?)(0|[1-9][0-9]*)", name)
-        parsed.append((match[1], int(match[2])) if match else (name, -1))
-    parsed.sort()
-
+    """`T1 T2 T3 T5` as `T1-3 T5`, and the copies `T1_0 T2_0` as `T(1-2)_0`."""
     words = []
-    runs = itertools.groupby(enumerate(parsed), lambda p: (p[1][0], p[1][1] < 0, p[1][1] - p[0]))
-    for (stem, unnumbered, _), run in runs:
-        first, *rest = (number for _, (_, number) in run)
-        words.append(stem if unnumbered else f"{stem}{first}" + (f"-{rest[-1]}" if rest else ""))
+    families: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for name in names:
+        if match := re.fullmatch(r"([^0-9]*)(0|[1-9][0-9]*)(.*)", name):
+            families[match[1], match[3]].append(int(match[2]))
+        else:
+            words.append(name)
+    for (stem, suffix), numbers in sorted(families.items()):
+        for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0]):
+            first, *rest = (number for _, number in run)
+            span = f"{first}-{rest[-1]}" if rest else str(first)
+            words.append(f"{stem}({span}){suffix}" if rest and suffix else f"{stem}{span}{suffix}")
     return " ".join(words)

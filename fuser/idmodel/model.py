@@ -98,9 +98,8 @@ class IdModel:
 
     def promotions(self, force_full: bool = False) -> dict[ValGroup, IterDomain]:
         """For each LOOP group that holds a loop ID, the ID that its variable ranges over."""
-        if force_full or self._uniform_promotions is None:
-            return self._full_promotions
-        return self._uniform_promotions
+        uniform = self._uniform_promotions  # first, as full promotion adds IDs to the loops
+        return self._full_promotions if force_full or uniform is None else uniform
 
     def promotion(self, x: IterDomain) -> IterDomain:
         promoted = self.promotions().get(self.loop.group(x))
@@ -124,7 +123,10 @@ class IdModel:
     def to_networkx(self, mode: IdMappingMode | str) -> nx.MultiDiGraph[str]:
         """One graph, in the form that `graph_to_networkx` describes."""
         mode = IdMappingMode.named(mode)
-        promotions = self.promotions() if mode is IdMappingMode.loop else None
+        promotions = {}
+        if mode is IdMappingMode.loop:  # inputs are not computed, so they have no loops to mark
+            loops = (x for expr in self.tv_exprs for x in expr.output.loop)
+            promotions = {self.loop.group(x): self.promotion(x) for x in loops}
         return graph_to_networkx(self.graph(mode), f"{mode.value} graph", self.tvs, promotions)
 
     def to_dot(self, mode: IdMappingMode | str) -> str:

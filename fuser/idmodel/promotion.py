@@ -39,13 +39,12 @@ def promote_uniformly(model: IdModel) -> Promotions | None:
 
 def promote_fully(model: IdModel) -> Promotions:
     analysis = _Analysis(model)
-    widened = analysis.resolve_broadcasts()
-    analysis.propagate(widened, {})
+    resolved = analysis.resolve_broadcasts()
+    widened = resolved | analysis.propagate(resolved, {})
     chosen = analysis.choose(model.loop.groups, widened)
 
     # If only one output of a split is inlined, the other has not yet seen the promoted input.
-    widened = {}
-    analysis.propagate(widened, chosen)
+    widened = analysis.propagate(resolved, chosen)
     changed = dict.fromkeys(model.loop.group(x) for x in widened.values())
     chosen |= analysis.choose(changed, widened)
     return {group: analysis.finish(group, chosen) for group in _loops(model)}
@@ -61,7 +60,7 @@ def _simplest(equals: Iterable[IterDomain]) -> IterDomain:
 
 
 class _Analysis:
-    """Maps named `widened` are keyed by IEL group, and those named `chosen` by LOOP group."""
+    """Maps named `resolved` or `widened` are keyed by IEL group, and `chosen` by LOOP group."""
 
     def __init__(self, model: IdModel) -> None:
         self.model, self.exact, self.loop = model, model.exact, model.loop
@@ -92,23 +91,25 @@ class _Analysis:
                         )
         return widened
 
-    def propagate(self, widened: Promotions, chosen: Promotions) -> None:
+    def propagate(self, resolved: Promotions, chosen: Promotions) -> Promotions:
         """Widen the outputs of each transform that has a widened input."""
+        widened: Promotions = {}
         for expr in self.order:
             transform = expr.members[0]
-            # An input that shares its loop with an output would turn i*j into (i*j)*j.
             output_loops = [self.loop.group(x) for x in transform.outputs]
             inputs = []
             for x in transform.inputs:
-                loop = self.loop.group(x)
-                fallback = x if loop in output_loops else chosen.get(loop, x)
-                inputs.append(widened.get(self.iel.group(x), fallback))
+                iel, loop = self.iel.group(x), self.loop.group(x)
+                # What was chosen for an output's own loop would turn i*j into (i*j)*j.
+                of_loop = None if loop in output_loops else chosen.get(loop)
+                inputs.append(widened.get(iel) or of_loop or resolved.get(iel, x))
             if all(map(self.exact.mapped, inputs, transform.inputs)):
                 continue
             wider = self._find_alike(transform, inputs) or self.model.replay(transform, inputs)
             for old, new in zip(transform.outputs, wider.outputs):
                 if not self.exact.mapped(old, new):
                     widened[self.iel.group(old)] = new
+        return widened
 
     def _find_alike(self, transform: Transform, inputs: list[IterDomain]) -> Transform | None:
         for other in self.loop.expr_group(transform).members:
