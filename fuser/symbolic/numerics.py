@@ -35,7 +35,8 @@ def convert(values: Array, dtype: DataType) -> Array:
 
 def round_number(value: float, dtype: DataType) -> float:
     """The value of float type `dtype` nearest to a Python number."""
-    if dtype is DataType.Double:
+    # Small whole numbers, the commonest constants, are exact in every type.
+    if dtype is DataType.Double or (abs(value) <= 256 and value == int(value)):
         return float(value)
     is_int64 = isinstance(value, int) and abs(value) < 1 << 63
     with np.errstate(all="ignore"):

@@ -160,7 +160,7 @@ def cancel(monomial: Monomial, factor: Monomial) -> Monomial | None:
 def divide(p: Polynomial, d: Polynomial) -> tuple[Polynomial, Polynomial]:
     """`whole` and `rest` with `p == whole * d + rest`, taking out the evident multiples of `d`.
 
-    A constant `d` also reduces the constant of `p`, so that equal residues look alike.
+    A term that is `d` but for its coefficient is reduced too, so that equal residues look alike.
     """
     if len(d) > 1:
         return _long_division(p, d)
@@ -170,7 +170,7 @@ def divide(p: Polynomial, d: Polynomial) -> tuple[Polynomial, Polynomial]:
     for monomial, coefficient in p.items():
         times, left = divmod(coefficient, divisor)
         reduced = cancel(monomial, factor) if factor else monomial
-        if reduced is None or (left and monomial):
+        if reduced is None or (left and reduced):
             rest[monomial] = coefficient
             continue
         if times:

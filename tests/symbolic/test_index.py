@@ -84,6 +84,8 @@ RECOMBINATIONS = [
     ((x % 8 + y) // 4 * 4 + (x % 8 + y) % 4, x % 8 + y),
     ((16 * i + lane) // 48 * 48 + (16 * i + lane) % 48, 16 * i + lane),
     (x // N * N + x % N, x),
+    ((x - N) // 2 // N * N + (x - N) // 2 % N, (x - N) // 2),
+    ((x - N) // (4 * N) * 4 * N + (x - N) // N % 4 * N + (x - N) % N, x - N),
     (x // (N + 1) * (N + 1) + x % (N + 1), x),
     (x // (N * M) * N * M + x // N % M * N + x % N, x),
 ]

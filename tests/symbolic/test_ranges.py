@@ -37,6 +37,7 @@ def between(low, high, dtype=DataType.Index, name="a"):
         (between(-7, 7) // 2, (-4, 3)),
         (apply(Op.TRUNCDIV, between(-7, 7), const(2)), (-3, 3)),
         (i // N, (0, 4)),
+        ((i - 20) // N, (-10, -1)),
         (where(x < 0, i + 5, -1), (-1, 14)),
         (apply(Op.MIN, apply(Op.MAX, x, const(-1)), i), (-1, 9)),
         (i << 2, (0, 36)),

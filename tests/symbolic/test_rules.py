@@ -113,6 +113,7 @@ FALLACIES = [
     (n * 3 // 3, n),
     (n // n, n.like(1)),
     ((n * 4 + digit) // 4, n),
+    ((small * 3 + digit) // 3, small),
     (n // 16 // 17, n // (16 * 17)),
     (n // 0 * 0 + n % 0, n),
     (n + 3 < 5, n < 2),
