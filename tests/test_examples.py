@@ -9,6 +9,7 @@ import pydot
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def run(name, monkeypatch, *arguments):

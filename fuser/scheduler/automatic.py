@@ -27,6 +27,10 @@ def schedule(fusion: Fusion, target: Target) -> MaxPosCalculator:
         schedule_pointwise(reference, axes, target, fusion.sizes)
         if others:
             schedule_like(fusion, reference, others)
+        # What maps these loops now may be two uses of one tensor, which the sweep will part.
+        for other in others:
+            for x, model in zip(other.loop, reference.loop):
+                x.stands_for = (model,)
     if len(nests) < len(fusion.outputs):
         cache_inputs(fusion)
     propagate_to_inputs(fusion, nests, concrete=True)
