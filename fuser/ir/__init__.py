@@ -15,7 +15,18 @@ from fuser.ir.domain import (
     resize,
     split,
 )
-from fuser.ir.exprs import Cat, Copy, Pad, Pointwise, TensorExpr, Value
+from fuser.ir.exprs import (
+    Cat,
+    CheckIndex,
+    Copy,
+    Gather,
+    Iota,
+    Pad,
+    Pointwise,
+    Reduce,
+    TensorExpr,
+    Value,
+)
 from fuser.ir.fusion import Fusion, ancestors, clone_tensor, define, producers, replace_operand
 from fuser.ir.sizes import Sizes
 from fuser.ir.tensor import Layout, TensorView
@@ -24,8 +35,11 @@ __all__ = [
     "BLOCK",
     "GRID",
     "Cat",
+    "CheckIndex",
     "Copy",
     "Fusion",
+    "Gather",
+    "Iota",
     "IterDomain",
     "IterType",
     "Layout",
@@ -33,6 +47,7 @@ __all__ = [
     "Pad",
     "ParallelType",
     "Pointwise",
+    "Reduce",
     "Resize",
     "Sizes",
     "Split",

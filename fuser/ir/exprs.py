@@ -1,6 +1,6 @@
 """Tensor expressions: how each tensor is computed, and which of its IDs pair with an operand's.
 
-Where elements move is said by the output's root-to-logical transforms, so four kinds suffice.
+Where elements move is said by the output's root-to-logical transforms, so few kinds suffice.
 """
 
 from __future__ import annotations
@@ -76,3 +76,41 @@ class Cat(TensorExpr):
 
     axis: int
     ends: tuple[Node, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Reduce(TensorExpr):
+    """The operand folded by `op` (ADD, MUL, MIN or MAX) over the output's reduction IDs.
+
+    These are concrete and not empty, and the output has the operand's type.
+    """
+
+    op: Op
+
+
+@dataclass(eq=False, repr=False)
+class Iota(TensorExpr):
+    """The index along the output's one axis, as an Int."""
+
+
+@dataclass(eq=False, repr=False)
+class CheckIndex(TensorExpr):
+    """An Int tensor clamped to [0, extent). A value outside also sets the flag that raises."""
+
+    extent: Node
+
+
+@dataclass(eq=False, repr=False)
+class Gather(TensorExpr):
+    """The first operand, read along `axis` at the values of the second, which are in range.
+
+    That axis of the source is unpaired, so the source must be in memory.
+    """
+
+    axis: int
+
+    def pairs(self, producer: TensorView) -> list[tuple[IterDomain, IterDomain]]:
+        pairs = super().pairs(producer)
+        if producer is self.operands[0]:
+            del pairs[self.axis]
+        return pairs

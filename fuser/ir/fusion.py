@@ -19,6 +19,7 @@ class Fusion:
     def __init__(self, sizes: Sizes | None = None) -> None:
         self.inputs: list[Value] = []  # tensors, and VAR nodes for scalars
         self.outputs: list[TensorView] = []
+        self.aliases: dict[TensorView, TensorView] = {}  # outputs, with the input each overwrites
         self.sizes = sizes or Sizes()
         self._numbers = itertools.count()
 

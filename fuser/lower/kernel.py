@@ -11,7 +11,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from fuser.ir import ParallelType
-from fuser.symbolic import FALSE, NOTHING, ONE, TRUE, Node
+from fuser.symbolic import FALSE, NOTHING, ONE, TRUE, DataType, Node, buffer
+
+# One element, zero before a call, to which any thread that meets a bad gather index writes 1.
+BAD_INDEX = buffer("bad_index", DataType.Int32)
 
 
 @dataclass(frozen=True)
