@@ -25,7 +25,8 @@ from typing import Any
 
 import numpy as np
 
-from fuser.errors import DeviceError
+from fuser.errors import DeviceError, InputError
+from fuser.lower.kernel import BAD_INDEX
 from fuser.runtime.arrays import Library, describe, numpy_address, torch_dtype
 from fuser.runtime.device import Device
 from fuser.runtime.misfits import Misfit
@@ -191,6 +192,9 @@ def _launch_all(script: Script, plan: Plan, device: Device, names: dict[str, str
     """A temporary lives from the first kernel that uses it to the last."""
     temporaries = {spec.name: spec for spec in plan.temporaries}
     last_use = {x.node.arg: kernel for kernel in plan.kernels for x in kernel.ir.buffers}
+    if any(kernel.checks_indices for kernel in plan.kernels):
+        names[BAD_INDEX.arg] = "flag"
+        script.line(f"flag, flag_at = {script.refer(_new_flag, 'new_flag')}()")
     for kernel in plan.kernels:
         used = [x.node.arg for x in kernel.ir.buffers if x.node.arg in temporaries]
         for name in used:
@@ -198,7 +202,22 @@ def _launch_all(script: Script, plan: Plan, device: Device, names: dict[str, str
                 names[name] = f"temporary{len(names)}"
                 _allocate(script, names[name], temporaries[name], device, "numpy")
         _launch(script, kernel, names)
+        if kernel.checks_indices:
+            script.line(f"if flag[0]: raise {script.refer(_bad_index, 'bad_index')}()")
         script.line(*(f"del {names[name]}" for name in used if last_use[name] is kernel))
+
+
+def _new_flag() -> tuple[Any, int]:
+    """Each call has its own, so that one thread's bad index is no concern of another's."""
+    flag = np.zeros(1, BAD_INDEX.dtype.numpy)
+    return flag, numpy_address(flag)
+
+
+def _bad_index() -> InputError:
+    return InputError(
+        "a gather index is out of range: each must be at least 0 and less than the size of the "
+        "axis that it selects from, so clamp or mask the indices first"
+    )
 
 
 def _launch(script: Script, kernel: CompiledKernel, names: dict[str, str]) -> None:

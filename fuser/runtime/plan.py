@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fuser.errors import InternalError
 from fuser.ir import Fusion, TensorView
-from fuser.lower.kernel import Kernel
+from fuser.lower.kernel import BAD_INDEX, Kernel
 from fuser.runtime.device import Executable
 from fuser.symbolic import DataType, Node
 
@@ -23,6 +23,10 @@ class CompiledKernel:
     bytes_moved: int  # distinct bytes
     bytes_accessed: int
     stream: int = 0
+
+    @property
+    def checks_indices(self) -> bool:
+        return any(x.node is BAD_INDEX for x in self.ir.buffers)
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Plan:
         if len(tensors) != len(given) + len(fresh):
             raise InternalError(f"tensors share a name: {[x.name for x in given + fresh]}")
         for kernel in self.kernels:
-            for buffer in kernel.ir.buffers:
+            for buffer in (x for x in kernel.ir.buffers if x.node is not BAD_INDEX):
                 tensor = tensors.get(buffer.node.arg)
                 if tensor is None or (buffer.written and tensor not in fresh):
                     raise InternalError(
