@@ -102,7 +102,7 @@ def _decode(function: Function, listing: Listing, tables: int) -> Routine:
         operands = Operands(instruction.scope, tables)
         try:
             if (action := _control(instruction, function, listing)) is None:
-                decoded.append(decode_step(instruction, operands, function.is_kernel))
+                decoded.append(decode_step(instruction, operands, function))
             else:
                 text = instruction.guard
                 guard = operands.reader(text, TYPES["pred"]) if text else None

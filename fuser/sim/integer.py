@@ -138,6 +138,27 @@ def _look_up(a: Value, b: Value, c: Value, table: Value) -> Any:
     return functools.reduce(operator.or_, (row * (table >> i & 1) for i, row in enumerate(rows)))
 
 
+def _dot_product(first: str, second: str, start: int, a: Value, b: Value, total: Value) -> Any:
+    """Add the products of the pieces of `a` with as many bytes of `b`, from `start` on."""
+    left, right = (x[:, None].view(TYPES[t]).astype(_U32) for x, t in ((a, first), (b, second)))
+    products = left * right[:, start : start + left.shape[1]]
+    return total + products.sum(axis=1, dtype=_U32)
+
+
+def _dot_products(name: str, bits: int, start: int) -> list[Rule]:
+    """The forms with each operand signed or unsigned."""
+    return [
+        Rule(
+            f"{name}.{a}32",
+            f"{b}32",
+            "u32 = u32 u32 u32",
+            functools.partial(_dot_product, f"{a}{bits}", f"{b}8", start),
+        )
+        for a in "su"
+        for b in "su"
+    ]
+
+
 def _carry_chain(name: str, half: str, sources: str, compute: Any) -> list[Rule]:
     """The forms that set the flag (add.cc), use it (addc), and do both (addc.cc)."""
     return [
@@ -169,6 +190,9 @@ RULES = [
     *_carry_chain("sub", "", "t t", _subtract_with_borrow),
     *_carry_chain("mad", ".lo", "t t t", lambda a, b, *c: _add_with_carry(a * b, *c)),
     *_carry_chain("mad", ".hi", "t t t", lambda a, b, *c: _add_with_carry(_high_product(a, b), *c)),
+    *_dot_products("dp4a", 8, start=0),
+    *_dot_products("dp2a.lo", 16, start=0),
+    *_dot_products("dp2a.hi", 16, start=2),
     Rule("and", f"pred {BITS}", "t = t t", np.bitwise_and),
     Rule("or", f"pred {BITS}", "t = t t", np.bitwise_or),
     Rule("xor", f"pred {BITS}", "t = t t", np.bitwise_xor),

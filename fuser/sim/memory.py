@@ -86,8 +86,23 @@ class Memory:
         self.ranges.append(Range(name, address, address + nbytes, writable, counted=True))
 
 
+class Footprint(NamedTuple):
+    """The width of an access, and the offsets of the bytes that matter.
+
+    NVRTC widens loads into aligned vectors whose spare elements nothing reads. Those may lie
+    outside the array: they share a page with the rest, so they cannot fault.
+    """
+
+    width: int
+    used: tuple[int, ...]
+
+    @staticmethod
+    def of(items: Value) -> Footprint:
+        return Footprint(items.itemsize, tuple(range(items.itemsize)))
+
+
 class Space(Protocol):
-    def load(self, addresses: Value, lanes: Lanes, width: int) -> Value: ...
+    def load(self, addresses: Value, lanes: Lanes, footprint: Footprint) -> Value: ...
 
     def store(self, addresses: Value, lanes: Lanes, items: Value) -> None: ...
 
@@ -100,13 +115,15 @@ class HostSpace:
         self.ranges = ranges
         self.counts = counts
 
-    def load(self, addresses: Value, lanes: Lanes, width: int) -> Value:
-        access = _Access(self.name, lanes.pick(addresses), lanes, width, is_store=False)
+    def load(self, addresses: Value, lanes: Lanes, footprint: Footprint) -> Value:
+        access = _Access(self.name, lanes.pick(addresses), lanes, footprint, is_store=False)
         self._record(access, access.check(self.ranges))
         return lanes.spread(access.host_items().take(access.positions(access.low)))
 
     def store(self, addresses: Value, lanes: Lanes, items: Value) -> None:
-        access = _Access(self.name, lanes.pick(addresses), lanes, items.itemsize, is_store=True)
+        access = _Access(
+            self.name, lanes.pick(addresses), lanes, Footprint.of(items), is_store=True
+        )
         self._record(access, access.check(self.ranges))
         positions, items = access.positions(access.low), lanes.pick(items)
         access.host_items()[positions] = items[-len(positions) :]  # at one address, the last wins
@@ -152,13 +169,14 @@ class Stack:
             chosen, source : source + size
         ]
 
-    def load(self, addresses: Value, lanes: Lanes, width: int) -> Value:
-        access = _Access("local", lanes.pick(addresses), lanes, width, is_store=False)
+    def load(self, addresses: Value, lanes: Lanes, footprint: Footprint) -> Value:
+        access = _Access("local", lanes.pick(addresses), lanes, footprint, is_store=False)
         access.check(self.ranges)
-        return lanes.spread(self.rows.view(f"V{width}")[lanes.indices, access.positions(0)])
+        items = self.rows.view(f"V{access.width}")
+        return lanes.spread(items[lanes.indices, access.positions(0)])
 
     def store(self, addresses: Value, lanes: Lanes, items: Value) -> None:
-        access = _Access("local", lanes.pick(addresses), lanes, items.itemsize, is_store=True)
+        access = _Access("local", lanes.pick(addresses), lanes, Footprint.of(items), is_store=True)
         access.check(self.ranges)
         self.rows.view(items.dtype)[lanes.indices, access.positions(0)] = lanes.pick(items)
 
@@ -170,10 +188,10 @@ class GenericSpace:
         self.host = host
         self.stack = stack
 
-    def load(self, addresses: Value, lanes: Lanes, width: int) -> Value:
-        items = np.zeros(len(lanes.mask), f"V{width}")
+    def load(self, addresses: Value, lanes: Lanes, footprint: Footprint) -> Value:
+        items = np.zeros(len(lanes.mask), f"V{footprint.width}")
         for space, offsets, chosen in self._route(addresses, lanes):
-            items[chosen.indices] = chosen.pick(space.load(offsets, chosen, width))
+            items[chosen.indices] = chosen.pick(space.load(offsets, chosen, footprint))
         return items
 
     def store(self, addresses: Value, lanes: Lanes, items: Value) -> None:
@@ -196,15 +214,15 @@ class _Access:
     """One load or store by a set of lanes, whose addresses have been picked."""
 
     def __init__(
-        self, space: str, addresses: Value, lanes: Lanes, width: int, is_store: bool
+        self, space: str, addresses: Value, lanes: Lanes, footprint: Footprint, is_store: bool
     ) -> None:
         self.space = space
         self.addresses = addresses
         self.lanes = lanes
-        self.width = width
+        self.width, self.used = footprint
         self.is_store = is_store
         self.low = int(addresses.min())
-        self.high = int(addresses.max()) + width
+        self.high = int(addresses.max()) + self.width
 
     def check(self, ranges: Sequence[Range]) -> list[tuple[Range, Value]]:
         """Raise a Fault, or return the ranges reached, each with a mask of the addresses in it."""
@@ -245,7 +263,8 @@ class _Access:
     def _inside(self, each: Range) -> Value:
         if each.start <= self.low and self.high <= each.end:
             return _EVERY_LANE
-        return (self.addresses >= each.start) & (self.addresses <= each.end - self.width)
+        lowest, highest = each.start - self.used[0], each.end - 1 - self.used[-1]
+        return (self.addresses >= lowest) & (self.addresses <= highest)
 
     def _fault(self, guilty: Value, reason: str, ranges: Sequence[Range]) -> NoReturn:
         first = int(guilty.argmax())

@@ -11,11 +11,11 @@ from collections.abc import Callable
 import numpy as np
 
 from fuser.sim.faults import Unsupported
-from fuser.sim.memory import LOCAL_WINDOW
+from fuser.sim.memory import LOCAL_WINDOW, Footprint
 from fuser.sim.opcodes import semantics
 from fuser.sim.operands import Operands, Reader, elements
 from fuser.sim.state import Frame
-from fuser.sim.syntax import CARRY, Instruction
+from fuser.sim.syntax import CARRY, Function, Instruction
 from fuser.sim.types import TYPES, UNSIGNED, DType, Value, uniform
 
 Step = Callable[[Frame], None]
@@ -31,10 +31,10 @@ _ACCESS = re.compile(
 _CVTA = re.compile(r"cvta(?P<to>\.to)?\.(?P<space>global|local|const|param)\.u64")
 
 
-def decode_step(instruction: Instruction, operands: Operands, in_kernel: bool) -> Step:
+def decode_step(instruction: Instruction, operands: Operands, function: Function) -> Step:
     opcode, texts = instruction.opcode, instruction.operands
     if access := _ACCESS.fullmatch(opcode):
-        step = _access(access, texts, operands, in_kernel)
+        step = _access(access, texts, operands, function)
     elif cast := _CVTA.fullmatch(opcode):
         step = _change_space(cast, texts, operands)
     elif opcode in ("mov.b16", "mov.b32", "mov.b64") and "{" in instruction.text:
@@ -83,7 +83,7 @@ def _arithmetic(opcode: str, texts: list[str], operands: Operands) -> Step:
     return one_result if len(writers) == 1 else several_results
 
 
-def _access(form: re.Match[str], texts: list[str], operands: Operands, in_kernel: bool) -> Step:
+def _access(form: re.Match[str], texts: list[str], operands: Operands, function: Function) -> Step:
     is_store = form[0].startswith("st")
     data, place = reversed(expect(texts, 2)) if is_store else expect(texts, 2)
     dtype, parts = TYPES[form["type"]], expect(elements(data), int(form["count"] or 1))
@@ -92,7 +92,7 @@ def _access(form: re.Match[str], texts: list[str], operands: Operands, in_kernel
     space = form["space"] or "generic"
     if variable and space in ("param", "generic"):
         space = variable.space
-    elif space == "param" and not in_kernel:  # a device function's parameters are on the stack
+    elif space == "param" and not function.is_kernel:  # its parameters are on the stack
         space = "local"
 
     if is_store:
@@ -105,13 +105,21 @@ def _access(form: re.Match[str], texts: list[str], operands: Operands, in_kernel
         return store
 
     writers = [operands.writer(part, dtype) for part in parts]
+    footprint = Footprint(width, _used_bytes(parts, dtype, function))
 
     def load(frame: Frame) -> None:
-        items = frame.batch.spaces[space].load(address(frame), frame.lanes, width)
+        items = frame.batch.spaces[space].load(address(frame), frame.lanes, footprint)
         for write, value in zip(writers, _deinterleave(items, dtype)):
             write(frame, value)
 
     return load
+
+
+def _used_bytes(parts: list[str], dtype: DType, function: Function) -> tuple[int, ...]:
+    """The bytes of a load that go to registers which some other instruction names."""
+    used = [part != "_" and (len(parts) == 1 or function.mentions[part] > 1) for part in parts]
+    offsets = range(len(parts) * dtype.itemsize)
+    return tuple(i for i in offsets if used[i // dtype.itemsize] or not any(used))
 
 
 def _change_space(form: re.Match[str], texts: list[str], operands: Operands) -> Step:

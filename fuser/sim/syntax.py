@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections import ChainMap
+from collections import ChainMap, Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +82,11 @@ class Function:
     registers: list[Register] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
     bounds: dict[str, tuple[int, ...]] = field(default_factory=dict)  # "maxntid", "reqntid"
+
+    @cached_property
+    def mentions(self) -> Counter[str]:
+        """How often the instructions spell each name."""
+        return Counter(re.findall(r"[\w$%]+", " ".join(each.text for each in self.instructions)))
 
 
 @dataclass

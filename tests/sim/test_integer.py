@@ -65,6 +65,23 @@ def test_division_truncates_and_by_zero_gives_all_ones(t):
     check(f"rem.{t}", t, lambda a, b: a - quotient(a, b) * b if b else -1, v, v)
 
 
+@pytest.mark.parametrize("signs", ["uu", "us", "su", "ss"])
+@pytest.mark.parametrize(
+    ("name", "size", "start"), [("dp4a", 1, 0), ("dp2a.lo", 2, 0), ("dp2a.hi", 2, 2)]
+)
+def test_dot_products(name, size, start, signs):
+    def pieces(word, size, sign):
+        raw = word.to_bytes(4, "little")
+        cuts = range(0, 4, size)
+        return [int.from_bytes(raw[i : i + size], "little", signed=sign == "s") for i in cuts]
+
+    def dot(a, b, c):
+        return c + sum(map(operator.mul, pieces(a, size, signs[0]), pieces(b, 1, signs[1])[start:]))
+
+    v = values("u32")
+    check(f"{name}.{signs[0]}32.{signs[1]}32", "u32", dot, v, v, values("u32", 0))
+
+
 def test_saturating_sums():
     v = values("s32")
     check("add.sat.s32", "s32", lambda a, b: min(max(a + b, -(2**31)), 2**31 - 1), v, v)

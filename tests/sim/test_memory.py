@@ -110,6 +110,25 @@ def test_a_vector_that_overhangs_the_end_is_caught():
         run(build(SOURCE), 1, 8, "copy4", out=floats(32), x=floats(31))
 
 
+@pytest.mark.parametrize("element", range(4))
+@pytest.mark.parametrize(("start", "stop"), [(0, 3), (1, 4), (1, 3)])
+def test_only_the_used_elements_of_a_vector_must_be_in_bounds(element, start, stop):
+    source = f"""{KERNEL} k(float* out, const float* x, int start) {{
+      float v[4];
+      asm("ld.global.v4.f32 {{%0, %1, %2, %3}}, [%4];"
+          : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "l"(x - start));
+      *out = v[2] + v[{element}];
+    }}"""
+    arguments = {"out": floats(1), "x": floats(4)[start:stop], "start": np.int32(start)}
+
+    if start <= element < stop:
+        run(build(source), 1, 1, **arguments)
+        assert arguments["out"][0] == 2 + element
+    else:
+        with pytest.raises(SimulatorError, match=r"load of 16 bytes .* out of bounds"):
+            run(build(source), 1, 1, **arguments)
+
+
 def test_a_store_to_read_only_memory_is_caught():
     out = floats(8)
     out.flags.writeable = False
