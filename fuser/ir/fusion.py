@@ -18,10 +18,19 @@ class Fusion:
 
     def __init__(self, sizes: Sizes | None = None) -> None:
         self.inputs: list[Value] = []  # tensors, and VAR nodes for scalars
-        self.outputs: list[TensorView] = []
+        self.outputs: list[TensorView] = []  # what is stored
         self.aliases: dict[TensorView, TensorView] = {}  # outputs, with the input each overwrites
         self.sizes = sizes or Sizes()
+        self._results: list[TensorView] = []
         self._numbers = itertools.count()
+
+    @property
+    def results(self) -> list[TensorView]:
+        """The outputs that a call returns, in order: all of them, until it is said otherwise."""
+        return self._results if self._results or self.aliases else self.outputs
+
+    def add_result(self, output: TensorView) -> None:
+        self._results.append(output)
 
     def tensor(
         self,
@@ -53,7 +62,8 @@ class Fusion:
 
     def __repr__(self) -> str:
         inputs = [f"input {x}" for x in self.inputs]
-        outputs = [f"output {tv.name}" for tv in self.outputs]
+        into = {tv: f" into {target.name}" for tv, target in self.aliases.items()}
+        outputs = [f"output {tv.name}{into.get(tv, '')}" for tv in self.outputs]
         return "\n".join([*inputs, *map(repr, self.exprs), *outputs])
 
 

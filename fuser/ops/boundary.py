@@ -7,20 +7,34 @@ of the inputs, carried through the graph. A kernel then reads and writes in one 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
+from fuser.errors import DefinitionError, InputError
 from fuser.ir import (
+    Copy,
     Fusion,
+    Gather,
     IterDomain,
     Layout,
     Merge,
     TensorExpr,
     TensorView,
     ancestors,
+    define,
 )
 from fuser.ops import views
-from fuser.ops.extents import Size, as_index, new_axis, settle, tensor_operand
+from fuser.ops.extents import (
+    Size,
+    as_index,
+    equal,
+    if_less,
+    less,
+    new_axis,
+    settle,
+    tensor_operand,
+)
 from fuser.ops.promotion import element_type
-from fuser.symbolic import ONE, ZERO, DataType, Node, var
+from fuser.symbolic import ONE, ZERO, DataType, Node, simplify, var
 
 
 def input(
@@ -56,17 +70,87 @@ def scalar_input(fusion: Fusion, dtype: DataType = DataType.Double) -> Node:
     return scalar
 
 
-def output(fusion: Fusion, tv: TensorView) -> TensorView:
-    """Add `tv` to the results, and return the tensor that is stored.
+@dataclass(eq=False, repr=False)
+class _Stored(Copy):
+    """The copy that is stored for a tensor which cannot be an output itself."""
 
-    That is a copy if `tv` is already an input or an output, or has expanded axes to fill in.
+
+def output(fusion: Fusion, tv: TensorView, alias_input: TensorView | None = None) -> TensorView:
+    """Add `tv` to the results, or write it into `alias_input`. Return the tensor that is stored.
+
+    A tensor that is added in both ways, in either order, is stored once: the result then shares
+    the input's memory.
     """
-    order = _memory_order(tensor_operand("an output", tv))
+    tensor_operand("an output", tv)
+    earlier = [x for x in fusion.outputs if x is tv or _is_stored_copy(x, tv)]
+    if alias_input is None:
+        unreturned = [x for x in earlier if x in fusion.aliases and x not in fusion.results]
+        stored = unreturned[0] if unreturned else _store(fusion, tv)
+        fusion.add_result(stored)
+        return stored
+    _check_alias(fusion, tv, tensor_operand("alias_input", alias_input))
+    fresh = [x for x in earlier if x not in fusion.aliases]
+    stored = fresh[0] if fresh else _store(fusion, tv)
+    stored.layout = alias_input.layout
+    fusion.aliases[stored] = alias_input
+    return stored
+
+
+def _is_stored_copy(stored: TensorView, tv: TensorView) -> bool:
+    return isinstance(stored.definition, _Stored) and stored.definition.operands[0] is tv
+
+
+def _store(fusion: Fusion, tv: TensorView) -> TensorView:
+    """A dense output: a copy if `tv` is in memory already, or has expanded axes to fill in."""
+    order = _memory_order(tv)
     if tv.layout or any(axis.size is not axis.extent for axis in tv.axes):
-        tv = views.copy(fusion, "set", tv, [new_axis(size) for size in tv.shape])
+        if ZERO in tv.shape:
+            tv = views.empty(fusion, tv.shape, tv.dtype)
+        else:
+            tv = define(_Stored("set", fusion.tensor(tv.dtype, [*map(new_axis, tv.shape)]), (tv,)))
     tv.layout = Layout.dense(tv.shape, order)
     fusion.outputs.append(tv)
     return tv
+
+
+def _check_alias(fusion: Fusion, tv: TensorView, target: TensorView) -> None:
+    refusal = f"cannot write {tv.name} into {target.name}"
+    if target not in fusion.inputs:
+        raise DefinitionError(f"{refusal}, which is no input of this fusion: alias an input")
+    if target in fusion.aliases.values():
+        raise DefinitionError(f"{refusal}, which another output overwrites: alias an input once")
+    if tv.dtype is not target.dtype:
+        raise DefinitionError(
+            f"{refusal}: its dtype is {tv.dtype.name} and the input's is {target.dtype.name}; "
+            "cast it first"
+        )
+    sizes = zip(tv.shape, target.shape)
+    if tv.ndim != target.ndim or any(equal(fusion, *pair) is False for pair in sizes):
+        raise DefinitionError(
+            f"{refusal}: its shape is {list(tv.shape)} and the input's is {list(target.shape)}; "
+            "expand or reshape it first"
+        )
+    assert target.layout
+    if _may_overlap_itself(fusion, target.shape, target.layout):
+        raise InputError(
+            f"{refusal}, which is expanded or overlaps itself: with shape {list(target.shape)} and "
+            f"strides {list(target.layout.strides)}, elements may share an address. Pass a copy"
+        )
+
+
+def _may_overlap_itself(fusion: Fusion, shape: Sequence[Node], layout: Layout) -> bool:
+    """Whether some axis fails to step over all that the axes inside it reach."""
+    if ZERO in shape:
+        return False
+    reach = ZERO
+    for axis in reversed(layout.order):
+        size, stride = shape[axis], layout.strides[axis]
+        if less(fusion, ONE, size):
+            step = if_less(fusion, stride, ZERO, -stride, stride)
+            if less(fusion, reach, step) is False:
+                return True
+            reach = simplify(reach + (size - 1) * step)
+    return False
 
 
 def _memory_order(tv: TensorView) -> list[int]:
@@ -87,7 +171,7 @@ def _inherited_order(
     expr: TensorExpr, orders: dict[TensorView, list[IterDomain]]
 ) -> list[IterDomain] | None:
     """The order of the operand with the most concrete axes, if the output can be a view of it."""
-    if not expr.producers:
+    if not expr.producers or isinstance(expr, Gather):
         return None
     leader = max(expr.producers, key=lambda tv: sum(not x.is_broadcast for x in tv.axes))
     paired = dict(expr.pairs(leader))
@@ -109,5 +193,6 @@ def _inherited_order(
                 return None
             del order[last]
         order[first : first + 1] = transform.outputs
+    order = [axis for axis in order if not axis.is_reduction]
     # Before binding, a reshape may have logical IDs that nothing links to its root.
     return order if set(order) == set(expr.output.axes) else None
