@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from fuser.errors import ScheduleError
 from fuser.idmodel import Direction, IdModel, ValGroup, bfs
-from fuser.ir import IterDomain, Merge, Resize, Split, TensorView, Transform, history
+from fuser.ir import BLOCK, GRID, IterDomain, Merge, Resize, Split, TensorView, Transform, history
 from fuser.lower.loops import Loop
 from fuser.scheduler import Edge
 from fuser.symbolic import ONE, ZERO, Node, conjunction, simplify
@@ -38,7 +38,12 @@ class Indexer:
 
     def point(self, tv: TensorView) -> Point:
         indices = self._leave_promoted_space(tv)
-        steps = _needed(self._solve(tv, indices), tv.logical)
+        steps = self._solve(tv, indices)
+        # An axis of one element needs no loop.
+        if units := [x for x in tv.logical if x.extent is ONE and x not in indices]:
+            indices.update(dict.fromkeys(units, ZERO))
+            steps += self._solve(tv, indices)
+        steps = _needed(steps, tv.logical)
         if missing := [x for x in tv.logical + tv.root if x not in indices]:
             raise ScheduleError(
                 f"the loops of {tv} do not determine {missing[0]}: a loop domain must cover "
@@ -64,7 +69,7 @@ class Indexer:
         return self._in_range[index, extent]
 
     def offset(self, tv: TensorView, at: TensorView, point: Point) -> Node:
-        """Where in the memory of `tv` the statement of `at` reads it, or writes it if `at` is it."""
+        """Where in memory the statement of `at` reads `tv`, or writes it if they are one."""
         assert tv.layout and at.definition
         strides = {x: s for x, s in zip(tv.axes, tv.layout.strides) if not x.is_broadcast}
         if at is not tv:
@@ -89,7 +94,9 @@ class Indexer:
             theirs = consumer.loop[depth] if depth < len(consumer.loop) else None
             if loop.index is ZERO:
                 continue
-            if self._is_promoted(own, loop) or not (
+            if own.is_broadcast and loop.parallel not in GRID + BLOCK:
+                found[loop] = ZERO
+            elif self._is_promoted(own, loop) or not (
                 theirs in point.indices and theirs and edge.same_index(own, theirs)
             ):
                 indices = indices or self._cross(edge, point)
@@ -106,17 +113,43 @@ class Indexer:
                 if c in point.indices and not p.is_broadcast and edge.same_index(p, c):
                     known.setdefault(p, point.indices[c])
         # Unpaired axes have one element, and any trip along a clone has the same value.
-        resized = any(
-            isinstance(t, Resize) for t in history(edge.producer.loop, edge.producer.logical)
-        )
+        tied = _tied(edge.producer.loop, edge.producer.position)
         for x in edge.producer.ids:
-            if x.extent is ONE or (x.stands_for and not resized):
+            if x.extent is ONE or (x.stands_for and x not in tied):
                 known.setdefault(x, ZERO)
+            elif original := next((y for y in x.stands_for if y in point.indices), None):
+                known.setdefault(x, point.indices[original])
         self._solve(edge.producer, known)
         return known
 
-    def _promoted_index(self, x: IterDomain, edge: Edge, indices: Indices) -> Node:
+    def _promoted_index(self, target: IterDomain, edge: Edge, indices: Indices) -> Node:
         """The index of an ID that may belong to neither tensor, forward along its definitions."""
+        promotions = [loop.promotion for loop in self.loops[edge.producer]]
+        found: Indices = {}
+        stack = [target]
+        while target not in found:
+            x = stack.pop()
+            transform = x.definition
+            if (index := self._look_up(x, edge, indices)) is not None:
+                found[x] = index
+            elif transform is None:
+                if x in _tied(promotions, edge.producer.position):
+                    raise ScheduleError(
+                        f"{edge.consumer} cannot tell where {edge.producer} stores what it reads, "
+                        f"since nothing that it loops over determines {x}: schedule the two alike"
+                    )
+                found[x] = ZERO  # it only widens a broadcast
+            elif waiting := [y for y in transform.inputs if y not in found]:
+                stack += [x, *waiting]
+            else:
+                outputs = self._step(
+                    transform, Direction.forward, [found[y] for y in transform.inputs]
+                )
+                found[x] = outputs[transform.outputs.index(x)]
+        return found[target]
+
+    def _look_up(self, x: IterDomain, edge: Edge, indices: Indices) -> Node | None:
+        """The index of `x`, if an ID of the producer or a loop of the consumer gives it."""
         model = self.model
         if x.extent is ONE:
             return ZERO
@@ -125,15 +158,8 @@ class Indexer:
                 return index
         if any(model.loop.mapped(x, theirs) for theirs in edge.consumer.ids):
             reached = self._walk_promotions(self.loops[edge.consumer])
-            if (group := model.almost_exact.group(x)) in reached:
-                return reached[group]
-        if x.definition is None:
-            raise ScheduleError(
-                f"{edge.consumer} cannot tell where {edge.producer} stores what it reads, since "
-                f"nothing that it loops over determines {x}: schedule the two alike"
-            )
-        inputs = [self._promoted_index(y, edge, indices) for y in x.definition.inputs]
-        return self._step(x.definition, Direction.forward, inputs)[x.definition.outputs.index(x)]
+            return reached.get(model.almost_exact.group(x))
+        return None
 
     def _is_promoted(self, x: IterDomain, loop: Loop) -> bool:
         same = x is loop.promotion or x.extent is loop.promotion.extent is ONE
@@ -151,13 +177,14 @@ class Indexer:
             reached = self._walk_promotions(
                 [y for x, y in zip(tv.loop, self.loops[tv]) if x in piece]
             )
-            stack = [start]
+            stack, crossed = [start], set()
             while stack:
                 x = stack.pop()
                 group = self.model.almost_exact.group(x)
                 if group in reached:
                     indices.setdefault(x, reached[group])
-                elif x.definition:
+                elif x.definition and x.definition not in crossed:
+                    crossed.add(x.definition)
                     stack += x.definition.inputs
         return indices
 
@@ -220,6 +247,13 @@ def _needed(steps: list[Step], targets: Sequence[IterDomain]) -> list[Step]:
             wanted.update(near)
             needed.append((transform, direction))
     return needed[::-1]
+
+
+def _tied(loop: Sequence[IterDomain], position: int) -> set[IterDomain]:
+    """The IDs whose index a reader may not choose: a shared loop or a resize depends on it."""
+    resized = [t.outputs[0] for t in history(loop) if isinstance(t, Resize)]
+    ends = [*loop[:position], *resized]
+    return {*ends, *(x for t in history(ends) for x in t.inputs)}
 
 
 def _piece(start: IterDomain, tv: TensorView) -> set[IterDomain]:

@@ -17,6 +17,8 @@ from fuser.symbolic import ONE, ZERO, DataType, Node, Op, Substitution, apply, n
 from fuser.target import Target
 
 _X = ParallelType.grid_x
+# CUDA's limits on the minor axes, the same on every GPU.
+_LIMITS = {ParallelType.grid_y: 65535, ParallelType.grid_z: 65535, ParallelType.block_z: 64}
 
 
 def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
@@ -27,12 +29,7 @@ def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
     nests = _independent_nests(kernel.body)
     if nests:
         extents[_X] = simplify(sum((count for count, _ in nests), ZERO))
-    block = [extents[parallel] for parallel in BLOCK]
-    if not all(x.is_const for x in block) or math.prod(x.arg for x in block) > target.max_threads:
-        raise ScheduleError(
-            f"a block of {block} threads cannot be launched: split the thread loops by constants "
-            f"whose product is at most {target.max_threads}"
-        )
+    _check_limits(extents, target)
 
     indices = {
         parallel: simplify(node(Op.HARDWARE, DataType.Index, (extent,), parallel.value))
@@ -51,8 +48,24 @@ def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
     else:
         body = _bind(kernel.body, indices, private)
     x, y, z = (extents[parallel] for parallel in GRID)
-    threads = (block[0].arg, block[1].arg, block[2].arg)
-    return replace(kernel, body=map_nodes(body, simplify), grid=(x, y, z), block=threads)
+    width, height, depth = (extents[parallel].arg for parallel in BLOCK)
+    body = map_nodes(body, simplify)
+    return replace(kernel, body=body, grid=(x, y, z), block=(width, height, depth))
+
+
+def _check_limits(extents: dict[ParallelType, Node], target: Target) -> None:
+    block = [extents[parallel] for parallel in BLOCK]
+    if not all(x.is_const for x in block) or math.prod(x.arg for x in block) > target.max_threads:
+        raise ScheduleError(
+            f"a block of {block} threads cannot be launched: split the thread loops by constants "
+            f"whose product is at most {target.max_threads}"
+        )
+    for parallel, limit in _LIMITS.items():
+        if (extent := extents[parallel]).is_const and extent.arg > limit:
+            raise ScheduleError(
+                f"a {parallel.name} loop of {extent} trips cannot be launched: split it to at "
+                f"most {limit}, or put it on the x axis"
+            )
 
 
 def _independent_nests(body: Block) -> list[tuple[Node, Stmt]]:
@@ -78,7 +91,7 @@ def _bind(body: Block, unused: dict[ParallelType, Node], private: set[Node]) -> 
             case For(index, inner, parallel) if parallel in GRID + BLOCK:
                 if parallel not in unused:
                     raise ScheduleError(
-                        f"two nested loops are both {parallel.name}: merge them, or use another type"
+                        f"two nested loops are both {parallel.name}: merge them, or change one"
                     )
                 others = {other: x for other, x in unused.items() if other is not parallel}
                 own = _within(unused[parallel], stmt.extent, unused[parallel])

@@ -27,10 +27,13 @@ def check_coverage(tv: TensorView, point: Point, calc: MaxPosCalculator) -> None
             )
         for consumer in calc.consumers[tv]:
             edge = calc.edge(tv, consumer)
-            aligned = len(tv.loop) >= len(consumer.loop) and all(
-                map(edge.match, tv.loop, consumer.loop)
+            # The consumer's counterpart is most likely behind the loop at the same depth.
+            aligned = (
+                pair for ends in zip(tv.loop, consumer.loop) for pair in edge.match(*ends) or ()
             )
-            if not aligned and not any(edge.match(trimmed, x) for x in consumer.ids):
+            if all(x is not trimmed for x, _ in aligned) and not any(
+                edge.match(trimmed, x) for x in consumer.ids
+            ):
                 raise ScheduleError(
                     f"the loops of {tv} visit only {trimmed}, but {consumer} reads other "
                     "elements: give that use its own copy, as propagate_to_inputs does"

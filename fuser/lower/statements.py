@@ -69,6 +69,8 @@ class _Builder:
         self.stores: dict[TensorView, list[Node]] = {}
         # The depth of the deepest loop that overwrites an array which a tensor's node reads.
         self.lifetime: dict[TensorView, int] = {}
+        # The tensors that no other thread could compute again: arrays, and nodes that read one.
+        self.private: set[TensorView] = set()
 
     def compute(self, tv: TensorView) -> None:
         point = self.indexer.point(tv)
@@ -84,11 +86,14 @@ class _Builder:
         lifetime = max((self.lifetime.get(x, 0) for x in producers(tv)), default=0)
         if lifetime <= tv.position and all(x.parallel is not ParallelType.serial for x in own):
             self.registers[tv], self.lifetime[tv] = value, lifetime
+            if not self.private.isdisjoint(producers(tv)):
+                self.private.add(tv)
         else:
             array = self.arrays[tv] = self._allocate(tv, own)
             offset = _flatten(array.loops, {loop: loop.index for loop in own})
             stores.append(store(array.buffer.node, offset, value, point.guard))
             self.lifetime[tv] = tv.position
+            self.private.add(tv)
 
     def block(self, items: list[Nest | TensorView], depth: int) -> Block:
         body: list[Stmt] = []
@@ -109,8 +114,9 @@ class _Builder:
         assert expr
         if isinstance(expr, Pad):
             inside = self.indexer.in_bounds(tv.root, point.indices)
-            value = self._read(expr.operands[0], tv, point, simplify(point.guard & inside))
-            return where(inside, value, *expr.operands[1:]) if expr.operands[1:] else value  # type: ignore[arg-type]
+            gate = simplify(point.guard & inside)
+            value, *fill = (self._read(x, tv, point, gate) for x in expr.operands)
+            return where(inside, value, fill[0]) if fill else value
         operands = [self._read(x, tv, point, point.guard) for x in expr.operands]
         if isinstance(expr, Pointwise):
             return node(expr.op, tv.dtype, tuple(operands))
@@ -128,8 +134,9 @@ class _Builder:
             offset = self.indexer.offset(operand, reader, point)
             return load(buffer(operand.name, operand.dtype), offset, gate)
         subscripts = self.indexer.subscripts(self.calc.edge(operand, reader), point)
-        if array := self.arrays.get(operand):
+        if operand in self.private:
             self._check_same_thread(operand, reader, subscripts)
+        if array := self.arrays.get(operand):
             return load(array.version, _flatten(array.loops, subscripts), gate)
         # The value's own guards assume that its variables are in range.
         moved = {

@@ -6,6 +6,7 @@ and still hold different indices.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 
 from fuser.idmodel import IdMappingMode, ValGraph, edge_graph
@@ -31,42 +32,45 @@ class Edge:
 
     def match(self, p: IterDomain, c: IterDomain) -> list[Pair] | None:
         """The pairs of IDs that share a loop if `p` and `c` do, or None if these cannot."""
-        if (p, c) not in self._matches:
-            below = self._match_inputs(p, c)
-            if below is None and self._match_directly(p, c):
-                below = []
-            if below is None:
-                below = self._match_forwarded(p, c)
-            self._matches[p, c] = None if below is None else [(p, c), *below]
-        return self._matches[p, c]
+        matches, stack = self._matches, [(p, c)]
+        while (p, c) not in matches:
+            pair = stack[-1]
+            for needs in self._ways(*pair):
+                if waiting := [x for x in needs if x not in matches]:
+                    stack.append(waiting[0])
+                    break
+                found = [matches[x] for x in needs]
+                if None not in found:
+                    below = dict.fromkeys(x for pairs in found for x in pairs or ())
+                    matches[stack.pop()] = [pair, *below]
+                    break
+            else:
+                matches[stack.pop()] = None
+        return matches[p, c]
 
     def same_index(self, p: IterDomain, c: IterDomain) -> bool:
         """Whether they match with no broadcast of the producer standing for a real axis."""
         pairs = self.match(p, c)
         return pairs is not None and all(a.extent is b.extent for a, b in pairs)
 
-    def _match_inputs(self, p: IterDomain, c: IterDomain) -> list[Pair] | None:
-        """The same output of alike transforms matches if all their inputs do."""
+    def _ways(self, p: IterDomain, c: IterDomain) -> Iterator[list[Pair]]:
+        """The ways in which `p` and `c` can match, each as the pairs that must match first."""
+        # The same output of alike transforms.
         ours, theirs = p.definition, c.definition
-        if ours is None or theirs is None or p in self.producer.logical:
-            return None
-        if ours.key != theirs.key or ours.outputs.index(p) != theirs.outputs.index(c):
-            return None
-        pairs: list[Pair] = []
-        for a, b in zip(ours.inputs, theirs.inputs):
-            if (found := self.match(a, b)) is None:
-                return None
-            pairs += found
-        return pairs
+        if (
+            ours
+            and theirs
+            and ours.key == theirs.key
+            and ours.outputs.index(p) == theirs.outputs.index(c)
+            and p not in self.producer.logical
+        ):
+            yield list(zip(ours.inputs, theirs.inputs))
 
-    def _match_directly(self, p: IterDomain, c: IterDomain) -> bool:
         # The producer has one value along a broadcast, and along the clone of an axis it lacks.
-        if p.is_broadcast or (p.stands_for and p.extent is c.extent):
-            return True
-        return p.extent is c.extent and self.exact.mapped(p, c)
+        if p.is_broadcast or (p.extent is c.extent and (p.stands_for or self.exact.mapped(p, c))):
+            yield []
 
-    def _match_forwarded(self, p: IterDomain, c: IterDomain) -> list[Pair] | None:
-        """Merging with an axis that this op adds or removes changes no index."""
+        # Merging with an axis that this op adds or removes changes no index.
         paired = {x for pair in self.pairs for x in pair}
         one_sided = {*self.producer.logical, *self.consumer.root} - paired
         for merged in (p, c):
@@ -74,7 +78,4 @@ class Edge:
                 outer, inner = merged.definition.inputs
                 for kept, dropped in ((outer, inner), (inner, outer)):
                     if dropped in one_sided and not dropped.is_reduction:
-                        found = self.match(kept, c) if merged is p else self.match(p, kept)
-                        if found is not None:
-                            return found
-        return None
+                        yield [(kept, c) if merged is p else (p, kept)]

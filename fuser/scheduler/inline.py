@@ -27,7 +27,7 @@ class MaxPosCalculator:
     def __init__(
         self, fusion: Fusion, model: IdModel | None = None, uninlinable: Collection[IterDomain] = ()
     ) -> None:
-        self.model = model or IdModel(fusion, allow_self_mapping=True)
+        self.model = model or IdModel(fusion, allow_self_mapping=True, pair_inputs=False)
         self.uninlinable = uninlinable
         self.consumers = fusion.consumers()
         self._edges: dict[tuple[TensorView, TensorView], Edge] = {}
@@ -68,6 +68,10 @@ class MaxPosCalculator:
                     return f"would share {x}, which is unrolled"
         if self._resolves_two_ways(pairs):
             return "holds a broadcast that its consumers resolve to different axes"
+        if any(
+            a.stands_for and not (a.is_broadcast or self.model.exact.mapped(a, b)) for a, b in pairs
+        ):
+            return "holds the clone of an axis other than the consumer's"
         if self._reenters(tv, depth):
             return "would have to end before another tensor is computed and go on after it"
         return None

@@ -6,15 +6,18 @@ lie between. Only loop domains change here; root and logical domains never do.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 
 from fuser.errors import ScheduleError
-from fuser.idmodel import Direction, ExprGroup, ValGraph, ValGroup, bfs
-from fuser.ir import IterDomain, Merge, Resize, Split, TensorView, Transform, merge, split
+from fuser.idmodel import Direction, ExprGroup, Path, ValGraph, ValGroup, bfs
+from fuser.ir import IterDomain, Merge, Resize, Split, TensorView, Transform, history, merge, split
 from fuser.symbolic import ONE
 
 Step = tuple[ExprGroup, Direction]
 Ids = dict[ValGroup, IterDomain]
+
+MAX_ATTEMPTS = 64  # at a path without rivals; their number can grow exponentially
 
 
 class LoopDomainScheduler:
@@ -30,23 +33,17 @@ class LoopDomainScheduler:
         Axes that `tv` lacks are cloned. If the reference does not lie downstream of the current
         loop domain, the new one is connected to the root domain from upstream.
         """
-        own = self._by_group(tv, (x for x in tv.loop if _must_be_covered(x)))
-        path = bfs(self.graph, self.groups, own, direction=Direction.backward, require_all=False)
-        downstream: list[Step] = []
-        if not path.complete:
-            own = self._by_group(tv, (x for x in tv.root if _must_be_covered(x)))
-            downstream, sources = self._route_to_root(tv, own)
-            path = bfs(self.graph, self.groups, sources, direction=Direction.backward)
-        models = self._models(path.steps)
-        ids = dict(own)
-        for expr, _ in downstream:
-            self._define(expr, ids, own)
-        for expr, direction in reversed(path.steps):
-            self._extend(models[expr], expr, direction, ids, concrete=True)
-        for group, model in zip(self.groups, self.reference.loop):
-            if group not in ids:
-                ids[group] = _extra(model, concrete=True)
-        self._finish(tv, ids, [x for x in tv.loop if x.is_reduction])
+        ids = self._by_group(tv, filter(_must_be_covered, tv.loop))
+        path = self._route(ids, ids, Direction.backward)
+        if path is None:
+            changed = {x for transform in tv.root_to_logical for x in transform.inputs}
+            root = self._by_group(tv, (x for x in tv.root if _must_be_covered(x) or x in changed))
+            ids = self._connect_upstream(tv, root)
+            path = self._route(ids, ids, Direction.backward)
+        if path is None:
+            raise self._unreachable(tv)
+        loop, rest = self._follow(path, ids, clone_inputs=True, clone_loops=True)
+        self._finish(tv, loop, rest + [x for x in tv.loop if x.is_reduction])
 
     def update(self, tv: TensorView, *, concrete: bool = False) -> None:
         """Extend the current loop domain of `tv`, on a BROADCAST graph.
@@ -56,25 +53,15 @@ class LoopDomainScheduler:
         merged with a real axis is a clone instead, and then no promotion is needed.
         """
         own = self._by_group(tv, (x for x in tv.loop if not (concrete and x.is_broadcast)))
-        path = bfs(self.graph, self.groups, own, direction=Direction.backward, require_all=False)
-        if any(_must_be_covered(own[group]) for group in own.keys() - set(path.reached)):
-            # The reference has cancelled a reshape, so its loops lie upstream.
-            targets = [group for group, x in own.items() if _must_be_covered(x)]
-            path = bfs(self.graph, self.groups, targets, require_all=False)
-            if not path.complete:
-                missed = [own[group] for group in targets if group not in path.reached]
-                raise self._unreachable(tv, missed)
-        models = self._models(path.steps)
-        ids = {group: own[group] for group in path.reached}
-        for expr, direction in reversed(path.steps):
-            self._extend(models[expr], expr, direction, ids, concrete)
-        if not concrete and any(_resizes_a_partial_axis(ids.get(group)) for group in self.groups):
+        needed = [group for group, x in own.items() if _must_be_covered(x)]
+        # A reference that has cancelled a reshape lies upstream, and needs steps both ways.
+        path = self._route(own, needed, Direction.backward) or self._route(needed, needed, None)
+        if path is None:
+            raise self._unreachable(tv)
+        loop, rest = self._follow(path, own, clone_inputs=concrete, clone_loops=False)
+        if not concrete and _resizes_a_partial_axis(loop):
             return self.update(tv, concrete=True)
-        for group, model in zip(self.groups, self.reference.loop):
-            if group not in ids:
-                ids[group] = _extra(model, concrete=False)
-        rest = [x for group, x in own.items() if group not in path.reached and not x.is_broadcast]
-        self._finish(tv, ids, rest)
+        self._finish(tv, loop, rest)
 
     def _by_group(self, tv: TensorView, ids: Iterable[IterDomain]) -> Ids:
         found: Ids = {}
@@ -87,13 +74,71 @@ class LoopDomainScheduler:
                 )
         return found
 
+    def _route(
+        self, targets: Collection[ValGroup], needed: Collection[ValGroup], way: Direction | None
+    ) -> Path | None:
+        """A path from the reference's loops to `needed`, and to other `targets` where it can.
+
+        Reshapes give a group several definitions. A path that left it by two of them would, in
+        reverse, make one ID twice, so each of the rivals is tried without the other.
+        """
+        attempts: list[frozenset[ExprGroup]] = [frozenset()]
+        for banned in itertools.islice(attempts, MAX_ATTEMPTS):
+            exclude = banned.__contains__ if banned else None
+            path = bfs(
+                self.graph, self.groups, targets, direction=way, exclude=exclude, require_all=False
+            )
+            if path.complete or set(needed).issubset(path.reached):
+                if not (rivals := self._rivals(path)):
+                    return path
+                attempts += (banned | {expr} for expr in rivals)
+        return None
+
+    def _rivals(self, path: Path) -> list[ExprGroup]:
+        """Steps that leave one group, or a step that leaves a group where the path ends."""
+        left: dict[ValGroup, list[ExprGroup]] = {group: [] for group in path.reached}
+        for expr, direction in path.steps:
+            for group in self._sides(expr, direction)[0]:
+                if group in left:
+                    return [expr, *left[group]]
+                left[group] = [expr]
+        return []
+
+    def _sides(self, expr: ExprGroup, direction: Direction) -> tuple[Sequence[ValGroup], ...]:
+        """The groups that a step leaves, and those that it arrives at."""
+        sides = self.graph.inputs(expr), self.graph.outputs(expr)
+        return sides if direction is Direction.forward else sides[::-1]
+
+    def _follow(
+        self, path: Path, own: Ids, *, clone_inputs: bool, clone_loops: bool
+    ) -> tuple[list[IterDomain], list[IterDomain]]:
+        """Take `path` in reverse, as new transforms of `own` that use each ID once.
+
+        Returns an ID for each of the reference's loops, and the concrete IDs left over.
+        """
+        ids = {group: own[group] for group in path.reached}
+        models = self._models(path.steps)
+        for expr, direction in reversed(path.steps):
+            model, undo = models[expr], direction is Direction.forward
+            results, sources = self._sides(expr, direction)
+            like = model.outputs if undo else model.inputs
+            inputs = [ids.pop(g, None) or _extra(x, clone_inputs) for g, x in zip(sources, like)]
+            new = self._inverse(model, inputs) if undo else model.replay(inputs)
+            ids.update(zip(results, new.outputs))
+        loop = [
+            ids.pop(group, None) or _extra(x, clone_loops)
+            for group, x in zip(self.groups, self.reference.loop)
+        ]
+        rest = [*ids.values(), *(x for group, x in own.items() if group not in path.reached)]
+        return loop, [x for x in rest if not x.is_broadcast]
+
     def _models(self, steps: Sequence[Step]) -> dict[ExprGroup, Transform]:
         """For each step, the member transform that has the reference's extents."""
         known = dict(zip(self.groups, self.reference.loop))
         models = {}
         for group, direction in steps:
             backward = direction is Direction.backward
-            near = self.graph.outputs(group) if backward else self.graph.inputs(group)
+            near, _ = self._sides(group, direction)
             wanted = [(known[g].extent, known[g].kind) for g in near]
             models[group] = group.members[0]
             for member in group.members:
@@ -105,19 +150,6 @@ class LoopDomainScheduler:
                 known.setdefault(self.graph.group(x), x)
         return models
 
-    def _extend(
-        self, model: Transform, group: ExprGroup, direction: Direction, ids: Ids, concrete: bool
-    ) -> None:
-        """Take one step of a path from the reference, in reverse, as a new transform."""
-        undo = direction is Direction.forward
-        sources, results = self.graph.inputs(group), self.graph.outputs(group)
-        if undo:
-            sources, results = results, sources
-        like = model.outputs if undo else model.inputs
-        inputs = [ids.get(g) or _extra(x, concrete) for g, x in zip(sources, like)]
-        new = self._inverse(model, inputs) if undo else model.replay(inputs)
-        ids.update(zip(results, new.outputs))
-
     def _inverse(self, model: Transform, inputs: Sequence[IterDomain]) -> Transform:
         if isinstance(model, Merge):
             return split(inputs[0], model.inputs[1].extent, rest=model.inputs[0].extent)
@@ -128,43 +160,38 @@ class LoopDomainScheduler:
             "by a forward transform: schedule by replay, not by update"
         )
 
-    def _route_to_root(self, tv: TensorView, root: Ids) -> tuple[list[Step], list[ValGroup]]:
-        """A forward path to `root` from the reference's ancestors, and those that it needs."""
-        everything = self.graph.groups
+    def _connect_upstream(self, tv: TensorView, root: Ids) -> Ids:
+        """Derive `root` from the reference's ancestors, and return the IDs that this starts at."""
+        graph = self.graph
         ancestors = bfs(
-            self.graph, self.groups, everything, direction=Direction.backward, require_all=False
+            graph, self.groups, graph.groups, direction=Direction.backward, require_all=False
         ).reached
-        path = bfs(self.graph, ancestors, root, direction=Direction.forward, require_all=False)
+        path = bfs(graph, ancestors, root, direction=Direction.forward, require_all=False)
         if not path.complete:
-            raise self._unreachable(tv, [x for g, x in root.items() if g not in path.reached])
-        made = {g for group, _ in path.steps for g in self.graph.outputs(group)}
-        needed = [g for group, _ in path.steps for g in self.graph.inputs(group)]
-        return path.steps, [g for g in (*needed, *root) if g not in made]
+            raise self._unreachable(tv)
+        ids = dict(root)
+        for expr, _ in reversed(path.steps):
+            model = expr.members[0]
+            outputs = [
+                ids.pop(g, None) or x.clone() for g, x in zip(graph.outputs(expr), model.outputs)
+            ]
+            existing = next((x.definition for x in outputs if x.definition), None)
+            if existing is None or existing.key != model.key:
+                existing = model.link([x.clone() for x in model.inputs], outputs)
+            ids.update(zip(graph.inputs(expr), existing.inputs))
+        return ids
 
-    def _define(self, group: ExprGroup, ids: Ids, root: Ids) -> None:
-        """Replay a transform upstream of the root domain, unless the tensor already has it."""
-        model = group.members[0]
-        for g, x in zip(self.graph.outputs(group), model.outputs):
-            existing = ids[g].definition if g in root else None
-            if existing and existing in group.members:
-                ids.update(zip(self.graph.inputs(group), existing.inputs))
-                return
-            ids.setdefault(g, x.clone())
-        inputs = [ids.setdefault(self.graph.group(x), x.clone()) for x in model.inputs]
-        model.link(inputs, [ids[g] for g in self.graph.outputs(group)])
-
-    def _finish(self, tv: TensorView, ids: Ids, rest: list[IterDomain]) -> None:
-        """Order the loops like the reference's, with `rest` innermost."""
-        loop = [ids[group] for group in self.groups]
+    def _finish(self, tv: TensorView, loop: list[IterDomain], rest: list[IterDomain]) -> None:
+        """Run `loop` like the reference's, with `rest` innermost."""
         for x, model in zip(loop, self.reference.loop):
             x.parallel = model.parallel
         while any(x.is_reduction for x in rest) and loop and loop[-1].is_broadcast:
             loop.pop()
         tv.loop = loop + [x for x in rest if x not in loop]
 
-    def _unreachable(self, tv: TensorView, ids: list[IterDomain]) -> ScheduleError:
+    def _unreachable(self, tv: TensorView) -> ScheduleError:
         return ScheduleError(
-            f"no path leads from the loops of {self.reference} to {ids} of {tv.name}: pick a "
+            f"no path leads from the loops of {self.reference} to all those of {tv}: pick a "
             "reference that covers every axis of the tensors to schedule"
         )
 
@@ -179,15 +206,13 @@ def _extra(model: IterDomain, concrete: bool) -> IterDomain:
     return extra
 
 
-def _resizes_a_partial_axis(x: IterDomain | None) -> bool:
-    """Whether `x` derives from a resize of an ID whose extent leaves out a broadcast's share."""
-    stack = [(x, False)] if x else []
-    while stack:
-        current, resized = stack.pop()
-        transform = current.definition
-        if transform is None:
-            continue
-        if resized and len({y.is_broadcast for y in transform.inputs}) == 2:
+def _resizes_a_partial_axis(loop: Sequence[IterDomain]) -> bool:
+    """Whether `loop` derives from a resize of an ID whose extent leaves out a broadcast's share."""
+    partial: set[IterDomain] = set()
+    for transform in history(loop):
+        inherited = not partial.isdisjoint(transform.inputs)
+        if inherited and isinstance(transform, Resize):
             return True
-        stack.extend((y, resized or isinstance(transform, Resize)) for y in transform.inputs)
+        if inherited or transform.inputs[0].is_broadcast != transform.inputs[-1].is_broadcast:
+            partial.update(transform.outputs)
     return False

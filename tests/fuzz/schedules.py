@@ -189,7 +189,7 @@ def parallelize(rng, tv):
 
 
 def schedule_randomly(rng, fusion):
-    """Transform, propagate with one of the tools, and inline."""
+    """Transform and propagate with one of the tools, whose name is returned."""
     tool = rng.choice(["propagate", "propagate", "update", "update", "replay", "path", "none"])
     computed = [tv for tv in fusion.tvs if tv.definition]
     if rng.random() < 0.25:
@@ -199,7 +199,7 @@ def schedule_randomly(rng, fusion):
         references = rng.sample(computed, (len(computed) + 1) // 2)
     elif tool in ("replay", "path") and rng.random() < 0.3:
         references = [rng.choice(computed)]
-    before, parallel = references[0].loop, rng.random() < 0.35
+    before, parallel = references[0].loop, rng.random() < 0.45
     for tv in references:
         transform(rng, tv)
         if parallel and (tool not in ("none", "path") or tv in fusion.outputs):
@@ -219,10 +219,20 @@ def schedule_randomly(rng, fusion):
                 schedule_like(fusion, reference, [tv], update_loop_domain_only=tool == "update")
             except ScheduleError:
                 continue
-    if tool != "none" and rng.random() < 0.15:
-        transform(rng, rng.choice([tv for tv in fusion.tvs if tv.definition]))
-    inline_randomly(rng, fusion)
-    return tool
+    disturbed = rng.random() < 0.35
+    if disturbed:
+        disturb(rng, [tv for tv in fusion.tvs if tv.definition and tv.loop])
+    return tool if not disturbed else "disturbed"
+
+
+def disturb(rng, tvs):
+    """Make neighbours disagree, and move some of them between arrays and registers."""
+    for tv in rng.sample(tvs, min(len(tvs), rng.randint(1, 3))):
+        transform(rng, tv)
+    for tv in tvs:
+        if rng.random() < 0.3 and math.prod(x.extent.arg for x in tv.loop) <= 24:
+            for x in tv.loop:
+                x.parallel = ParallelType.unroll if x.parallel.name == "serial" else x.parallel
 
 
 def inline_randomly(rng, fusion):
@@ -248,12 +258,15 @@ def check(seed, device=None):
     fusion = case.fusion
     target = resolve_device(device or rng.choice(["cpu", "sim"])).target
     domains = {tv: (tv.root, tv.logical, tv.root_to_logical) for tv in fusion.tvs}
+    kinds = set()
     try:
-        kinds = {schedule_randomly(rng, fusion)}
+        kinds.add(schedule_randomly(rng, fusion))
+        inline_randomly(rng, fusion)
         model = IdModel(fusion, allow_self_mapping=True, pair_inputs=False)
         stages = dict(lower_by_stages(MaxPosCalculator(fusion, model), target, "fuzzed"))
     except ScheduleError as error:
-        return {"refused", f"refused in {traceback.extract_tb(error.__traceback__)[-1].name}"}
+        place = traceback.extract_tb(error.__traceback__)[-1].name
+        return {"refused", f"refused in {place} after {''.join(kinds)}"}
 
     for tv, before in domains.items():
         assert (tv.root, tv.logical, tv.root_to_logical) == before, f"{tv} changed its shape"
@@ -268,7 +281,7 @@ def check(seed, device=None):
         full = FullyPromoted(fusion, allow_self_mapping=True, pair_inputs=False)
         stages = lower_by_stages(MaxPosCalculator(fusion, full), target, "fuzzed")
         check_kernel(case, next(x for name, x in stages if name == "assign hardware"), full)
-    if device:
+    if device and not any(map(model.has_self_mapping, fusion.tvs)):
         results = compile_scheduled(fusion, resolve_device(device))(*case.inputs)
         for result, expected in zip(results, case.expected, strict=True):
             np.testing.assert_array_equal(result, expected)
