@@ -17,7 +17,7 @@ from fuser.runtime import Program, describe, resolve_device
 from fuser.symbolic import DataType, Node, Number
 
 # Keywords as older scripts spell them.
-_RENAMED = {"symbolic_sizes": "shape", "output_shape": "shape", "axes": "dims"}
+_RENAMED = {"symbolic_sizes": "shape", "output_shape": "shape", "axes": "dims", "arg1": "arg"}
 
 
 def _renamed(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from fuser.ir import Fusion, TensorView, Value
 from fuser.symbolic import DataType, Node, var
 
 V = TypeVar("V", TensorView, Node)
+Results = Value | tuple[Value, ...]
 
 
 class Handle(Operators, Generic[V]):
@@ -72,13 +73,17 @@ class Tensor(Handle[TensorView]):
 
 @dataclass(frozen=True)
 class Call:
-    function: Callable[..., Value]  # takes the Fusion first
+    function: Callable[..., Results]  # takes the Fusion first
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
-    def make(self, fusion: Fusion, value_of: Callable[[Handle[Any]], Value]) -> Value:
+    def make(self, fusion: Fusion, value_of: Callable[[Handle[Any]], Value]) -> Results:
         keywords = {name: _mapped(x, value_of) for name, x in self.keywords.items()}
         return self.function(fusion, *_mapped(self.arguments, value_of), **keywords)
+
+
+def _each(results: Results) -> tuple[Value, ...]:
+    return results if isinstance(results, tuple) else (results,)
 
 
 def _mapped(argument: Any, function: Callable[[Handle[Any]], Any]) -> Any:
@@ -93,7 +98,7 @@ class Log:
         self.fusion = Fusion()
         self.is_open = False
         self._inputs: dict[Handle[Any], Declaration | DataType] = {}
-        self._calls: dict[Handle[Any], Call] = {}
+        self._calls: list[tuple[Call, tuple[Handle[Any], ...]]] = []
 
     def scalar_input(self, dtype: DataType) -> Scalar:
         self._check_open()
@@ -113,15 +118,18 @@ class Log:
         self._inputs[handle] = declared
         return handle
 
-    def call(self, function: Callable[..., Value], /, *arguments: Any, **keywords: Any) -> Any:
+    def call(self, function: Callable[..., Results], /, *arguments: Any, **keywords: Any) -> Any:
         """Apply an operation to handles. Lists are copied, as the caller may go on to edit them."""
         self._check_open()
         own = partial(_mapped, function=self._own)
         call = Call(function, own(arguments), {name: own(x) for name, x in keywords.items()})
-        value = call.make(self.fusion, lambda handle: handle.value)
-        handle = Tensor(self, value) if isinstance(value, TensorView) else Scalar(self, value)
-        self._calls[handle] = call
-        return handle
+        results = call.make(self.fusion, lambda handle: handle.value)
+        handles = tuple(
+            Tensor(self, x) if isinstance(x, TensorView) else Scalar(self, x)
+            for x in _each(results)
+        )
+        self._calls.append((call, handles))
+        return handles if isinstance(results, tuple) else handles[0]
 
     def replay(self, arguments: Sequence[Any], symbolic_axes: SymbolicAxes = ()) -> Fusion:
         """A new Fusion, for the sizes and strides of `arguments`."""
@@ -133,8 +141,8 @@ class Log:
         binder = Binder(arguments, symbolic_axes)
         values = {handle: binder.declared(declared) for handle, declared in self._inputs.items()}
         try:
-            for handle, call in self._calls.items():
-                values[handle] = call.make(binder.fusion, values.__getitem__)
+            for call, handles in self._calls:
+                values.update(zip(handles, _each(call.make(binder.fusion, values.__getitem__))))
         except DefinitionError as error:
             raise InputError(f"the inputs do not fit the fusion: {error}") from error
         return binder.fusion

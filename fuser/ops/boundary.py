@@ -182,6 +182,7 @@ def _inherited_order(
             follower = order.index(root[position + 1]) if position + 1 < len(root) else len(order)
             order.insert(follower, root[position])
 
+    order = [axis for axis in order if not axis.is_reduction]
     repeated = {new for old, new in paired.items() if old.is_broadcast}
     for transform in expr.output.root_to_logical:
         first = order.index(transform.inputs[0])

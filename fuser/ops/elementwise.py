@@ -13,7 +13,7 @@ from fuser import symbolic
 from fuser.errors import DefinitionError
 from fuser.ir import Fusion, Pointwise, TensorView, Value, define
 from fuser.ops import views
-from fuser.ops.extents import common_root
+from fuser.ops.extents import common_root, tensor_operand
 from fuser.ops.formulas import ROWS, TypeRule
 from fuser.ops.promotion import (
     Operand,
@@ -43,7 +43,16 @@ def cast(fusion: Fusion, arg: Operand, dtype: DataType) -> Value:
     value, stored = as_value(arg), element_type(dtype)
     if isinstance(value, Node):
         return cast_scalar(value, dtype)
-    return value if value.dtype is stored else _emit(fusion, "cast", Op.CAST, stored, [value])
+    return value if value.dtype is stored else emit(fusion, "cast", Op.CAST, stored, [value])
+
+
+def tensor_op(name: str, fusion: Fusion, *operands: Operand) -> TensorView:
+    """`pointwise`, for operands among which is a tensor."""
+    return tensor_operand(name, pointwise(name, fusion, *operands))
+
+
+def tensor_cast(fusion: Fusion, arg: TensorView, dtype: DataType) -> TensorView:
+    return tensor_operand("cast", cast(fusion, arg, dtype))
 
 
 def where(fusion: Fusion, condition: Operand, then: Operand, otherwise: Operand) -> Value:
@@ -141,13 +150,14 @@ def _spell_out(
     for node in walk([result]):
         if any(x in built for x in node.operands):
             operands = [built[x] if x in built else simplify(x) for x in node.operands]
-            built[node] = _emit(fusion, name, node.op, node.dtype, operands)
+            built[node] = emit(fusion, name, node.op, node.dtype, operands)
     return built[result]
 
 
-def _emit(
+def emit(
     fusion: Fusion, name: str, op: Op, dtype: DataType, operands: Sequence[Value]
 ) -> TensorView:
+    """One `Pointwise`, of operands that have the rank and the types that it needs."""
     root = common_root(fusion, name, [x for x in operands if isinstance(x, TensorView)])
     shape = [x.size for x in root]
     if ZERO in shape:

@@ -121,10 +121,18 @@ def stretches(axis: IterDomain) -> bool:
     return axis.is_broadcast and axis.expanded is None
 
 
-def common_root(fusion: Fusion, name: str, tensors: Sequence[TensorView]) -> list[IterDomain]:
-    """New IDs that pair with those of all `tensors`: broadcasts only where all of theirs are."""
+def common_root(
+    fusion: Fusion, name: str, tensors: Sequence[TensorView], indexed: int | None = None
+) -> list[IterDomain]:
+    """New IDs that pair with those of all `tensors`: broadcasts only where all of theirs are.
+
+    On the `indexed` axis of a gather only the last tensor counts, which is the index.
+    """
     root = []
     for position, axes in enumerate(zip(*(tv.axes for tv in tensors))):
+        if position == indexed:
+            root.append(axes[-1].clone())
+            continue
         sizes = [axis.size for axis in axes if not stretches(axis)]
         if not sizes:
             root.append(IterDomain.broadcast())

@@ -1,6 +1,6 @@
 """What a fusion means: an interpreter of the unscheduled IR in NumPy.
 
-It knows the four kinds of expression and no named operation. Elements move as the transforms
+It knows the kinds of expression and no named operation. Elements move as the transforms
 from root to logical say, so this checks the IR that the operations built.
 """
 
@@ -14,7 +14,20 @@ from numpy.typing import NDArray
 
 from fuser import symbolic
 from fuser.errors import InputError
-from fuser.ir import Cat, Fusion, IterDomain, Pad, Pointwise, TensorExpr, TensorView, Value
+from fuser.ir import (
+    Cat,
+    CheckIndex,
+    Fusion,
+    Gather,
+    Iota,
+    IterDomain,
+    Pad,
+    Pointwise,
+    Reduce,
+    TensorExpr,
+    TensorView,
+    Value,
+)
 from fuser.symbolic import node, var
 
 Array = NDArray[Any]
@@ -44,6 +57,14 @@ def _compute(expr: TensorExpr, shape: list[int], values: Values) -> Array:
         symbols = tuple(var(str(at), x.dtype) for at, x in enumerate(expr.operands))
         formula = node(expr.op, expr.output.dtype, symbols)
         return np.asarray(symbolic.evaluate(formula, dict(zip(symbols, operands))))
+    if isinstance(expr, Reduce):
+        return _folded(expr, operands[0])
+    if isinstance(expr, Iota):
+        return np.arange(shape[0], dtype=np.int64)
+    if isinstance(expr, CheckIndex):
+        return _checked(operands[0], int(_value(expr.extent, values)))
+    if isinstance(expr, Gather):
+        return np.take_along_axis(operands[0], operands[1], expr.axis)
     if not expr.producers:
         return operands[0]
     coordinates = np.indices(shape, sparse=True)
@@ -64,6 +85,25 @@ def _compute(expr: TensorExpr, shape: list[int], values: Values) -> Array:
     inside = np.all(np.broadcast_arrays(*map(np.equal, subscripts, clipped)), axis=0)
     fill = operands[1] if len(operands) > 1 else np.zeros((), operands[0].dtype)
     return np.where(inside, operands[0][tuple(clipped)], fill)
+
+
+def _folded(expr: Reduce, operand: Array) -> Array:
+    """Floats accumulate in double precision, so that the order of the terms hardly matters."""
+    fold, dtype = expr.op.reference, expr.output.dtype
+    assert isinstance(fold, np.ufunc)
+    axes = tuple(at for at, axis in enumerate(expr.output.root) if axis.is_reduction)
+    total = fold.reduce(operand, axes, np.float64 if dtype.is_float else dtype.numpy)
+    return np.asarray(total).astype(dtype.numpy)
+
+
+def _checked(index: Array, extent: int) -> Array:
+    outside = index[(index < 0) | (index >= extent)]
+    if outside.size:
+        raise InputError(
+            f"the index {outside[0]} is out of range for a gathered axis of size {extent}: "
+            "indices start at 0 and do not wrap"
+        )
+    return index
 
 
 def _root_indices(

@@ -1,6 +1,6 @@
 """What later stages may assume of the IR that the operations build."""
 
-from fuser.ir import Pointwise, TensorView
+from fuser.ir import CheckIndex, Gather, Pointwise, Reduce, TensorView
 from fuser.symbolic import ONE, ZERO, DataType, Kind, Op, simplify
 
 
@@ -24,12 +24,36 @@ def check_invariants(fusion):
     for expr in fusion.exprs:
         if isinstance(expr, Pointwise):
             _check_pointwise(expr)
+        elif isinstance(expr, Gather):
+            _check_gather(expr)
         else:
             assert all(x.dtype is expr.output.dtype for x in expr.operands)
+        if isinstance(expr, Reduce):
+            _check_reduce(expr)
+        else:
+            assert not any(axis.is_reduction for axis in expr.output.root)
         for producer in expr.producers:
             assert all(
                 old.is_broadcast or not new.is_broadcast for old, new in expr.pairs(producer)
             )
+
+
+def _check_reduce(expr):
+    (operand,), output = expr.operands, expr.output
+    assert output.root == output.logical
+    assert tuple(axis.size for axis in output.root) == operand.shape
+    folded = [axis for axis in output.root if axis.is_reduction]
+    assert folded and not any(axis.extent in (ZERO, ONE) for axis in folded)
+    assert output.dtype.bits >= 32
+
+
+def _check_gather(expr):
+    source, index = expr.operands
+    assert source.ndim == index.ndim == expr.output.ndim
+    assert (source.dtype, index.dtype) == (expr.output.dtype, DataType.Int)
+    assert not source.axes[expr.axis].is_broadcast
+    while not isinstance(index.definition, CheckIndex):
+        (index,) = index.definition.operands
 
 
 def _check_pointwise(expr):
