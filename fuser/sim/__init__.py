@@ -8,9 +8,9 @@ It sees only the PTX that NVRTC made, so it is a witness independent of the comp
     counts = launch(module, "scale", (4, 1, 1), (128, 1, 1), [pointer_bytes], memory)
 
 In reading order: `syntax` reads the text; `decode` cuts it into basic blocks of `steps`, which
-update the `state` of many threads at once; `execute` decides which threads take which steps. The
-meaning of arithmetic is in the tables of `integer`, `floating`, `compare` and `convert`, and that
-of an address in `memory`.
+update the `state` of many threads at once; `execute` decides which threads take which steps, and
+holds them at `meetings`. The meaning of arithmetic is in the tables of `integer`, `floating`,
+`compare` and `convert`, and that of an address in `spaces`.
 """
 
 from fuser.sim.decode import Module, parse

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from fuser.sim import syntax
 from fuser.sim.faults import SimulatorError, Unsupported
+from fuser.sim.meetings import Meeting, decode_meeting
 from fuser.sim.memory import Range, allocate
 from fuser.sim.operands import Operands, Reader, elements, unset
 from fuser.sim.steps import Step, decode_step, expect
-from fuser.sim.syntax import Function, Instruction, Label, Listing, Register, Variable
+from fuser.sim.syntax import Function, Instruction, Label, Layout, Listing, Register, Variable
 from fuser.sim.types import TYPES, Value, uniform
 
 
@@ -38,7 +39,7 @@ class Ending(NamedTuple):
 
     instruction: Instruction
     guard: Reader | None
-    action: Jump | Call | Trap
+    action: Jump | Call | Trap | Meeting
 
 
 class Block(NamedTuple):
@@ -62,6 +63,7 @@ class Module:
     routines: dict[str, Routine]
     tables: Value
     ranges: dict[str, list[Range]]  # of the tables, under "global" and "const"
+    shared: Layout
 
 
 def parse(ptx: str) -> Module:
@@ -74,7 +76,7 @@ def parse(ptx: str) -> Module:
         for space in ("global", "const")
     }
     routines = {name: _decode(each, listing, base) for name, each in listing.functions.items()}
-    return Module(routines, tables, ranges)
+    return Module(routines, tables, ranges, listing.shared)
 
 
 def _fill_tables(listing: Listing) -> Value:
@@ -101,7 +103,7 @@ def _decode(function: Function, listing: Listing, tables: int) -> Routine:
     for instruction in function.instructions:
         operands = Operands(instruction.scope, tables)
         try:
-            if (action := _control(instruction, function, listing)) is None:
+            if (action := _control(instruction, operands, function, listing)) is None:
                 decoded.append(decode_step(instruction, operands, function))
             else:
                 text = instruction.guard
@@ -132,8 +134,8 @@ def _decode(function: Function, listing: Listing, tables: int) -> Routine:
 
 
 def _control(
-    instruction: Instruction, function: Function, listing: Listing
-) -> Jump | Call | Trap | None:
+    instruction: Instruction, operands: Operands, function: Function, listing: Listing
+) -> Jump | Call | Trap | Meeting | None:
     opcode = instruction.opcode.removesuffix(".uni")
     if opcode == "ret" or (opcode == "exit" and function.is_kernel):
         return Jump(len(function.instructions))
@@ -144,7 +146,7 @@ def _control(
         return Jump(label.position)
     if opcode == "call":
         return _call(instruction, listing)
-    return Trap() if opcode == "trap" else None
+    return Trap() if opcode == "trap" else decode_meeting(instruction, operands)
 
 
 def _call(instruction: Instruction, listing: Listing) -> Call:

@@ -4,6 +4,9 @@ Within a call, `waiting` maps a program counter to the lanes that stand there. T
 runs first, for one basic block, and lanes that arrive at the same counter merge. So lanes that
 took different sides of a branch rejoin after it, and those that leave a loop early wait for the
 rest. A block never spans two batches, so all the threads that could cooperate are in one map.
+
+Lanes that reach a barrier or a shuffle before their partners are `parked` there, and the last to
+arrive takes them along. If only parked lanes are left, their partners will never come.
 """
 
 from __future__ import annotations
@@ -16,17 +19,9 @@ import numpy as np
 from fuser.sim.decode import Block, Call, Jump, Module, Routine
 from fuser.sim.faults import Fault, SimulatorError
 from fuser.sim.lanes import Lanes
-from fuser.sim.memory import (
-    Counts,
-    GenericSpace,
-    HostSpace,
-    Memory,
-    Range,
-    Space,
-    Stack,
-    Traffic,
-    allocate,
-)
+from fuser.sim.meetings import Meeting
+from fuser.sim.memory import Counts, Memory, Range, Traffic, allocate
+from fuser.sim.spaces import GenericSpace, HostSpace, Rows, Space
 from fuser.sim.state import Batch, Dim3, Frame
 from fuser.sim.syntax import Function, Instruction
 from fuser.sim.types import Value
@@ -37,6 +32,7 @@ _MAX_THREADS = 1024
 _MAX_CALL_DEPTH = 128
 _BATCH_LANES = 32_768  # enough to hide the cost of a call to NumPy, yet near the cache
 _BATCH_STACK_BYTES = 1 << 27
+_BATCH_SHARED_BYTES = 1 << 22
 
 
 def launch(
@@ -58,18 +54,22 @@ def launch(
         "const": module.ranges["const"],
         "param": [Range.of(variable, address) for variable in routine.function.parameters],
     }
-    shared = {name: HostSpace(name, each, counts) for name, each in ranges.items()}
+    hosted = {name: HostSpace(name, each, counts) for name, each in ranges.items()}
     anywhere = HostSpace("generic", [each for group in ranges.values() for each in group], counts)
 
     threads, total = math.prod(block), math.prod(grid)
     frame_bytes = max(each.function.frame.size for each in module.routines.values())
-    step = max(1, min(_BATCH_LANES, _BATCH_STACK_BYTES // (frame_bytes + 1)) // threads)
+    most_lanes = min(_BATCH_LANES, _BATCH_STACK_BYTES // (frame_bytes + 1))
+    step = max(1, min(most_lanes // threads, _BATCH_SHARED_BYTES // (module.shared.size + 1)))
     with np.errstate(all="ignore"):
         for first in range(0, total, step):
             blocks = range(first, min(first + step, total))
-            stack = Stack(len(blocks) * threads)
-            spaces: dict[str, Space] = {"local": stack, "generic": GenericSpace(anywhere, stack)}
-            batch = Batch(grid, block, blocks, stack, {**spaces, **shared}, address, counts)
+            stack = Rows("local", len(blocks) * threads, sharers=1)
+            shared = Rows("shared", len(blocks), sharers=threads)
+            shared.push(module.shared)
+            generic = GenericSpace(anywhere, (stack, shared))
+            spaces: dict[str, Space] = {"local": stack, "shared": shared, "generic": generic}
+            batch = Batch(grid, block, blocks, stack, {**spaces, **hosted}, address, counts)
             lanes = Lanes(np.ones(len(blocks) * threads, bool))
             _run(module, routine, _enter(routine, batch, lanes), depth=0)
     return counts
@@ -83,30 +83,38 @@ def _enter(routine: Routine, batch: Batch, lanes: Lanes) -> Frame:
 def _run(module: Module, routine: Routine, frame: Frame, depth: int) -> None:
     """Advance the frame's lanes until all have returned."""
     waiting = {0: frame.lanes} if routine.blocks else {}
+    parked: dict[int, Lanes] = {}  # by the end of the basic block whose meeting they wait at
     while waiting:
         counter = min(waiting)
         block, frame.lanes = routine.blocks[counter], waiting.pop(counter)
-        frame.divergent = bool(waiting)
+        frame.divergent = bool(waiting or parked)
         frame.batch.counts.instructions += (block.end - counter) * frame.lanes.count
-        _run_steps(routine, block, frame)
-        for target, lanes in _leave(module, routine, block, frame, depth):
+        _run_steps(routine, block, frame, may_free=not parked)
+        for target, lanes in _leave(module, routine, block, frame, parked, depth):
             if lanes and target in routine.blocks:
                 waiting[target] = waiting[target] | lanes if target in waiting else lanes
+    if parked:
+        raise _deadlock(routine, frame, parked)
 
 
-def _run_steps(routine: Routine, block: Block, frame: Frame) -> None:
+def _run_steps(routine: Routine, block: Block, frame: Frame, may_free: bool) -> None:
     for instruction, step, dead in block.steps:
         try:
             step(frame)
         except Fault as fault:
             raise _located(fault, routine, instruction, frame.batch) from None
-        # No lane waits at a lower counter, so what is dead here is dead for all.
-        for number in dead:
+        # Only a parked lane can stand at a lower counter. With none, what is dead is dead for all.
+        for number in dead if may_free else ():
             frame.registers[number] = routine.unset_registers[number]
 
 
 def _leave(
-    module: Module, routine: Routine, block: Block, frame: Frame, depth: int
+    module: Module,
+    routine: Routine,
+    block: Block,
+    frame: Frame,
+    parked: dict[int, Lanes],
+    depth: int,
 ) -> list[tuple[int, Lanes]]:
     """Carry out a block's ending, and say where each of its lanes goes next."""
     lanes = taken = frame.lanes
@@ -117,15 +125,49 @@ def _leave(
         taken = lanes.where(guard(frame))
     if not taken:
         return [(block.end, lanes)]
+    others = [(block.end, lanes.where(~taken.mask))] if taken.count < lanes.count else []
     if isinstance(action, Jump):
-        if taken.count == lanes.count:
-            return [(action.target, lanes)]
-        return [(action.target, taken), (block.end, lanes.where(~taken.mask))]
+        return [(action.target, taken), *others]
+    if isinstance(action, Meeting):
+        try:
+            return [(block.end, _meet(action, frame, taken, parked, block.end)), *others]
+        except Fault as fault:
+            raise _located(fault, routine, instruction, frame.batch) from None
     if isinstance(action, Call) and depth < _MAX_CALL_DEPTH:
         _call(module, action, frame, taken, depth + 1)
         return [(block.end, lanes)]
     reason = f"calls nest over {depth} deep" if isinstance(action, Call) else "the kernel trapped"
     raise _located(Fault(int(taken.indices[0]), reason), routine, instruction, frame.batch)
+
+
+def _meet(
+    meeting: Meeting, frame: Frame, arrivals: Lanes, parked: dict[int, Lanes], place: int
+) -> Lanes:
+    """Park the lanes whose partners are not all here. Return the rest, past the meeting."""
+    frame.lanes = present = arrivals | parked.pop(place) if place in parked else arrivals
+    if not present.is_full:
+        is_early = meeting.awaited(frame) >= 0
+        if early := present.where(is_early):
+            parked[place], frame.lanes = early, present.where(~is_early)
+    frame.divergent = not frame.lanes.is_full
+    if frame.lanes:
+        meeting.step(frame)
+    return frame.lanes
+
+
+def _deadlock(routine: Routine, frame: Frame, parked: dict[int, Lanes]) -> SimulatorError:
+    place = min(parked)
+    ending = next(block.ending for block in routine.blocks.values() if block.end == place)
+    assert ending is not None and isinstance(ending.action, Meeting)
+    frame.lanes = parked[place]
+    lane = int(frame.lanes.indices[0])
+    absent = int(ending.action.awaited(frame)[lane])
+    text = f"{ending.action.failure}: it waits for {frame.batch.describe(absent)}, which "
+    elsewhere = [
+        routine.function.instructions[end - 1] for end, each in parked.items() if each.mask[absent]
+    ]
+    text += f"waits at {elsewhere[0]}" if elsewhere else "does not come"
+    return _located(Fault(lane, text), routine, ending.instruction, frame.batch)
 
 
 def _call(module: Module, call: Call, caller: Frame, lanes: Lanes, depth: int) -> None:

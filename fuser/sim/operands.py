@@ -20,7 +20,7 @@ Reader = Callable[[Frame], Value]
 Writer = Callable[[Frame, Value], None]
 
 _ADDRESS = re.compile(r"\[([^+\]]+)(?:\+([^\]]+))?\]")
-_U64 = TYPES["u64"]
+_U32, _U64 = TYPES["u32"], TYPES["u64"]
 
 
 def unset(register: Register) -> Value:
@@ -78,8 +78,12 @@ class Operands:
         """Decode "[base+offset]". If the base is a variable, return that too."""
         if not (parts := _ADDRESS.fullmatch(text)):
             raise Unsupported(f"{text!r} is not an address")
-        base, symbol = self.reader(parts[1], _U64), self.scope.get(parts[1])
+        symbol = self.scope.get(parts[1])
         variable = symbol if isinstance(symbol, Variable) else None
+        if isinstance(symbol, Register) and symbol.dtype.itemsize == _U32.itemsize:
+            short, step = self.reader(parts[1], _U32), uniform(integer(parts[2] or "0"), _U32)
+            return lambda frame: (short(frame) + step).astype(_U64), None  # it wraps at 32 bits
+        base = self.reader(parts[1], _U64)
         if parts[2] is None:
             return base, variable
         offset = uniform(integer(parts[2]), _U64)
@@ -98,7 +102,8 @@ class Operands:
             return lambda frame: uniform(frame.base + variable.offset, dtype)
         if variable.space == "param":
             return lambda frame: uniform(frame.batch.parameters + variable.offset, dtype)
-        address = uniform(self.tables + variable.offset, dtype)
+        origin = 0 if variable.space == "shared" else self.tables
+        address = uniform(origin + variable.offset, dtype)
         return lambda frame: address
 
     def _note(self, text: str, register: Register, dtype: DType) -> None:

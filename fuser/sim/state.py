@@ -9,19 +9,20 @@ from typing import TypeVar
 import numpy as np
 
 from fuser.sim.lanes import Lanes
-from fuser.sim.memory import Counts, Space, Stack
+from fuser.sim.memory import Counts
+from fuser.sim.spaces import Rows, Space
 from fuser.sim.types import POISON, TYPES, UNSIGNED, Value, uniform
 
 Dim3 = tuple[int, int, int]
 Index = TypeVar("Index", int, Value)
 SPECIAL_REGISTERS = frozenset(
     {f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"}
-    | {"%laneid"}
+    | {"%laneid", "WARP_SZ"}
 )
 # What a register holds until it is written, by size in bytes; predicates have one byte.
 UNSET = {size: np.full(size, POISON, np.uint8).view(dtype) for size, dtype in UNSIGNED.items()}
 UNSET_PREDICATE = np.ones(1, bool)
-_WARP_SIZE = 32
+WARP_SIZE = 32
 
 
 @dataclass
@@ -31,11 +32,16 @@ class Batch:
     grid: Dim3
     block: Dim3
     blocks: range
-    stack: Stack
+    stack: Rows
     spaces: dict[str, Space]
     parameters: int  # the address of the kernel's parameters
     counts: Counts
     _specials: dict[str, Value] = field(default_factory=dict)
+
+    @property
+    def threads(self) -> int:
+        """In each block."""
+        return math.prod(self.block)
 
     def special(self, name: str) -> Value:
         if name not in self._specials:
@@ -43,9 +49,11 @@ class Batch:
         return self._specials[name]
 
     def _compute_special(self, name: str) -> Value:
-        threads = np.arange(math.prod(self.block), dtype=np.uint32)
+        threads = np.arange(self.threads, dtype=np.uint32)
+        if name == "WARP_SZ":
+            return uniform(WARP_SIZE, TYPES["u32"])
         if name == "%laneid":
-            return np.tile(threads % _WARP_SIZE, len(self.blocks))
+            return np.tile(threads % WARP_SIZE, len(self.blocks))
         stem, axis = name[:-2], "xyz".index(name[-1])
         extents = self.block if stem in ("%tid", "%ntid") else self.grid
         if stem in ("%ntid", "%nctaid"):
@@ -58,7 +66,7 @@ class Batch:
         return np.repeat(_coordinates(blocks, extents)[axis].astype(np.uint32), len(threads))
 
     def describe(self, lane: int) -> str:
-        block, thread = divmod(lane, math.prod(self.block))
+        block, thread = divmod(lane, self.threads)
         return (
             f"block {_coordinates(self.blocks[block], self.grid)}, "
             f"thread {_coordinates(thread, self.block)}"

@@ -10,8 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fuser.sim.access import Footprint
 from fuser.sim.faults import Unsupported
-from fuser.sim.memory import LOCAL_WINDOW, Footprint
+from fuser.sim.memory import WINDOWS
 from fuser.sim.opcodes import semantics
 from fuser.sim.operands import Operands, Reader, elements
 from fuser.sim.state import Frame
@@ -23,12 +24,13 @@ Step = Callable[[Frame], None]
 # Cache and ordering qualifiers change no value, since the simulator has one coherent memory.
 _ACCESS = re.compile(
     r"""(?:ld|ldu|st)
-        (?:\.(?: (?P<space>global|local|const|param)(?:::entry|::func)? | v(?P<count>[248])
+        (?:\.(?: (?P<space>global|local|shared|const|param)(?:::entry|::func|::cta)?
+               | v(?P<count>[248])
                | nc|ca|cg|cs|lu|cv|wb|wt|weak|volatile | L1::\w+ | L2::(?:evict_\w+|\d+B) ))*
         \.(?P<type>[busf](?:16|32|64)|[bus]8)""",
     re.VERBOSE,
 )
-_CVTA = re.compile(r"cvta(?P<to>\.to)?\.(?P<space>global|local|const|param)\.u64")
+_CVTA = re.compile(r"cvta(?P<to>\.to)?\.(?P<space>global|local|shared|const|param)(?:::cta)?\.u64")
 
 
 def decode_step(instruction: Instruction, operands: Operands, function: Function) -> Step:
@@ -126,9 +128,9 @@ def _change_space(form: re.Match[str], texts: list[str], operands: Operands) -> 
     u64 = TYPES["u64"]
     destination, source = expect(texts, 2)
     read, write = operands.reader(source, u64), operands.writer(destination, u64)
-    if form["space"] != "local":
+    if (window := WINDOWS.get(form["space"])) is None:
         return lambda frame: write(frame, read(frame))
-    shift = uniform(-LOCAL_WINDOW if form["to"] else LOCAL_WINDOW, u64)
+    shift = uniform(-window if form["to"] else window, u64)
     return lambda frame: write(frame, read(frame) + shift)
 
 

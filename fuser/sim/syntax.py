@@ -33,10 +33,10 @@ class Label(NamedTuple):
 
 
 class Variable(NamedTuple):
-    """Named bytes. The offset is within a frame, a kernel's parameters or the module's tables."""
+    """Named bytes. The offset is within a frame, or a layout of the variable's space."""
 
     name: str
-    space: str  # "local", "param", "global" or "const"
+    space: str  # "local", "param", "shared", "global" or "const"
     offset: int
     size: int
 
@@ -93,6 +93,7 @@ class Function:
 class Listing:
     functions: dict[str, Function] = field(default_factory=dict)
     tables: Layout = field(default_factory=Layout)  # the module's .global and .const variables
+    shared: Layout = field(default_factory=Layout)  # of all its functions
     initializers: list[tuple[Variable, DType, list[str]]] = field(default_factory=list)
 
 
@@ -189,11 +190,13 @@ class _Reader:
         words = re.findall(r"\w+", parts["directives"]) if parts else []
         space = next((word for word in words if word not in ("visible", "weak")), "")
         dtype = next((TYPES[word] for word in words if word in TYPES), None)
-        spaces = ("reg", "local", "param") if self.function else ("global", "const")
+        spaces = "shared", *(("reg", "local", "param") if self.function else ("global", "const"))
+        if space == "shared":
+            layout = self.listing.shared
         if not parts or dtype is None or space not in spaces or {"v2", "v4"} & set(words):
             raise Unsupported(
-                "the simulator knows only scalar .reg, and .local, .param, .global and .const "
-                "variables: run this kernel on a GPU"
+                "the simulator knows only scalar .reg, and .local, .param, .global, .const and "
+                "static .shared variables: run this kernel on a GPU"
             )
         for name in "".join(parts["names"].split()).split(","):
             if space == "reg" and self.function:
