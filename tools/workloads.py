@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from fuser import DataType, FusionDefinition
 
-BF16 = torch.bfloat16
+BF16, F32 = torch.bfloat16, torch.float32
 _random = torch.Generator().manual_seed(0)
 
 
@@ -23,6 +23,9 @@ class Workload:
     inputs: list[torch.Tensor]
     reference: Callable[..., tuple[torch.Tensor, ...]]  # also what the PyTorch peers run
     build: Callable[..., tuple]  # the same, from `fd.ops` and the declared inputs
+    # The size of the terms behind a float32 result: for a sum, the root of their sum of squares.
+    # Rounding errors follow that, however small the result itself happens to be.
+    magnitude: float = 1.0
 
     def define(self, inputs: list[torch.Tensor] | None = None) -> FusionDefinition:
         """The fusion, declared with the strides of `inputs`."""
@@ -34,7 +37,11 @@ class Workload:
 
     def check(self, results, inputs: list[torch.Tensor] | None = None) -> None:
         """Compare values, shapes and types with eager PyTorch's."""
-        torch.testing.assert_close(tuple(results), self.reference(*(inputs or self.inputs)))
+        expected = self.reference(*(inputs or self.inputs))
+        for result, wanted in zip(results, expected, strict=True):
+            # PyTorch's default tolerances, which are meant for terms of magnitude 1.
+            scaled = {"rtol": 1.3e-6, "atol": 1e-5 * self.magnitude} if wanted.dtype is F32 else {}
+            torch.testing.assert_close(result, wanted, **scaled)
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {}
@@ -47,6 +54,10 @@ def workload(make: Callable[..., Workload]) -> Callable[..., Workload]:
 
 def noise(*shape: int, dtype: torch.dtype = BF16) -> torch.Tensor:
     return torch.randn(shape, generator=_random).to(dtype)
+
+
+def uniform(*shape: int) -> torch.Tensor:
+    return torch.rand(shape, generator=_random)
 
 
 def columns(ops, x, start, end, step=1):
@@ -64,6 +75,18 @@ def rope(ops, x, cos, sin, size):
     x = ops.cast(x, DataType.Float)
     low, high = columns(ops, x, 0, size // 2), columns(ops, x, size // 2, size)
     return ops.cast(x * cos + ops.cat([-high, low], -1) * sin, DataType.BFloat16)
+
+
+def row_mean(ops, x):
+    return ops.sum(x, [-1], keepdim=True) / x.size(-1)
+
+
+def rms_norm(ops, x, weight):
+    return x * ops.rsqrt(row_mean(ops, x * x) + 1e-6) * weight
+
+
+def torch_rms_norm(x, weight):
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6) * weight
 
 
 def torch_by_head(x, size):
@@ -92,6 +115,37 @@ def rope_llama3(rows: int = 4096) -> Workload:
         return q, ops.reshape(repeated, [1, 32, tokens, 128])
 
     inputs = [noise(1, rows, 4096), noise(1, rows, 1024), noise(rows, 128), noise(rows, 128)]
+    return Workload(inputs, reference, build)
+
+
+@workload
+def rope_llama3_backward(rows: int = 4096) -> Workload:
+    """The gradient of `rope_llama3`, as autograd leaves it: repeats are summed, and pads added."""
+
+    def reference(dq, dk, cos, sin):
+        def turn_back(grad):
+            crossed = grad * sin
+            low = functional.pad(crossed[..., 64:], (0, 64))
+            high = functional.pad(-crossed[..., :64], (64, 0))
+            return (grad * cos + low + high).to(BF16).transpose(1, 2).reshape(1, rows, -1)
+
+        return turn_back(dq.float()), turn_back(dk.float().view(1, 8, 4, rows, 128).sum(2))
+
+    def build(ops, dq, dk, cos, sin):
+        tokens = dq.size(2)
+
+        def turn_back(grad, heads):
+            crossed = grad * sin
+            low = ops.pad(columns(ops, crossed, 64, 128), [0, 64])
+            high = ops.pad(-columns(ops, crossed, 0, 64), [64, 0])
+            total = ops.cast(grad * cos + low + high, DataType.BFloat16)
+            return ops.reshape(ops.permute(total, [0, 2, 1, 3]), [1, tokens, heads * 128])
+
+        dq, dk = (ops.cast(grad, DataType.Float) for grad in (dq, dk))
+        summed = ops.sum(ops.reshape(dk, [1, 8, 4, tokens, 128]), [2])
+        return turn_back(dq, 32), turn_back(summed, 8)
+
+    inputs = [noise(1, 32, rows, 128), noise(1, 32, rows, 128), noise(rows, 128), noise(rows, 128)]
     return Workload(inputs, reference, build)
 
 
@@ -133,6 +187,21 @@ def rope_interleaved(rows: int = 4096) -> Workload:
 
 
 @workload
+def qk_norm_rope(rows: int = 4096) -> Workload:
+    """Qwen3: an RMS norm over each head, and then the rotation."""
+
+    def reference(q, weight, cos, sin):
+        return (torch_rope(torch_rms_norm(torch_by_head(q, 128).float(), weight), cos, sin),)
+
+    def build(ops, q, weight, cos, sin):
+        heads = ops.cast(by_head(ops, q, 32, 128), DataType.Float)
+        return (rope(ops, rms_norm(ops, heads, weight), cos, sin, 128),)
+
+    inputs = [noise(1, rows, 4096), noise(128), noise(rows, 128), noise(rows, 128)]
+    return Workload(inputs, reference, build)
+
+
+@workload
 def swiglu(rows: int = 2048) -> Workload:
     def reference(x):
         return ((functional.silu(x[:, :8192].float()) * x[:, 8192:].float()).to(BF16),)
@@ -153,11 +222,147 @@ def bias_gelu(rows: int = 4096) -> Workload:
         y = x + bias
         return (0.5 * y * (1.0 + ops.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y * y * y))),)
 
-    inputs = [noise(rows, 3072, dtype=torch.float32), noise(3072, dtype=torch.float32)]
+    return Workload([noise(rows, 3072, dtype=F32), noise(3072, dtype=F32)], reference, build)
+
+
+@workload
+def add_rms_norm(rows: int = 4096) -> Workload:
+    """A residual connection, returned both as it is and normalised."""
+
+    def reference(x, residual, weight):
+        stream = x.float() + residual
+        return torch_rms_norm(stream, weight).to(BF16), stream.to(BF16)
+
+    def build(ops, x, residual, weight):
+        stream = x + residual
+        return tuple(
+            ops.cast(y, DataType.BFloat16) for y in (rms_norm(ops, stream, weight), stream)
+        )
+
+    return Workload([noise(rows, 4096), noise(rows, 4096), noise(4096)], reference, build)
+
+
+@workload
+def layer_norm(rows: int = 8192) -> Workload:
+    def reference(x, weight, bias):
+        return (functional.layer_norm(x, (1600,), weight, bias),)
+
+    def build(ops, x, weight, bias):
+        variance, mean = ops.var_mean(x, [-1], correction=0, keepdim=True)
+        return ((x - mean) * ops.rsqrt(variance + 1e-5) * weight + bias,)
+
+    inputs = [noise(rows, 1600, dtype=F32), noise(1600, dtype=F32), noise(1600, dtype=F32)]
     return Workload(inputs, reference, build)
+
+
+@workload
+def layer_norm_backward(rows: int = 8192) -> Workload:
+    """Sums along rows for the input's gradient, and along columns for the weight's and bias's."""
+
+    def reference(grad, x, mean, rstd, weight):
+        grad, normed = grad.float(), (x.float() - mean) * rstd
+        weighted = grad * weight
+        along = (weighted * normed).mean(-1, keepdim=True)
+        dx = rstd * (weighted - (weighted.mean(-1, keepdim=True) + normed * along))
+        return dx.to(BF16), (grad * normed).sum(0), grad.sum(0)
+
+    def build(ops, grad, x, mean, rstd, weight):
+        grad, normed = ops.cast(grad, DataType.Float), (x - mean) * rstd
+        weighted = grad * weight
+        along = row_mean(ops, weighted * normed)
+        dx = rstd * (weighted - (row_mean(ops, weighted) + normed * along))
+        return ops.cast(dx, DataType.BFloat16), ops.sum(grad * normed, [0]), ops.sum(grad, [0])
+
+    mean, rstd = noise(rows, 1, dtype=F32) * 0.1, uniform(rows, 1) + 0.5
+    inputs = [noise(rows, 2048), noise(rows, 2048), mean, rstd, noise(2048)]
+    return Workload(inputs, reference, build, magnitude=math.sqrt(rows))
+
+
+@workload
+def masked_softmax(rows: int = 1024) -> Workload:
+    """Causal attention weights for 12 heads."""
+
+    def reference(scores, visible):
+        return (torch.softmax(torch.where(visible, scores * 0.125, -math.inf), -1),)
+
+    def build(ops, scores, visible):
+        masked = ops.where(visible, scores * 0.125, -math.inf)
+        weights = ops.exp(masked - ops.max(masked, [-1], keepdim=True))
+        return (weights / ops.sum(weights, [-1], keepdim=True),)
+
+    inputs = [noise(12, rows, 1024, dtype=F32), torch.ones(rows, 1024, dtype=torch.bool).tril()]
+    return Workload(inputs, reference, build, magnitude=1 / 1024)
+
+
+@workload
+def cross_entropy(rows: int = 256) -> Workload:
+    """Each token's loss over Llama 3's vocabulary, whose rows no register file holds."""
+
+    def reference(logits, labels):
+        return (-torch.log_softmax(logits.float(), -1).gather(-1, labels),)
+
+    def build(ops, logits, labels):
+        logits = ops.cast(logits, DataType.Float)
+        shifted = logits - ops.max(logits, [-1], keepdim=True)
+        log_probabilities = shifted - ops.log(ops.sum(ops.exp(shifted), [-1], keepdim=True))
+        return (-ops.gather(log_probabilities, labels, -1),)
+
+    labels = torch.randint(128256, (rows, 1), generator=_random)
+    return Workload([noise(rows, 128256), labels], reference, build)
+
+
+@workload
+def bias_gradient(rows: int = 8192) -> Workload:
+    """Back through a ReLU, and summed along columns."""
+
+    def reference(grad, x):
+        return (torch.where(x > 0, grad, 0).float().sum(0),)
+
+    def build(ops, grad, x):
+        return (ops.sum(ops.cast(ops.where(x > 0, grad, 0), DataType.Float), [0]),)
+
+    inputs = [noise(rows, 3072), noise(rows, 3072)]
+    return Workload(inputs, reference, build, magnitude=math.sqrt(rows / 2))
+
+
+@workload
+def transpose_add(rows: int = 3000) -> Workload:
+    def reference(a, b):
+        return (torch.relu(a + b.t()).contiguous(),)
+
+    def build(ops, a, b):
+        return (ops.stride_order(ops.relu(a + ops.permute(b, [1, 0])), [1, 0]),)
+
+    inputs = [noise(rows, 3000, dtype=F32), noise(3000, rows, dtype=F32)]
+    return Workload(inputs, reference, build)
+
+
+@workload
+def int8_matvec(rows: int = 14336) -> Workload:
+    """A matrix times a vector, both in blocks of 32 bytes with a scale, dequantised first."""
+
+    def reference(matrix, matrix_scales, vector, vector_scales):
+        return (((matrix.float() * matrix_scales) * (vector.float() * vector_scales)).sum((1, 2)),)
+
+    def build(ops, matrix, matrix_scales, vector, vector_scales):
+        matrix, vector = (ops.cast(x, DataType.Float) for x in (matrix, vector))
+        return (ops.sum((matrix * matrix_scales) * (vector * vector_scales), [1, 2]),)
+
+    def quantised(*blocks):
+        values = torch.randint(-127, 128, (*blocks, 32), dtype=torch.int8, generator=_random)
+        return [values, uniform(*blocks, 1) / 127]
+
+    # Each of the 4096 terms is a product of four uniform factors, of mean square 1/3.
+    inputs = [*quantised(rows, 128), *quantised(128)]
+    return Workload(inputs, reference, build, magnitude=math.sqrt(4096 / 3**4))
 
 
 @workload
 def decode_rope(rows: int = 1) -> Workload:
     """One token, so that only the cost of a call counts."""
     return rope_llama3(rows)
+
+
+@workload
+def decode_add_rms_norm(rows: int = 1) -> Workload:
+    return add_rms_norm(rows)
