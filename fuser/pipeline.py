@@ -1,6 +1,6 @@
 """Every stage in order, and the cache in front of them.
 
-bound Fusion -> segment -> schedule and inline -> lower -> codegen -> load -> Program
+bound Fusion -> find views -> segment -> schedule and inline -> lower -> codegen -> load -> Program
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ from typing import Any
 from fuser.codegen import emit_cuda, emit_llvm
 from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel
-from fuser.ir import Fusion
+from fuser.ir import Fusion, Sizes
 from fuser.lower.count import count
-from fuser.lower.passes import lower
+from fuser.lower.inplace import Overwrites
+from fuser.lower.kernel import Kernel
+from fuser.ops.strides import explain_views, find_views
 from fuser.runtime import CompiledKernel, Device, Program, resolve_device
 from fuser.scheduler import MaxPosCalculator, explain, schedule, segment
 
@@ -24,25 +26,42 @@ MAX_PROGRAMS = 64  # for one definition
 
 def compile_fusion(fusion: Fusion, device: Device) -> Program:
     """Compile a fusion whose inputs are bound."""
-    segments = segment(fusion)
-    scheduled = [schedule(part, device.target) for part in segments.kernels]
-    kernels = [compile_kernel(calc, device, f"fused{at}") for at, calc in enumerate(scheduled)]
-    return Program(fusion, kernels, segments.temporaries, device, explain(segments))
+    views, overwrites = find_views(fusion), Overwrites(fusion)
+    stored = [tv for tv in fusion.outputs if tv not in views]
+    while True:
+        segments = segment(fusion.computing(stored))
+        scheduled = [schedule(part, device.target) for part in segments.kernels]
+        lowered = overwrites.lower(scheduled, device.target)
+        if not overwrites.compact():
+            break
+    lowered += overwrites.copy_back(device.target)
+    kernels = [compile_kernel(kernel, fusion.sizes, device) for kernel in lowered]
+    notes = [explain(segments) if stored else "no kernels", *overwrites.explain()]
+    explanation = "\n".join(notes + explain_views(views))
+    temporaries = [*segments.temporaries, *overwrites.staged]
+    return Program(fusion, kernels, temporaries, device, explanation, views)
 
 
 def compile_scheduled(fusion: Fusion, device: Device) -> Program:
     """Compile, as one kernel, a bound fusion that the caller has scheduled and inlined."""
     calc = MaxPosCalculator(fusion, IdModel(fusion, pair_inputs=False))
-    return Program(fusion, [compile_kernel(calc, device, "fused")], [], device, repr(fusion))
+    overwrites = Overwrites(fusion)
+    while True:
+        lowered = overwrites.lower([calc], device.target)
+        if not overwrites.compact():
+            break
+    lowered += overwrites.copy_back(device.target)
+    kernels = [compile_kernel(kernel, fusion.sizes, device) for kernel in lowered]
+    explanation = "\n".join([repr(fusion), *overwrites.explain()])
+    return Program(fusion, kernels, overwrites.staged, device, explanation)
 
 
-def compile_kernel(calc: MaxPosCalculator, device: Device, name: str) -> CompiledKernel:
+def compile_kernel(kernel: Kernel, sizes: Sizes, device: Device) -> CompiledKernel:
     target = device.target
-    kernel = lower(calc, target, name)
     source = emit_cuda(kernel, target) if target.simt else emit_llvm(kernel, target)
     executable = device.load(kernel, source)
     _statistics.count_compile()
-    counts, estimate = count(kernel, with_addressing=False), calc.model.fusion.sizes.estimate
+    counts, estimate = count(kernel, with_addressing=False), sizes.estimate
     return CompiledKernel(
         kernel,
         source,

@@ -60,6 +60,22 @@ class Fusion:
                 found[producer].append(tv)
         return found
 
+    def computing(self, outputs: Sequence[TensorView]) -> Fusion:
+        """An unscheduled copy that stores only `outputs`. Tensors keep their names."""
+        copy = Fusion(self.sizes)
+        copy._numbers = self._numbers
+        inputs = [x for x in self.inputs if isinstance(x, TensorView)]
+        twins: dict[TensorView, TensorView] = {}
+        for tv in ancestors([*inputs, *outputs]):
+            twins[tv] = clone_tensor(tv, tv.name)
+            for producer in producers(tv):
+                replace_operand(twins[tv], producer, twins[producer])
+        for tv in (*inputs, *outputs):
+            twins[tv].layout = tv.layout
+        copy.inputs = [twins[x] if isinstance(x, TensorView) else x for x in self.inputs]
+        copy.outputs = [twins[tv] for tv in outputs]
+        return copy
+
     def __repr__(self) -> str:
         inputs = [f"input {x}" for x in self.inputs]
         into = {tv: f" into {target.name}" for tv, target in self.aliases.items()}

@@ -20,18 +20,24 @@ from fuser.scheduler import MaxPosCalculator
 from fuser.symbolic import ONE, DataType, Op, Rewriter, bounds, buffer, simplify, walk
 from fuser.target import Target
 
+Pass = Callable[[Kernel], Kernel]
+
 
 def lower_by_stages(
-    calc: MaxPosCalculator, target: Target, name: str
+    calc: MaxPosCalculator, target: Target, name: str, write_in_place: Pass | None = None
 ) -> Iterator[tuple[str, Kernel]]:
-    """The kernel after each pass, by the pass's name; the last is the result."""
+    """The kernel after each pass, by the pass's name; the last is the result.
+
+    Writing in place depends on the other kernels of a program, so that pass is the caller's.
+    """
     expanded = [ParallelType.unroll, *([ParallelType.vectorize] if target.simt else [])]
     legalize = Rewriter(math_rules(target) + conversion_rules(target))
-    passes: dict[str, Callable[[Kernel], Kernel]] = {
+    passes: dict[str, Pass] = {
         "simplify": _on_body(lambda body: map_nodes(body, simplify)),
         "assign hardware": lambda kernel: assign_hardware(kernel, target),
         "unswitch": _on_body(unswitch),
         "unroll": _on_body(lambda body: unroll(body, expanded)),
+        "write in place": write_in_place or (lambda kernel: kernel),
         "vectorize": lambda kernel: vectorize(kernel, target),
         "legalize": _on_body(lambda body: map_nodes(body, legalize)),
         "narrow indices": lambda kernel: _narrow_indices(kernel) if target.simt else kernel,
@@ -44,9 +50,11 @@ def lower_by_stages(
         yield stage, kernel
 
 
-def lower(calc: MaxPosCalculator, target: Target, name: str = "fused") -> Kernel:
+def lower(
+    calc: MaxPosCalculator, target: Target, name: str = "fused", write_in_place: Pass | None = None
+) -> Kernel:
     """The kernel of the fusion that `calc` was made for, whose graphs it shares."""
-    *_, (_, kernel) = lower_by_stages(calc, target, name)
+    *_, (_, kernel) = lower_by_stages(calc, target, name, write_in_place)
     return kernel
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from fuser.errors import DefinitionError, InputError
+from fuser.errors import DefinitionError
 from fuser.ir import (
     Copy,
     Fusion,
@@ -132,7 +132,7 @@ def _check_alias(fusion: Fusion, tv: TensorView, target: TensorView) -> None:
         )
     assert target.layout
     if _may_overlap_itself(fusion, target.shape, target.layout):
-        raise InputError(
+        raise DefinitionError(
             f"{refusal}, which is expanded or overlaps itself: with shape {list(target.shape)} and "
             f"strides {list(target.layout.strides)}, elements may share an address. Pass a copy"
         )
@@ -182,7 +182,6 @@ def _inherited_order(
             follower = order.index(root[position + 1]) if position + 1 < len(root) else len(order)
             order.insert(follower, root[position])
 
-    order = [axis for axis in order if not axis.is_reduction]
     repeated = {new for old, new in paired.items() if old.is_broadcast}
     for transform in expr.output.root_to_logical:
         first = order.index(transform.inputs[0])

@@ -1,8 +1,8 @@
 """What happens after code generation: loading kernels, and calling them on a user's arrays.
 
 In reading order: a `program` holds a `plan`, from which `caller` writes the function that checks
-the inputs (`arrays`), allocates (`memory`) and launches. A `device` does the launching: `cpu`
-through `llvm` and `threads`, or `simulator` through `nvrtc`.
+the inputs (`arrays`, `sharing`), allocates (`memory`) and launches. A `device` does the launching:
+`cpu` through `llvm` and `threads`, or `simulator` through `nvrtc`.
 """
 
 from fuser.runtime.arrays import Array, describe

@@ -35,6 +35,15 @@ class Array:
     library: Library
     device: str = "cpu"
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest address of an element, and the bytes from there to the end of the highest."""
+        if 0 in self.shape:
+            return self.address, 0
+        itemsize = self.dtype.itemsize
+        reaches = [(size - 1) * stride * itemsize for size, stride in zip(self.shape, self.strides)]
+        return self.address + sum(x for x in reaches if x < 0), sum(map(abs, reaches)) + itemsize
+
 
 def describe(value: object) -> Array | None:
     """None if `value` is no array, and an InputError if it is one that no kernel can read."""

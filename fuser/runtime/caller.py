@@ -14,12 +14,14 @@ argument types gets a function with no loops. Abridged, for a NumPy array of sha
         if n: launch((n, 1, 1), (in0, out0), (in0_at, out0_at), (n,), n * 1024)
         return [out0]
 
-Every check comes before the first allocation, and these are the only checks there are.
+Every check of the arguments comes before the first allocation or launch. Gather indices alone
+are checked later, by the kernels that read them.
 """
 
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,16 +32,23 @@ from fuser.lower.kernel import BAD_INDEX
 from fuser.runtime.arrays import Library, describe, numpy_address, torch_dtype
 from fuser.runtime.device import Device
 from fuser.runtime.misfits import Misfit
-from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec
+from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, ViewSpec
 from fuser.runtime.script import Script, tuple_of
-from fuser.symbolic import ONE, DataType, Node, Op, const
+from fuser.runtime.sharing import VIEWERS, find_clashes, separate
+from fuser.symbolic import ONE, ZERO, DataType, Node, Op, apply, const, simplify
 
 Caller = Callable[..., list[Any] | Misfit]
 
 
 def write_caller(plan: Plan, device: Device, examples: Sequence[object]) -> Caller:
     """The function for arguments of the same types as `examples`, which passed `check_kinds`."""
-    script = Script(Misfit=Misfit, numpy_address=numpy_address, const=const, refuse=_refuse)
+    script = Script(
+        Misfit=Misfit,
+        numpy_address=numpy_address,
+        const=const,
+        refuse=_refuse,
+        read_only=_read_only,
+    )
     libraries = {i: array.library for i, x in enumerate(examples) if (array := describe(x))}
     tensors = {i: x for i, x in enumerate(plan.inputs) if isinstance(x, TensorSpec)}
 
@@ -59,13 +68,25 @@ def write_caller(plan: Plan, device: Device, examples: Sequence[object]) -> Call
     for guard in plan.guards:
         _check_guard(script, guard)
 
+    written = sorted(plan.overwritten.values())
+    for position in written:
+        if libraries[position] == "numpy":
+            script.line(f"if not in{position}.flags.writeable: raise read_only({position})")
+    if written and len(tensors) > 1:
+        _separate(script, tensors, written)
+
     names = {spec.name: f"in{position}" for position, spec in tensors.items()}
+    names |= {name: f"in{position}" for name, position in plan.overwritten.items()}
     library: Library = "torch" if "torch" in libraries.values() else "numpy"
-    for position, spec in enumerate(plan.outputs):
-        names[spec.name] = f"out{position}"
-        _allocate(script, names[spec.name], spec, device, library)
+    for position, result in enumerate(plan.results):
+        if isinstance(result, TensorSpec):
+            names[result.name] = f"out{position}"
+            _allocate(script, f"out{position}", result, device, library)
+        else:
+            _view(script, f"out{position}", result, libraries[result.position])
     _launch_all(script, plan, device, names)
-    script.line(f"return [{', '.join(names[x.name] for x in plan.outputs)}]")
+    _tell_autograd(script, [position for position in written if libraries[position] == "torch"])
+    script.line(f"return [{', '.join(f'out{at}' for at in range(len(plan.results)))}]")
     return script.compile("call", [f"in{position}" for position in range(len(plan.inputs))])
 
 
@@ -167,6 +188,45 @@ def _check_guard(script: Script, guard: Node) -> None:
     values = ", ".join(f"{x.arg[0]!r}: {script.value(x)}" for x in symbols)
     misfit = _misfit("guard", None, script.refer(guard, "guard"), f"{{{values}}}")
     script.line(f"if not {holds}: {misfit}")
+
+
+def _read_only(position: int) -> InputError:
+    return InputError(
+        f"argument {position} is read-only, but the program overwrites it: pass a writable copy"
+    )
+
+
+def _separate(script: Script, tensors: dict[int, TensorSpec], written: Sequence[int]) -> None:
+    """Replace the arguments that overlap a written one. Comparing spans mostly rules that out."""
+    spans = []
+    for position, spec in tensors.items():
+        itemsize = spec.dtype.itemsize
+        reaches = [(size - 1) * stride * itemsize for size, stride in zip(spec.shape, spec.strides)]
+        low = sum((apply(Op.MIN, x, ZERO) for x in reaches), ZERO)
+        high = sum((apply(Op.MAX, x, ZERO) for x in reaches), const(itemsize))
+        ends = (f"in{position}_at + {script.value(simplify(x))}" for x in (low, high))
+        spans.append(tuple_of([*ends, str(position)]))
+    targets = script.refer(frozenset(written), "written")
+    pairs = {position: f"(in{position}, in{position}_at)" for position in tensors}
+    arguments = ", ".join(f"{position}: {pair}" for position, pair in pairs.items())
+    script.line(
+        f"clashes = {script.refer(find_clashes, 'find_clashes')}([{', '.join(spans)}], {targets})",
+        f"if clashes: {tuple_of(pairs.values())} = "
+        f"{script.refer(separate, 'separate')}({{{arguments}}}, clashes, {targets})",
+    )
+
+
+def _tell_autograd(script: Script, written: Sequence[int]) -> None:
+    """A backward pass that saved the old values must fail, and not use the new ones."""
+    if written:
+        increment = script.refer(sys.modules["torch"].autograd.graph.increment_version, "increment")
+        script.line(*(f"{increment}(in{position})" for position in written))
+
+
+def _view(script: Script, name: str, spec: ViewSpec, library: Library) -> None:
+    view = script.refer(VIEWERS[library], "view")
+    layout = script.values(spec.shape), script.values(spec.strides), script.value(spec.offset)
+    script.line(f"{name} = {view}(in{spec.position}, {', '.join(layout)})")
 
 
 def _allocate(

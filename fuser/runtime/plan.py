@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fuser.errors import InternalError
 from fuser.ir import Fusion, TensorView
 from fuser.lower.kernel import BAD_INDEX, Kernel
+from fuser.ops.strides import View
 from fuser.runtime.device import Executable
 from fuser.symbolic import DataType, Node
 
@@ -47,38 +48,66 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class ViewSpec:
+    """A result that lies in the memory of an argument. Strides and the offset count elements."""
+
+    position: int
+    shape: tuple[Node, ...]
+    strides: tuple[Node, ...]
+    offset: Node
+
+
+@dataclass(frozen=True)
 class Plan:
     """Its symbols are the scalar inputs, and the VARs that appear bare in the inputs' shapes."""
 
     inputs: tuple[TensorSpec | Node, ...]
     guards: tuple[Node, ...]
-    outputs: tuple[TensorSpec, ...]
+    results: tuple[TensorSpec | ViewSpec, ...]  # a TensorSpec is allocated
     temporaries: tuple[TensorSpec, ...]
+    overwritten: dict[str, int]  # the names under which kernels store to inputs, with positions
     kernels: tuple[CompiledKernel, ...]
 
     @staticmethod
     def of(
-        fusion: Fusion, kernels: Sequence[CompiledKernel], temporaries: Sequence[TensorView]
+        fusion: Fusion,
+        kernels: Sequence[CompiledKernel],
+        temporaries: Sequence[TensorView],
+        views: Mapping[TensorView, View],
     ) -> Plan:
+        """An aliased output lies in its input's memory, unless it is one of `temporaries`."""
+        positions = {x: at for at, x in enumerate(fusion.inputs)}
+        overwritten = {
+            (old if tv in temporaries else tv).name: positions[old]
+            for tv, old in fusion.aliases.items()
+        }
+
+        def result(tv: TensorView) -> TensorSpec | ViewSpec:
+            view = View.whole(fusion.aliases[tv]) if tv in fusion.aliases else views.get(tv)
+            if view is None:
+                return TensorSpec.of(tv)
+            return ViewSpec(positions[view.source], tv.shape, view.strides, view.offset)
+
         return Plan(
             tuple(x if isinstance(x, Node) else TensorSpec.of(x) for x in fusion.inputs),
             tuple(fusion.sizes.guards),
-            tuple(map(TensorSpec.of, fusion.outputs)),
+            tuple(map(result, fusion.results)),
             tuple(map(TensorSpec.of, temporaries)),
+            overwritten,
             tuple(kernels),
         )
 
     def __post_init__(self) -> None:
-        """Kernels find their buffers by name, and may write only what a call allocates."""
-        given = [x for x in self.inputs if isinstance(x, TensorSpec)]
-        fresh = [*self.outputs, *self.temporaries]
-        tensors = {x.name: x for x in given + fresh}
-        if len(tensors) != len(given) + len(fresh):
-            raise InternalError(f"tensors share a name: {[x.name for x in given + fresh]}")
+        """Kernels find their buffers by name, and write only fresh or overwritten ones."""
+        given = [x.name for x in self.inputs if isinstance(x, TensorSpec)]
+        fresh = [x.name for x in (*self.results, *self.temporaries) if isinstance(x, TensorSpec)]
+        if len({*given, *fresh}) != len(given) + len(fresh):
+            raise InternalError(f"tensors share a name: {given + fresh}")
+        writable = {*fresh, *self.overwritten, BAD_INDEX.arg}
+        readable = writable.union(given)
         for kernel in self.kernels:
-            for buffer in (x for x in kernel.ir.buffers if x.node is not BAD_INDEX):
-                tensor = tensors.get(buffer.node.arg)
-                if tensor is None or (buffer.written and tensor not in fresh):
+            for buffer in kernel.ir.buffers:
+                if buffer.node.arg not in (writable if buffer.written else readable):
                     raise InternalError(
                         f"{kernel.ir.name} {'writes' if buffer.written else 'reads'} "
                         f"{buffer.node}, which the program does not allocate"

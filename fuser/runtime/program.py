@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fuser.ir import Fusion, TensorView
+from fuser.ops.strides import View
 from fuser.runtime.caller import Caller, write_caller
 from fuser.runtime.device import Device
 from fuser.runtime.misfits import Misfit, check_kinds
@@ -15,7 +16,8 @@ from fuser.runtime.plan import CompiledKernel, Plan
 class Program:
     """A list of launches. Several threads may call one program at once.
 
-    The outputs are fresh: PyTorch tensors if any input is one, and otherwise NumPy arrays.
+    A result that lies in an argument's memory is of that argument's kind. The others are fresh:
+    PyTorch tensors if any input is one, and otherwise NumPy arrays.
     """
 
     def __init__(
@@ -25,9 +27,10 @@ class Program:
         temporaries: Sequence[TensorView],
         device: Device,
         explanation: str,
+        views: Mapping[TensorView, View] | None = None,
     ) -> None:
         self.device = device
-        self._plan = Plan.of(fusion, kernels, temporaries)
+        self._plan = Plan.of(fusion, kernels, temporaries, views or {})
         self._explanation = explanation
         self._callers: dict[tuple[type, ...], Caller] = {}
 
@@ -37,7 +40,7 @@ class Program:
         return list(self._plan.kernels)
 
     def explain(self) -> str:
-        """The kernels, their schedules, and why each cut was made."""
+        """The kernels and their schedules, the views, and the reasons for cuts and copies."""
         return self._explanation
 
     def __call__(self, *inputs: object) -> list[Any]:

@@ -8,6 +8,7 @@ import torch
 
 from fuser.errors import FuserError, InputError, InternalError
 from fuser.ir import Fusion
+from fuser.lower.kernel import BAD_INDEX
 from fuser.runtime import CpuDevice, Program, describe, memory, resolve_device
 from fuser.symbolic import DataType, var
 from tests.runtime.handmade import N, axpy, compiled, cpu_kernel, tensor, without_kernels
@@ -264,3 +265,23 @@ def test_a_kernel_may_touch_only_what_the_program_gives_it():
         Program(fusion, [compiled(device, source, [stray], [])], [], device, "")
     with pytest.raises(InternalError, match="share a name"):
         Program(fusion, [], [x], device, "")
+
+
+def test_a_kernel_that_sets_the_flag_fails_that_call_at_once():
+    fusion, device, bad = Fusion(), CpuDevice(), var("bad", DataType.Int)
+    x = tensor(fusion, [1], DataType.Int)
+    fusion.inputs, fusion.outputs = [x, bad], [tensor(fusion, [1], DataType.Int)]
+    fusion.aliases[fusion.outputs[0]] = x
+    flag = tensor(fusion, [1], DataType.Int32)
+    flag.name = BAD_INDEX.arg
+    set_flag = "%bit = trunc i64 %a1 to i32\n%old = atomicrmw or ptr %a0, i32 %bit monotonic"
+    kernels = [
+        compiled(device, cpu_kernel(["ptr", "i64"], set_flag), [], [flag], [bad]),
+        compiled(device, cpu_kernel(["ptr"], "store i64 7, ptr %a0"), [], fusion.outputs),
+    ]
+    program, value = Program(fusion, kernels, [], device, ""), np.zeros(1, np.int64)
+    with pytest.raises(InputError, match="a gather index is out of range"):
+        program(value, 1)
+    assert value[0] == 0
+    program(value, 0)
+    assert value[0] == 7

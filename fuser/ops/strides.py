@@ -1,0 +1,88 @@
+"""Views: outputs that need no kernel, because other strides over an input's memory describe them.
+
+Strides travel along the same transforms as indices do. A split divides one in two, a resize
+moves the first element, and a merge has a stride only if its outer axis continues its inner one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fuser.ir import Copy, Fusion, IterDomain, Layout, Merge, Resize, Split, TensorView, ancestors
+from fuser.ops.extents import equal
+from fuser.ops.views import Arrange
+from fuser.symbolic import ONE, ZERO, Node, simplify
+
+# The copies that may share their operand's memory. One of any other name asks for its own.
+VIEWING = frozenset(
+    {"broadcast", "expand", "permute", "reshape", "set", "slice", "squeeze", "stride_order"}
+)
+
+
+@dataclass(frozen=True)
+class View:
+    """Where a tensor's elements lie, counted in elements from the first of the input `source`."""
+
+    source: TensorView
+    strides: tuple[Node, ...]
+    offset: Node = ZERO
+
+    @staticmethod
+    def whole(source: TensorView) -> View:
+        assert source.layout
+        return View(source, source.layout.strides)
+
+
+def find_views(fusion: Fusion) -> dict[TensorView, View]:
+    """The outputs that can be returned as views. One of an overwritten input would change."""
+    views: dict[TensorView, View] = {}
+    for tv in ancestors(fusion.outputs):
+        expr = tv.definition
+        if expr is None:
+            if tv not in fusion.aliases.values():
+                views[tv] = View.whole(tv)
+        elif isinstance(expr, Copy) and expr.name in VIEWING:
+            operand = views.get(expr.producers[0]) if expr.producers else None
+            if operand and (view := _through(fusion, expr, operand)):
+                views[tv] = view
+    return {tv: views[tv] for tv in fusion.outputs if tv in views and tv not in fusion.aliases}
+
+
+def _through(fusion: Fusion, expr: Copy, operand: View) -> View | None:
+    """The view that `expr` makes of `operand`, unless it must move elements."""
+    (producer,), tv = expr.producers, expr.output
+    given = dict(zip(producer.axes, operand.strides))
+    strides = dict.fromkeys(tv.root, ZERO)
+    strides.update((new, given[old]) for old, new in expr.pairs(producer) if not old.is_broadcast)
+    offset = operand.offset
+    for transform in tv.root_to_logical:
+        stride = strides[transform.inputs[-1]]
+        match transform:
+            case Split(outputs=(outer, inner)):
+                strides[outer], strides[inner] = simplify(stride * inner.extent), stride
+            case Resize(outputs=(resized,)):
+                strides[resized], offset = stride, simplify(offset - transform.left * stride)
+            case Merge(inputs=(outer, inner), outputs=(merged,)):
+                if inner.extent is ONE:
+                    strides[merged] = strides[outer]
+                elif _steps_by(fusion, outer, strides[outer], stride * inner.extent):
+                    strides[merged] = stride
+                else:
+                    return None
+    if isinstance(expr, Arrange):
+        pinned = zip(tv.axes, Layout.dense(tv.shape, expr.order).strides)
+        if not all(_steps_by(fusion, axis, strides[axis], wanted) for axis, wanted in pinned):
+            return None
+    return View(operand.source, tuple(strides[axis] for axis in tv.axes), offset)
+
+
+def _steps_by(fusion: Fusion, axis: IterDomain, stride: Node, wanted: Node) -> bool:
+    return axis.size is ONE or bool(equal(fusion, stride, simplify(wanted)))
+
+
+def explain_views(views: dict[TensorView, View]) -> list[str]:
+    return [
+        f"{tv.name} {tv.dtype.name}{list(tv.shape)} is a view of {view.source.name}, with strides "
+        f"{list(view.strides)} and offset {view.offset}"
+        for tv, view in views.items()
+    ]

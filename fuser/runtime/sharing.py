@@ -1,0 +1,112 @@
+"""Arrays that share memory: the views that a call returns, and arguments that overlap.
+
+Kernels are compiled as if nothing else reached the memory of an input that they overwrite. An
+argument that does reach it is replaced, for that call, by a snapshot of its old values.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Container, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from fuser.errors import InputError
+from fuser.runtime.arrays import Array, describe, numpy_address
+from fuser.runtime.memory import Allocation, Ints, host_allocator
+
+_ALIGNMENT = 64  # bytes; no layout asks more of an input
+_MAX_WORK = 1 << 16  # whether strided arrays share an element is NP-complete in general
+
+
+def numpy_view(array: Any, shape: Ints, strides: Ints, offset: int) -> Any:
+    """Other elements of `array`'s memory, counted from its first. Repeated ones are read-only."""
+    repeats = any(size > 1 and not stride for size, stride in zip(shape, strides))
+    itemsize = array.itemsize
+    address = numpy_address(array) + offset * itemsize
+    read_only = repeats or not array.flags.writeable
+    return _elements(address, shape, strides, itemsize, read_only, array).view(array.dtype)
+
+
+def torch_view(tensor: Any, shape: Ints, strides: Ints, offset: int) -> Any:
+    """As `numpy_view`. Like every other result, it is no part of an autograd graph."""
+    return tensor.detach().as_strided(shape, strides, tensor.storage_offset() + offset)
+
+
+VIEWERS = {"numpy": numpy_view, "torch": torch_view}
+
+
+def _elements(
+    address: int, shape: Ints, strides: Ints, itemsize: int, read_only: bool, owner: object
+) -> Any:
+    """An array of opaque items, which keeps `owner` alive."""
+    interface = {
+        "version": 3,
+        "data": (address, read_only),
+        "shape": shape,
+        "strides": tuple(stride * itemsize for stride in strides),
+        "typestr": f"|V{itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def find_clashes(spans: list[tuple[int, int, int]], written: Container[int]) -> list[Ints]:
+    """The pairs of arguments whose bytes interleave, where the first of a pair is written.
+
+    A span is an argument's lowest address, the end of its highest element, and its position.
+    """
+    spans.sort()
+    clashes: list[Ints] = []
+    for at in range(len(spans) - 1):
+        _, end, first = spans[at]
+        if spans[at + 1][0] < end:
+            for second in (x for start, _, x in spans[at + 1 :] if start < end):
+                if first in written or second in written:
+                    clashes.append((first, second) if first in written else (second, first))
+    return clashes
+
+
+def separate(
+    arguments: dict[int, Allocation], clashes: Sequence[Ints], written: Container[int]
+) -> list[Allocation]:
+    """`arguments`, with a snapshot for each that shares an element with a written one."""
+    snapshots: dict[int, Allocation] = {}
+    for target, other in clashes:
+        a, b = (describe(arguments[position][0]) for position in (target, other))
+        assert a and b
+        if other in snapshots or not _share_memory(a, b):
+            continue
+        if other in written:
+            raise InputError(
+                f"arguments {min(target, other)} and {max(target, other)} share memory, and the "
+                "program overwrites both: pass a copy of one"
+            )
+        snapshots[other] = _snapshot(b)
+    return list((arguments | snapshots).values())
+
+
+def _share_memory(*arrays: Array) -> bool:
+    """Exactly, so that slices which only interleave, as q and k of one projection do, are apart."""
+    if any(0 in x.shape for x in arrays):
+        return False
+    a, b = (_elements(x.address, x.shape, x.strides, x.dtype.itemsize, True, None) for x in arrays)
+    try:
+        return np.shares_memory(a, b, max_work=_MAX_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _snapshot(array: Array) -> Allocation:
+    """A copy with the same strides, and at least the same alignment."""
+    itemsize = array.dtype.itemsize
+    start, nbytes = array.span
+    before = array.address - start
+    padding = -before % _ALIGNMENT
+    allocate = host_allocator(array.library, array.dtype, _ALIGNMENT)
+    block, address = allocate(((padding + nbytes) // itemsize,), (1,))
+    ctypes.memmove(address + padding, start, nbytes)
+    offset = padding + before
+    copy = VIEWERS[array.library](block, array.shape, array.strides, offset // itemsize)
+    return copy, address + offset
