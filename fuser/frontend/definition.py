@@ -133,17 +133,20 @@ class FusionDefinition:
         *,
         stride_order: Sequence[int] | None = None,
     ) -> None:
-        """Add a result. The second argument may also be its stride order."""
+        """Add a result, or write `output` into the input `alias_input` and return nothing for it.
+
+        The second argument may also be the result's stride order.
+        """
         if isinstance(alias_input, Sequence):
             alias_input, stride_order = None, alias_input
-        if alias_input is not None:
-            raise DefinitionError(
-                "add_output: writing into an input (alias_input) is not supported yet; add a "
-                "plain output and copy it into the input"
-            )
         if stride_order is not None:
+            if alias_input is not None:
+                raise DefinitionError(
+                    "add_output: an output that is written into an input has that input's "
+                    "strides; leave out stride_order"
+                )
             output = self.ops.stride_order(output, stride_order)
-        self._log.call(ops.output, output)
+        self._log.call(ops.output, output, alias_input)
 
     def execute(self, inputs: Sequence[Any], *, device: object = None) -> list[Any]:
         """The outputs, as arrays of the inputs' own kind. Compiles unless a program fits."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import operator
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, partialmethod
 from typing import Any, NoReturn
@@ -17,12 +18,12 @@ from fuser import ops
 from fuser.errors import DefinitionError
 from fuser.frontend.binding import number_type
 from fuser.frontend.operators import Operators
-from fuser.frontend.translation import FUNCTIONS, Typed
+from fuser.frontend.translation import FUNCTIONS, Typed, example
 from fuser.ir import Fusion
 from fuser.ops.extents import axis_number, product
 from fuser.ops.promotion import as_scalar, cast_scalar
 from fuser.runtime.arrays import Library, torch_dtype
-from fuser.symbolic import DataType, Node, Number, bitcast, substitute
+from fuser.symbolic import DataType, Node, Number
 
 _PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
     "pow": operator.pow,
@@ -41,6 +42,13 @@ class Trace:
 
     fusion: Fusion
     library: Library  # whose dtypes the proxies show
+
+    def run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        token = _running.set(self)
+        try:
+            return function(*self.wrap(arguments))
+        finally:
+            _running.reset(token)
 
     def wrap(self, value: Any) -> Any:
         """`value` as the traced function sees it: a constant is an ordinary number."""
@@ -65,12 +73,16 @@ class Trace:
         return value.value
 
 
+# A function such as `fuser.arange` has no proxy among its arguments to say where it belongs.
+_running: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
 def call(name: str, /, *args: Any, **keywords: Any) -> Any:
     """Apply the translation of PyTorch's function `name` to proxies."""
     proxy = first_proxy((*args, *keywords.values()))
-    if proxy is None:
+    trace = _running.get() if proxy is None else proxy.trace
+    if trace is None:
         raise TypeError(f"fuser.{name} works on the tensors inside a function under fuser.jit")
-    trace = proxy.trace
     keywords = {keyword: trace.unwrap(value) for keyword, value in keywords.items()}
     return trace.wrap(FUNCTIONS[name](trace.fusion, *trace.unwrap(args), **keywords))
 
@@ -107,12 +119,7 @@ class NumberProxy(Proxy):
         return self.trace.wrap(operation(self.trace.fusion, *nodes))
 
     def item(self) -> Number:
-        """The value in this call, which the program will then insist on."""
-        sizes, value = self.trace.fusion.sizes, self.value
-        # Floats are guarded by their bits, since nan != nan and 0.0 == -0.0.
-        sizes.specialize(bitcast(value, DataType.Int) if value.dtype.is_float else value)
-        example: Number = substitute(value, sizes.examples).arg
-        return example
+        return example(self.trace.fusion, self.value)
 
     def __bool__(self) -> bool:
         return bool(self.trace.fusion.sizes.decide(cast_scalar(self.value, DataType.Bool)))

@@ -63,7 +63,7 @@ class Jitted:
         trace = Trace(binder.fusion, "torch" if has_torch else "numpy")
         inputs = [binder.undeclared() for _ in args]
         typed = tuple(Typed(x, x.dtype) if isinstance(x, TensorView) else x for x in inputs)
-        for result in self._unpacked(self._function(*trace.wrap(typed))):
+        for result in self._unpacked(trace.run(self._function, typed)):
             ops.output(trace.fusion, stored(trace.fusion, trace.unwrap(result)))
         return trace.fusion
 

@@ -35,7 +35,10 @@ Values = dict[Value, Array]
 
 
 def evaluate(fusion: Fusion, inputs: Sequence[Any]) -> list[Array]:
-    """The outputs for NumPy arrays and numbers, one for each of `fusion.inputs`."""
+    """The results for NumPy arrays and numbers, one for each of `fusion.inputs`.
+
+    As in a compiled program, an output that aliases an input is written into it.
+    """
     if len(inputs) != len(fusion.inputs):
         raise InputError(f"the fusion takes {len(fusion.inputs)} inputs, but got {len(inputs)}")
     values: Values = {}
@@ -48,7 +51,11 @@ def evaluate(fusion: Fusion, inputs: Sequence[Any]) -> list[Array]:
         for expr in fusion.exprs:
             shape = [int(_value(size, values)) for size in expr.output.shape]
             values[expr.output] = np.broadcast_to(_compute(expr, shape, values), shape)
-    return [np.array(values[tv]) for tv in fusion.outputs]
+    stored = {tv: np.array(values[tv]) for tv in fusion.outputs}
+    for tv, target in fusion.aliases.items():
+        overwritten = inputs[fusion.inputs.index(target)]
+        overwritten[...], stored[tv] = stored[tv], overwritten
+    return [stored[tv] for tv in fusion.results]
 
 
 def _compute(expr: TensorExpr, shape: list[int], values: Values) -> Array:

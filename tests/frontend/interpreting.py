@@ -4,8 +4,12 @@ import ml_dtypes
 import numpy as np
 import torch
 
+import fuser
 from fuser import ops
 from tests.ops.invariants import check_invariants
+
+BF16 = torch.bfloat16
+DTYPES = [torch.bool, torch.int32, torch.int64, torch.half, BF16, torch.float32, torch.float64]
 
 
 def noise(*shape, dtype=torch.float32, seed=0):
@@ -37,3 +41,10 @@ def assert_close(results, expected, rtol=0.0, atol=0.0):
             np.testing.assert_allclose(result.astype(float), wanted.astype(float), rtol, atol)
         else:
             np.testing.assert_array_equal(result, wanted)
+
+
+def check(function, *inputs, **tolerances):
+    """`function` must give under jit what it gives when PyTorch runs it."""
+    returned = function(*inputs)
+    expected = returned if isinstance(returned, tuple | list) else [returned]
+    assert_close(interpret(fuser.jit(function), *inputs), expected, **tolerances)

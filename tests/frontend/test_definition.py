@@ -211,8 +211,8 @@ def test_misuse_of_a_definition():
         x = fd.define_tensor([3])
         with pytest.raises(DefinitionError, match="another FusionDefinition"):
             fd.ops.add(x, foreign)
-        with pytest.raises(DefinitionError, match="alias_input"):
-            fd.add_output(-x, alias_input=x)
+        with pytest.raises(DefinitionError, match="leave out stride_order"):
+            fd.add_output(-x, alias_input=x, stride_order=[0])
         with pytest.raises(TypeError, match="takes a tensor"):
             fd.add_output(fd.define_scalar(1.0))
         with pytest.raises(DefinitionError, match="disagree"):

@@ -108,6 +108,60 @@ def where_of_two_scalars_spreads_their_type(fd):
     ]
 
 
+def pads_before_and_after_a_sum(fd):
+    a = noise(5, 71, dtype=torch.int32)
+    raised, sums = fd.from_pytorch(a) + 7, (a + 7).sum(1)
+    return [a], [
+        (fd.ops.sum(fd.ops.pad(raised, [3, 0, 2, 0]), [1]), pad(sums, (2, 0))),
+        (fd.ops.pad(fd.ops.sum(raised, [1]), [0, 3]), pad(sums, (0, 3))),
+    ]
+
+
+def sums_of_an_empty_tensor_both_ways(fd):
+    a = torch.empty(4, 0, 3)
+    powers = fd.ops.exp(fd.from_pytorch(a))
+    return [a], [(fd.ops.sum(powers, [axis]), a.sum(axis)) for axis in (1, 2)]
+
+
+def row_and_column_reductions_with_a_tail(fd):
+    a = (noise(41, 11) * 4).round()
+    positive, expected = abs(fd.from_pytorch(a)) + 1.0, abs(a) + 1  # a padded row would add 1
+    return [a], [
+        (fd.ops.min(positive, [1]), expected.amin(1)),
+        (fd.ops.sum(positive, [0]), expected.sum(0)),
+    ]
+
+
+def extremes_that_an_idle_lane_would_spoil(fd):
+    a = noise(5, 21, dtype=torch.int32).abs() + 3
+    t = fd.from_pytorch(a)
+    return [a], [(fd.ops.min(t, [1]), a.amin(1)), (fd.ops.max(-t, [1]), -a.amin(1))]
+
+
+def softmax_of_a_huge_product(fd):
+    """The weights are 0 and 1, provided that both uses of the product round alike."""
+    a = noise(7, 13)
+    scores = fd.from_pytorch(a) * fd.define_scalar(None, dtype=DataType.Double)
+    weights = fd.ops.exp(scores - fd.ops.max(scores, [1], True))
+    return [a, -7.1e13], [(weights / fd.ops.sum(weights, [1], True), (a * -7.1e13).softmax(1))]
+
+
+def counter_that_is_overwritten_while_broadcast(fd):
+    steps, a = torch.tensor(6.0), noise(300, 431)
+    counter, t = map(fd.from_pytorch, (steps, a))
+    following = counter + 1.0
+    fd.add_output(following, alias_input=counter)
+    return [steps, a], [(following, steps + 1), (t / following, a / (steps + 1))]
+
+
+def transpose_in_place(fd):
+    a = noise(2, 75, 75)
+    t = fd.from_pytorch(a, static_sizes=True)
+    skew = fd.ops.permute(t, [0, 2, 1]) - t
+    fd.add_output(skew, t)
+    return [a], [(skew, a.mT - a)]
+
+
 @pytest.mark.parametrize("device", ["reference", "cpu", "sim"])
 @pytest.mark.parametrize(
     "case",
@@ -124,6 +178,13 @@ def where_of_two_scalars_spreads_their_type(fd):
         float_intermediate_at_a_kernel_boundary,
         signs_in_integer_division,
         where_of_two_scalars_spreads_their_type,
+        pads_before_and_after_a_sum,
+        sums_of_an_empty_tensor_both_ways,
+        row_and_column_reductions_with_a_tail,
+        extremes_that_an_idle_lane_would_spoil,
+        softmax_of_a_huge_product,
+        counter_that_is_overwritten_while_broadcast,
+        transpose_in_place,
     ],
 )
 def test_case(case, device):
@@ -133,3 +194,5 @@ def test_case(case, device):
             fd.add_output(tensor)
     results = interpret(fd, *inputs) if device == "reference" else fd.execute(inputs, device=device)
     assert_close(results, [expected for _, expected in outputs])
+    if fd.fusion.aliases:
+        assert_close(inputs[:1], [outputs[0][1]])

@@ -12,18 +12,15 @@ from torch.nn import functional
 import fuser
 from fuser import ops
 from fuser.errors import DefinitionError
-from tests.frontend.interpreting import assert_close, interpret, noise, to_numpy
-
-BF16 = torch.bfloat16
-DTYPES = [torch.bool, torch.int32, torch.int64, torch.half, BF16, torch.float32, torch.float64]
-
-
-def listed(result):
-    return result if isinstance(result, tuple | list) else [result]
-
-
-def check(function, *inputs, **tolerances):
-    assert_close(interpret(fuser.jit(function), *inputs), listed(function(*inputs)), **tolerances)
+from tests.frontend.interpreting import (
+    BF16,
+    DTYPES,
+    assert_close,
+    check,
+    interpret,
+    noise,
+    to_numpy,
+)
 
 
 @pytest.mark.parametrize("function", [operator.add, operator.truediv, operator.lt, torch.maximum])

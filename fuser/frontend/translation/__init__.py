@@ -6,9 +6,11 @@ Each function takes the Fusion first. Tensors are `Typed`, and scalars are nodes
 from collections.abc import Callable
 from typing import Any
 
-from fuser.frontend.translation import arithmetic, movement
-from fuser.frontend.translation.typed import Typed, as_dtype, stored
+from fuser.frontend.translation import arithmetic, indexing, movement, reductions
+from fuser.frontend.translation.typed import Typed, as_dtype, example, stored
 
-__all__ = ["FUNCTIONS", "Typed", "as_dtype", "stored"]
+__all__ = ["FUNCTIONS", "Typed", "as_dtype", "example", "stored"]
 
-FUNCTIONS: dict[str, Callable[..., Any]] = arithmetic.FUNCTIONS | movement.FUNCTIONS
+FUNCTIONS: dict[str, Callable[..., Any]] = (
+    arithmetic.FUNCTIONS | indexing.FUNCTIONS | movement.FUNCTIONS | reductions.FUNCTIONS
+)

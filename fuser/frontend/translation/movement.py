@@ -14,22 +14,22 @@ from fuser.ops.extents import Size, as_index, axis_number, equal, if_less, less,
 from fuser.symbolic import ONE, ZERO, Node, const
 
 
-def _integer(fusion: Fusion, value: Size) -> int:
+def integer(fusion: Fusion, value: Size) -> int:
     """For a number that shapes the graph itself."""
     return int(fusion.sizes.specialize(as_index(fusion, value)).arg)
 
 
 def _axis(fusion: Fusion, name: str, dim: Size, rank: int) -> int:
-    return axis_number(name, _integer(fusion, dim), rank)
+    return axis_number(name, integer(fusion, dim), rank)
 
 
-def _listed(entries: tuple[Any, ...]) -> Sequence[Any]:
+def listed(entries: tuple[Any, ...]) -> Sequence[Any]:
     """Entries that were passed either one by one or as one sequence."""
     return entries[0] if len(entries) == 1 and isinstance(entries[0], Sequence) else entries
 
 
 def reshape(fusion: Fusion, input: Typed, *shape: Any) -> Typed:
-    return input.moved(ops.reshape(fusion, input.tv, _listed(shape)))
+    return input.moved(ops.reshape(fusion, input.tv, listed(shape)))
 
 
 def flatten(fusion: Fusion, input: Typed, start_dim: Size = 0, end_dim: Size = -1) -> Typed:
@@ -47,7 +47,7 @@ def unflatten(fusion: Fusion, input: Typed, dim: Size, sizes: Sequence[Size]) ->
 
 
 def permute(fusion: Fusion, input: Typed, *dims: Any) -> Typed:
-    order = [_integer(fusion, dim) for dim in _listed(dims)]
+    order = [integer(fusion, dim) for dim in listed(dims)]
     return input.moved(ops.permute(fusion, input.tv, order))
 
 
@@ -73,7 +73,7 @@ def clone(fusion: Fusion, input: Typed) -> Typed:
 
 
 def expand(fusion: Fusion, input: Typed, *sizes: Any) -> Typed:
-    return input.moved(ops.expand(fusion, input.tv, _listed(sizes)))
+    return input.moved(ops.expand(fusion, input.tv, listed(sizes)))
 
 
 def expand_as(fusion: Fusion, input: Typed, other: Typed) -> Typed:
@@ -89,7 +89,7 @@ def unsqueeze(fusion: Fusion, input: Typed, dim: Size) -> Typed:
 def squeeze(fusion: Fusion, input: Typed, dim: Size | Sequence[Size] | None = None) -> Typed:
     """Unlike nvFuser's, this leaves alone an axis whose size is not 1."""
     rank = input.tv.ndim
-    dims = range(rank) if dim is None else _listed((dim,))
+    dims = range(rank) if dim is None else listed((dim,))
     axes = (_axis(fusion, "squeeze", x, max(rank, 1)) for x in dims)
     units = [axis for axis in axes if rank and input.tv.shape[axis] is ONE]
     return input.moved(ops.squeeze(fusion, input.tv, units)) if units else input
@@ -105,7 +105,7 @@ def repeat_interleave(
 
 
 def repeat(fusion: Fusion, input: Typed, *repeats: Any) -> Typed:
-    counts = _listed(repeats)
+    counts = listed(repeats)
     input = expand(fusion, input, [-1] * len(counts))
     for axis, count in enumerate(counts):
         input = _repeated(fusion, input, axis, axis, count)
@@ -179,7 +179,7 @@ def _along(fusion: Fusion, input: Typed, axis: int, subscript: Any) -> Typed:
 
 def unbind(fusion: Fusion, input: Typed, dim: Size = 0) -> tuple[Typed, ...]:
     axis = _axis(fusion, "unbind", dim, input.tv.ndim)
-    count = _integer(fusion, input.tv.shape[axis])
+    count = integer(fusion, input.tv.shape[axis])
     return tuple(_along(fusion, input, axis, index) for index in range(count))
 
 
@@ -194,7 +194,7 @@ def split(
         if not equal(fusion, cuts[-1], size) or any(less(fusion, x, ZERO) for x in lengths):
             raise DefinitionError(f"split: {lengths} must be sizes that add up to {size}")
     else:
-        length, total = _integer(fusion, split_size_or_sections), _integer(fusion, size)
+        length, total = integer(fusion, split_size_or_sections), integer(fusion, size)
         if length < min(total, 1):
             raise DefinitionError(f"split: pieces of size {length} cannot cover {total} elements")
         cuts = [*map(const, range(0, total, length) if total else [0]), size]
@@ -202,17 +202,17 @@ def split(
 
 
 def chunk(fusion: Fusion, input: Typed, chunks: Size, dim: Size = 0) -> tuple[Typed, ...]:
-    count = _integer(fusion, chunks)
+    count = integer(fusion, chunks)
     if count < 1:
         raise DefinitionError(f"chunk: cannot make {count} chunks; ask for at least one")
-    total = _integer(fusion, input.tv.shape[_axis(fusion, "chunk", dim, input.tv.ndim)])
+    total = integer(fusion, input.tv.shape[_axis(fusion, "chunk", dim, input.tv.ndim)])
     return split(fusion, input, -(-total // count) if total else [0] * count, dim)
 
 
 def cat(fusion: Fusion, tensors: Sequence[Typed], dim: Size = 0) -> Typed:
     pieces = [as_operand(x) for x in tensors]
     dtype = result_type(pieces)
-    return Typed(ops.cat(fusion, alike(fusion, pieces, dtype), _integer(fusion, dim)), dtype)
+    return Typed(ops.cat(fusion, alike(fusion, pieces, dtype), integer(fusion, dim)), dtype)
 
 
 def stack(fusion: Fusion, tensors: Sequence[Typed], dim: Size = 0) -> Typed:

@@ -16,7 +16,7 @@ from fuser import ops
 from fuser.errors import DefinitionError
 from fuser.ir import Fusion, TensorView, Value
 from fuser.ops.promotion import as_scalar, priority, promote
-from fuser.symbolic import DataType, Node, Number
+from fuser.symbolic import DataType, Node, Number, bitcast, substitute
 
 _BY_NAME = {x.numpy.name: x for x in DataType if x not in (DataType.Index, DataType.Null)}
 
@@ -48,7 +48,10 @@ def as_operand(operand: object) -> Typed | Node:
     if isinstance(operand, Typed):
         return operand
     if hasattr(operand, "shape") and not isinstance(operand, np.generic):
-        raise TypeError("an array was used that is not an argument of the function: pass it in")
+        raise TypeError(
+            "an array was used that is not an argument of the function: pass it in, or make it "
+            "with fuser.arange or fuser.full"
+        )
     return as_scalar("an operation", operand)
 
 
@@ -74,6 +77,14 @@ def alike(fusion: Fusion, operands: Iterable[Typed | Node], dtype: DataType) -> 
     values = [converted(fusion, x, dtype) for x in operands]
     held = dtype if all(x.dtype is dtype for x in values) else DataType.Float
     return [ops.cast(fusion, x, held) for x in values]
+
+
+def example(fusion: Fusion, scalar: Node) -> Number:
+    """The value of `scalar` in this call, which the program will then insist on."""
+    # Floats are guarded by their bits, since nan != nan and 0.0 == -0.0.
+    fusion.sizes.specialize(bitcast(scalar, DataType.Int) if scalar.dtype.is_float else scalar)
+    value: Number = substitute(scalar, fusion.sizes.examples).arg
+    return value
 
 
 def stored(fusion: Fusion, tensor: Typed, dtype: DataType | None = None) -> TensorView:

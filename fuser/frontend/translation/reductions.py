@@ -1,0 +1,251 @@
+"""PyTorch's reductions, and the normalisations that are made of them.
+
+Where PyTorch differs from nvFuser: an empty list of axes means all of them, the extreme of no
+values is an error, and a half-typed result stays in Float until it is stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fuser import ops
+from fuser.errors import DefinitionError
+from fuser.frontend.translation import arithmetic
+from fuser.frontend.translation.arithmetic import pointwise, to
+from fuser.frontend.translation.movement import integer
+from fuser.frontend.translation.typed import Typed, example
+from fuser.ir import Fusion, TensorView
+from fuser.ops.elementwise import tensor_cast
+from fuser.ops.extents import Size, as_index, axis_numbers, equal, product
+from fuser.symbolic import ZERO, DataType, Node, Number
+
+Dims = Size | Sequence[Size] | None
+
+
+def _axes(fusion: Fusion, name: str, input: Typed, dim: Dims) -> tuple[int, ...]:
+    rank = max(input.tv.ndim, 1)  # a zero-dim tensor answers to axis 0
+    listed = dim if isinstance(dim, Sequence) else [] if dim is None else [dim]
+    return axis_numbers(name, [integer(fusion, x) for x in listed] or range(rank), rank)
+
+
+def _count(fusion: Fusion, name: str, input: Typed, dim: Dims) -> Node:
+    axes = _axes(fusion, name, input, dim)
+    return product(size for axis, size in enumerate(input.tv.shape) if axis in axes)
+
+
+def _held(fusion: Fusion, input: Typed) -> TensorView:
+    return tensor_cast(fusion, input.tv, DataType.Float) if input.dtype.is_half else input.tv
+
+
+def _real(fusion: Fusion, name: str, input: Typed, dtype: Any = None) -> Typed:
+    """`input` cast to `dtype` if that is given, checked to be a float, and ready to compute."""
+    if dtype is not None:
+        input = to(fusion, input, dtype)
+    if not input.dtype.is_float:
+        raise DefinitionError(f"{name} takes floats, not {input.dtype.name}: cast the tensor first")
+    return input.moved(_held(fusion, input))
+
+
+def _accumulate(
+    name: str,
+    fusion: Fusion,
+    input: Typed,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Typed:
+    if dtype is not None or not input.dtype.is_float:
+        input = to(fusion, input, DataType.Int if dtype is None else dtype)
+    held, axes = _held(fusion, input), _axes(fusion, name, input, dim)
+    return input.moved(ops.OPERATIONS[name](fusion, held, axes, keepdim, held.dtype))
+
+
+def _extreme(
+    name: str, fusion: Fusion, input: Typed, dim: Dims = None, keepdim: bool = False
+) -> Typed:
+    if _count(fusion, name, input, dim) is ZERO:
+        raise DefinitionError(
+            f"{name}: a reduced axis of shape {list(input.tv.shape)} is empty, so there is no "
+            "value to choose; test the size first"
+        )
+    return _fold(name, fusion, input, dim, keepdim)
+
+
+def _fold(name: str, fusion: Fusion, input: Typed, dim: Dims, keepdim: bool) -> Typed:
+    axes = _axes(fusion, name, input, dim)
+    return input.moved(ops.OPERATIONS[name](fusion, input.tv, axes, keepdim))
+
+
+def _min_or_max(name: str, fusion: Fusion, input: Typed, other: Any = None, **rest: Any) -> Typed:
+    if rest or not (other is None or isinstance(other, Typed)):
+        raise DefinitionError(
+            f"{name} along an axis also returns indices, which is not supported: use a{name}"
+        )
+    if other is None:
+        return _extreme(name, fusion, input)
+    return pointwise(f"{name}imum", fusion, input, other)
+
+
+def _quantifier(
+    name: str, fusion: Fusion, input: Typed, dim: Dims = None, keepdim: bool = False
+) -> Typed:
+    truth = to(fusion, input, DataType.Bool)
+    if not isinstance(dim, Sequence) or dim:  # here alone, an empty list means no axis
+        truth = _fold(name, fusion, truth, dim, keepdim)
+    return to(fusion, truth, input.dtype) if input.dtype is DataType.UInt8 else truth
+
+
+def mean(
+    fusion: Fusion, input: Typed, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Typed:
+    total = _accumulate("sum", fusion, _real(fusion, "mean", input, dtype), dim, keepdim)
+    return pointwise("truediv", fusion, total, _count(fusion, "mean", input, dim))
+
+
+def var_mean(
+    fusion: Fusion,
+    input: Typed,
+    dim: Dims = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: Number | Node | None = None,
+) -> tuple[Typed, Typed]:
+    if isinstance(dim, bool):  # the overload that takes only `unbiased`
+        return var_mean(fusion, input, None, dim)
+    held, axes = _real(fusion, "var", input).tv, _axes(fusion, "var", input, dim)
+    lost = int(unbiased) if correction is None else correction
+    if isinstance(lost, Node):
+        lost = example(fusion, lost)
+    variance, average = ops.var_mean(fusion, held, axes, lost, keepdim)
+    return input.moved(variance), input.moved(average)
+
+
+def var(fusion: Fusion, input: Typed, *args: Any, **keywords: Any) -> Typed:
+    return var_mean(fusion, input, *args, **keywords)[0]
+
+
+def std(fusion: Fusion, input: Typed, *args: Any, **keywords: Any) -> Typed:
+    return pointwise("sqrt", fusion, var(fusion, input, *args, **keywords))
+
+
+def _shifted(fusion: Fusion, name: str, input: Typed, dim: Size, dtype: Any) -> Typed:
+    """`input` less its maximum along `dim`, so that no exponential overflows."""
+    input = _real(fusion, name, input, dtype)
+    return pointwise("sub", fusion, input, _fold("max", fusion, input, dim, keepdim=True))
+
+
+def softmax(
+    fusion: Fusion, input: Typed, dim: Size, dtype: Any = None, *, _stacklevel: int = 0
+) -> Typed:
+    weights = pointwise("exp", fusion, _shifted(fusion, "softmax", input, _one(dim), dtype))
+    return pointwise("truediv", fusion, weights, _fold("sum", fusion, weights, dim, keepdim=True))
+
+
+def log_softmax(
+    fusion: Fusion, input: Typed, dim: Size, dtype: Any = None, *, _stacklevel: int = 0
+) -> Typed:
+    shifted = _shifted(fusion, "log_softmax", input, _one(dim), dtype)
+    return pointwise("sub", fusion, shifted, _log_total(fusion, shifted, dim, keepdim=True))
+
+
+def _one(dim: Dims) -> Size:
+    if dim is None or isinstance(dim, Sequence):
+        raise DefinitionError(f"a softmax runs along one axis, but dim is {dim}: name the axis")
+    return dim
+
+
+def _log_total(fusion: Fusion, input: Typed, dim: Dims, keepdim: bool) -> Typed:
+    total = _fold("sum", fusion, pointwise("exp", fusion, input), dim, keepdim)
+    return pointwise("log", fusion, total)
+
+
+def logsumexp(fusion: Fusion, input: Typed, dim: Dims, keepdim: bool = False) -> Typed:
+    input = _real(fusion, "logsumexp", input, None if input.dtype.is_float else DataType.Float)
+    peak = _fold("max", fusion, input, dim, keepdim=True)
+    # Taking off an infinite maximum would give NaN, where the answer is that infinity.
+    shift = arithmetic.where(fusion, pointwise("isinf", fusion, peak), 0.0, peak)
+    rest = _log_total(fusion, pointwise("sub", fusion, input, shift), dim, keepdim=True)
+    result = pointwise("add", fusion, rest, shift)
+    if keepdim or not input.tv.ndim:
+        return result
+    return result.moved(ops.squeeze(fusion, result.tv, _axes(fusion, "logsumexp", input, dim)))
+
+
+def _normalised_axes(
+    fusion: Fusion, name: str, input: Typed, shape: Sequence[Size], *parameters: Typed | None
+) -> range:
+    """The last axes of `input`, which like each parameter must have `shape`."""
+    wanted = [as_index(fusion, size) for size in shape]
+    found = [input.tv.shape[-len(wanted) :], *(x.tv.shape for x in parameters if x)]
+    for sizes in found:
+        agree = len(sizes) == len(wanted) and all(map(partial(equal, fusion), sizes, wanted))
+        if not wanted or not agree:
+            raise DefinitionError(
+                f"{name}: normalized_shape is {wanted}, but must equal the input's last sizes and "
+                f"each parameter's shape, and one of those is {list(sizes)}"
+            )
+    return range(-len(wanted), 0)
+
+
+def _scaled(
+    fusion: Fusion, input: Typed, power: Typed, eps: Any, weight: Typed | None, bias: Typed | None
+) -> Typed:
+    """input / sqrt(power + eps) * weight + bias, shown in the type of `input`."""
+    scale = pointwise("rsqrt", fusion, pointwise("add", fusion, power, eps))
+    result = pointwise("mul", fusion, input, scale)
+    for name, parameter in (("mul", weight), ("add", bias)):
+        if parameter:
+            # In the type that the values are held in, so that neither is rounded to the other.
+            result = result.moved(ops.OPERATIONS[name](fusion, result.tv, parameter.tv))
+    return result.moved(tensor_cast(fusion, result.tv, scale.tv.dtype))
+
+
+def layer_norm(
+    fusion: Fusion,
+    input: Typed,
+    normalized_shape: Sequence[Size],
+    weight: Typed | None = None,
+    bias: Typed | None = None,
+    eps: Any = 1e-5,
+) -> Typed:
+    axes = _normalised_axes(fusion, "layer_norm", input, normalized_shape, weight, bias)
+    input = _real(fusion, "layer_norm", input)
+    variance, average = var_mean(fusion, input, axes, keepdim=True, correction=0)
+    return _scaled(fusion, pointwise("sub", fusion, input, average), variance, eps, weight, bias)
+
+
+def rms_norm(
+    fusion: Fusion,
+    input: Typed,
+    normalized_shape: Sequence[Size],
+    weight: Typed | None = None,
+    eps: Any = None,
+) -> Typed:
+    axes = _normalised_axes(fusion, "rms_norm", input, normalized_shape, weight)
+    input = _real(fusion, "rms_norm", input)
+    if eps is None:
+        eps = float(np.finfo(input.tv.dtype.numpy).eps)
+    power = mean(fusion, arithmetic.square(fusion, input), axes, keepdim=True)
+    return _scaled(fusion, input, power, eps, weight, None)
+
+
+_FUNCTIONS: tuple[Callable[..., Any], ...] = (
+    layer_norm, log_softmax, logsumexp, mean, rms_norm, softmax, std, var, var_mean,
+)  # fmt: skip
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{function.__name__: function for function in _FUNCTIONS},
+    "all": partial(_quantifier, "min"),
+    "amax": partial(_extreme, "max"),
+    "amin": partial(_extreme, "min"),
+    "any": partial(_quantifier, "max"),
+    "max": partial(_min_or_max, "max"),
+    "min": partial(_min_or_max, "min"),
+    "prod": partial(_accumulate, "prod"),
+    "sum": partial(_accumulate, "sum"),
+}

@@ -1,0 +1,33 @@
+"""Long float32 reductions err by no more than PyTorch's do, or by 2 ulp."""
+
+import numpy as np
+import pytest
+import torch
+
+import fuser
+
+LENGTHS = {"cpu": 10**8, "sim": 10**6}
+
+
+def assert_as_accurate(function, x, exact, device):
+    ours = fuser.jit(function, device=device)(x)
+    error, theirs = (abs(result.double() - exact).numpy() for result in (ours, function(x)))
+    ulp = np.spacing(exact.float().numpy())
+    assert ours.dtype is torch.float32
+    assert np.max(error / ulp) <= max(np.max(theirs / ulp), 2)
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_a_long_sum(constant, device):
+    """Equal terms are the harder case, as their rounding errors do not cancel."""
+    x = torch.empty(LENGTHS[device])
+    x = x.fill_(0.1) if constant else x.uniform_(generator=torch.Generator().manual_seed(0))
+    exact = sum(part.double().sum() for part in x.split(2**20))
+    assert_as_accurate(torch.sum, x, exact, device)
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+def test_the_variance_of_values_far_from_zero(rows, device):
+    shape = rows, LENGTHS[device] // 10 // rows
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)) + 1e4
+    assert_as_accurate(lambda x: x.var(1), x, x.double().var(1), device)

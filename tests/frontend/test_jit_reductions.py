@@ -1,0 +1,146 @@
+"""Reductions, normalisations and gathers under jit, against PyTorch."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+import fuser
+from fuser import ops
+from fuser.errors import DefinitionError, InputError
+from tests.frontend.interpreting import (
+    BF16,
+    DTYPES,
+    assert_close,
+    check,
+    interpret,
+    noise,
+    to_numpy,
+)
+from tools.workloads import WORKLOADS
+
+CLOSE = {"rtol": 1e-12, "atol": 1e-13}
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.int8, torch.uint8])
+def test_types_of_reductions(dtype):
+    def function(x):
+        folds = x.sum(), x.prod(1), x.sum(0, dtype=torch.int32), x.amax(0), x.min(), torch.max(x)
+        return *folds, x.any(1), x.all(), x.all(dim=()), x.mean(0, dtype=torch.float64)
+
+    check(function, torch.tensor([[0, 0, 0], [1, 50, 5]]).to(dtype))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x.sum((0, -1)), x.sum(1, True), x.sum(dim=[]), x.sum(dim=None, keepdim=True)),
+        lambda x: (x.mean(), x.mean([1, 2], keepdim=True), x.prod(), torch.prod(x, 2, True)),
+        lambda x: (x.amin((2, 0)), x.amax(), torch.max(x, -x), x.min(x[0])),
+        lambda x: (x.var(), x.var(False), x.var(1, False, True), x.std((0, 2), correction=2)),
+        lambda x: torch.var_mean(x, -1, correction=0, keepdim=True),
+        lambda x: (x.softmax(0), functional.softmax(x, dim=-1), functional.log_softmax(x, 1)),
+        lambda x: (x.logsumexp(1), torch.logsumexp(x, (0, 2), keepdim=True)),
+        lambda x: (functional.layer_norm(x, [6]), functional.layer_norm(x, (4, 6), x[0], x[1], 1)),
+        lambda x: (functional.rms_norm(x, [6]), functional.rms_norm(x, (4, 6), x[0], eps=0.5)),
+        lambda x: (x[0, 0, 0].sum(0), x[0, 0, 0].softmax(-1), x[0, 0, 0].logsumexp(0)),
+        lambda x: (x[:, :0].sum(1), x[:, :0].mean(1), x[:, :0].logsumexp(1), x[:, :0].all(1)),
+        lambda x: (x[:, :0].softmax(1), x[:, :0].amax(0), x[:, :1].expand(3, 5, 6).sum(1)),
+    ],
+)
+def test_reductions_and_normalisations(function):
+    check(function, noise(3, 4, 6, dtype=torch.float64), **CLOSE)
+
+
+def test_infinite_scores():
+    rows = [[-math.inf] * 3, [0, math.inf, 1], [-math.inf, 900, 901], [math.nan, 0, 1]]
+    x = torch.tensor(rows, dtype=torch.float64)
+    check(lambda x: (x.logsumexp(1), x.softmax(1), x.log_softmax(1)), x, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: (x.sum(1), x.mean(1), x.var(1), x.softmax(1, torch.float32)),
+        lambda x, w: (functional.layer_norm(x, [600], w, w), functional.rms_norm(x, [600], w)),
+    ],
+)
+def test_half_types_accumulate_in_float(function):
+    x, weight = (noise(3, 600) * 1e-3).to(BF16), noise(600, dtype=BF16)
+    check(function, x, weight, rtol=2**-7, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: (x.gather(1, i), torch.gather(x, 0, i[:, :2] % 3), x.exp().gather(-1, i[:1])),
+        lambda x, i: (x.take_along_dim(i[:1] - 2, 1), torch.take_along_dim(x, i * 3)),
+        lambda x, i: (x.index_select(1, i[0]), torch.index_select(x, 1, i[0, 0].int())),
+        lambda x, i: (x[0].gather(0, i[0, 0]), x[0, 0].index_select(0, i[0, :1] * 0)),
+        lambda x, i: -x.log_softmax(-1).gather(-1, i[:, :1]),
+    ],
+)
+def test_gathers(function):
+    index = torch.tensor([[3, 0, 1, 3, 2], [1, 1, 0, 2, 3], [0, 3, 2, 1, 1]])
+    check(function, noise(3, 4, dtype=torch.float64), index, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda m: (m.arange(5), m.arange(2, 9, 3), m.arange(9, 2, -2), m.arange(4, 4)),
+        lambda m: (m.arange(0, 1, 0.3), m.arange(2.5), m.arange(0, 8, 2, dtype=torch.float32)),
+        lambda m: (
+            m.full((2, 3), 7),
+            m.full([2], 0.5),
+            m.full((), True),
+            m.full([1], 2, dtype=BF16),
+        ),
+        lambda m: (m.zeros(2, 3), m.ones((4,), dtype=torch.int8)),
+    ],
+)
+def test_tensors_made_from_numbers(make):
+    assert_close(interpret(fuser.jit(lambda: make(fuser))), make(torch))
+
+
+def test_a_count_of_a_symbolic_size_stays_symbolic():
+    def centred(x, library=fuser):
+        return x - x.mean() + library.arange(x.shape[0])
+
+    fusion = fuser.jit(centred).bind([noise(4, dtype=torch.float64)], symbolic_axes=[(0, 0)])
+    assert not fusion.sizes.guards
+    x = noise(7, dtype=torch.float64)
+    assert_close(ops.evaluate(fusion, [to_numpy(x)]), [centred(x, torch)], **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda x: x.max(0), DefinitionError, "use amax"),
+        (lambda x: x.min(dim=0), DefinitionError, "use amin"),
+        (lambda x: x[:0].amax(0), DefinitionError, "is empty"),
+        (lambda x: x.int().mean(), DefinitionError, "takes floats"),
+        (lambda x: functional.softmax(x), DefinitionError, "name the axis"),
+        (lambda x: functional.layer_norm(x, [3]), DefinitionError, "normalized_shape"),
+        (lambda x: functional.rms_norm(x, [4], x[:1]), DefinitionError, "normalized_shape"),
+        (lambda x: fuser.arange(3, 0), DefinitionError, "never lead"),
+        (lambda x: fuser.arange(0, 1, 0.0), DefinitionError, "never lead"),
+        (lambda x: x.gather(0, fuser.arange(5)), InputError, "out of range"),
+    ],
+)
+def test_refusals(function, error, message):
+    with pytest.raises(error, match=message):
+        interpret(fuser.jit(function), noise(4))
+
+
+def as_tensor(array):
+    is_bfloat16 = array.dtype.name == "bfloat16"
+    return torch.from_numpy(array.view("i2")).view(BF16) if is_bfloat16 else torch.from_numpy(array)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_means_the_same_traced_and_built(name):
+    workload = WORKLOADS[name](3)
+    for builder in (fuser.jit(workload.reference), workload.define()):
+        workload.check([*map(as_tensor, interpret(builder, *workload.inputs))])
