@@ -11,15 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuser import DataType, FuserError, FusionDefinition
-from tests.fuzz import numerics, steps
-from tests.fuzz.numerics import BFLOAT16, BOOL, DOUBLE, FLOAT, FLOATS, HALF, INT, INT32
+from tests.fuzz import accesses, numerics, reductions, steps  # noqa: F401 (they add their steps)
+from tests.fuzz.numerics import BFLOAT16, BOOL, DOUBLE, FLOAT, FLOATS, HALF, INT, INT8, INT32
 
 OUTER_SIZES = [1, 2, 2, 3, 3, 4, 5, 7, 8, 13]
 INNER_SIZES = [1, 2, 3, 4, 6, 7, 8, 12, 16, 17, 24, 31, 32, 48, 64, 67, 96, 128, 131, 256, 300]
 SYMBOLIC_SIZES = [5, 6, 7, 8, 9, 11, 12, 16, 19]
-DTYPES = [FLOAT, FLOAT, FLOAT, BFLOAT16, BFLOAT16, HALF, DOUBLE, INT, INT32, BOOL]
+DTYPES = [FLOAT, FLOAT, FLOAT, BFLOAT16, BFLOAT16, HALF, DOUBLE, INT, INT32, INT8, BOOL]
 SPECIAL_FLOATS = [0.0, -0.0, math.inf, -math.inf, math.nan, 0.5, -2.5, 1e-6, 6e4]
-MAX_ELEMENTS = 12_000
+MAX_ELEMENTS = 12_000  # of a tensor, unless the graph starts from a large one
 
 
 @dataclass(eq=False)
@@ -52,7 +52,7 @@ class Value:
 
 
 class Graph:
-    """`fd` must give `expected(world)` for `inputs[world]`."""
+    """For `inputs[world]`, `fd` must return `outputs` and write `aliases` into the inputs."""
 
     def __init__(self, seed):
         self.rng, self.noise = random.Random(seed), np.random.default_rng(seed)
@@ -62,9 +62,14 @@ class Graph:
         self.inputs = [[] for _ in self.worlds]
         self.symbolic_axes = []
         self.values, self.used, self.outputs = [], set(), []
+        self.positions = {}  # the input tensors, with their places among the arguments
+        self.aliases = {}  # inputs, with the value that overwrites each
+        dims = self.large_dims() if self.rng.random() < 0.25 else self.random_dims()
+        self.max_elements = max(MAX_ELEMENTS, 2 * math.prod(map(max, dims)))
+        self.is_whole = self.rng.random() < (0.8 if self.max_elements > MAX_ELEMENTS else 0.3)
         with FusionDefinition() as self.fd, np.errstate(all="ignore"):
             self.ops = self.fd.ops
-            self.tensor(self.random_dims())
+            self.tensor(dims)
             remaining = self.rng.randint(2, 10)
             while remaining:
                 (step,) = self.rng.choices(list(steps.WEIGHTS), steps.WEIGHTS.values())
@@ -92,6 +97,21 @@ class Graph:
             if math.prod(map(max, dims)) <= MAX_ELEMENTS // 3:
                 return dims
 
+    def large_dims(self):
+        """Long rows, one axis that several blocks must share, or a matrix of several tiles."""
+        rng, choice = self.rng, self.rng.random()
+        if choice < 0.3:
+            side = rng.randint(40, 150)
+            sizes = [side, rng.choice([side, side, rng.randint(40, 150)])]
+        elif choice < 0.5 and not self.outer:
+            length = rng.choice([rng.randint(20_000, 200_000), 2**15, 3 * 2**15])
+            sizes = [length, *rng.choice([[], [2], [3], [max(250_000 // length, 2)]])]
+        else:
+            length = rng.choice([rng.randint(300, 5000), 512, 1024, 1600, 4096])
+            sizes = [length, rng.choice([1, 2, 3] if self.outer else [1, 3, 8, 20, 33, 64])]
+        dims = [self.fixed(size) for size in sizes[:: rng.choice([-1, -1, 1])]]
+        return [self.outer] * bool(self.outer) + dims
+
     def pick(self, suits=lambda value: True, exact=False):
         """Usually a recent tensor, for depth, but at times any, for shared producers."""
         found = [x for x in self.values if suits(x) and not (exact and x.tolerance)]
@@ -101,7 +121,7 @@ class Graph:
     def add(self, build, compute, *operands, tolerance=None):
         """A new value: `build` takes the operands' handles, and `compute` their arrays."""
         arrays = [np.asarray(compute(*(x.arrays[w] for x in operands))) for w in self.worlds]
-        steps.require(all(array.size <= MAX_ELEMENTS and array.ndim <= 5 for array in arrays))
+        steps.require(all(array.size <= self.max_elements and array.ndim <= 5 for array in arrays))
         if tolerance is None:
             tolerance = max((x.tolerance for x in operands), default=0.0)
         self.used.update(operands)
@@ -122,13 +142,16 @@ class Graph:
             handle = self.rng.choice([numbers[0], self.fd.define_scalar(numbers[0])])
         return Value(handle, [np.array(x, wide) for x in numbers], is_scalar=True)
 
-    def tensor(self, dims, dtype=None):
+    def constant(self, number):
+        return Value(number, [np.array(number) for _ in self.worlds], is_scalar=True)
+
+    def tensor(self, dims, dtype=None, data=None):
         """A new input. Of `dims`, only the outer size itself may be symbolic."""
         steps.require(all(len(set(dim)) == 1 or dim == self.outer for dim in dims))
-        steps.require(math.prod(map(max, dims)) <= MAX_ELEMENTS)
+        steps.require(math.prod(map(max, dims)) <= self.max_elements)
         dtype = self.rng.choice(DTYPES) if dtype is None else dtype
         layout = Layout(self.rng, len(dims))
-        arrays = [layout.array(shape, dtype, self._data) for shape in self._shapes(dims)]
+        arrays = [layout.array(shape, dtype, data or self._data) for shape in self._shapes(dims)]
         any_size = self.rng.random() < 0.6
         declared = [
             -1 if dim == self.outer or (any_size and dim[0] != 1) else dim[0] for dim in dims
@@ -141,6 +164,7 @@ class Graph:
         for inputs, array in zip(self.inputs, arrays):
             inputs.append(array)
         self.values.append(Value(handle, [array.copy() for array in arrays]))
+        self.positions[self.values[-1]] = position
         return self.values[-1]
 
     def _shapes(self, dims):
@@ -149,6 +173,8 @@ class Graph:
     def _data(self, count, dtype):
         if dtype == BOOL:
             return self.noise.random(count) < 0.5
+        if self.is_whole:  # so that sums are exact as they stand
+            return self.noise.integers(-9, 10, count).astype(dtype)
         if dtype in FLOATS:
             data, specials = self.noise.normal(0, 2, count), SPECIAL_FLOATS
         else:
@@ -158,21 +184,34 @@ class Graph:
         return np.where(rare, self.noise.choice(specials, count), data).astype(dtype)
 
     def _add_outputs(self):
-        leaves = [x for x in self.values[1:] if x not in self.used]
-        self.outputs = leaves[-4:] + self.rng.choices(self.values, k=self.rng.random() < 0.3)
-        for value in self.outputs:
-            order = self.rng.sample(range(value.ndim), value.ndim)
-            self.fd.add_output(
-                value.handle, stride_order=order if self.rng.random() < 0.1 else None
-            )
+        leaves = [x for x in self.values[1:] if x not in self.used and x not in self.outputs]
+        results = self.outputs + leaves[-4:]
+        results += self.rng.choices(self.values, k=self.rng.random() < 0.3)
+        entries = [(None, value) for value in results] + list(self.aliases.items())
+        self.rng.shuffle(entries)
+        self.outputs = [value for target, value in entries if target is None]
+        for target, value in entries:
+            if target:
+                self.fd.add_output(value.handle, alias_input=target.handle)
+            elif self.rng.random() < 0.1:
+                order = self.rng.sample(range(value.ndim), value.ndim)
+                self.fd.add_output(value.handle, stride_order=order)
+            else:
+                self.fd.add_output(value.handle)
 
     def check(self, results, world=0):
+        """Check one call's results and what it left in the inputs, and then restore those."""
         assert len(results) == len(self.outputs)
-        for position, (result, output) in enumerate(zip(results, self.outputs)):
+        found = {f"output {at}": pair for at, pair in enumerate(zip(results, self.outputs))}
+        for value, at in self.positions.items():
+            found[f"input {at}"] = self.inputs[world][at], self.aliases.get(value, value)
+        for name, (array, value) in found.items():
             try:
-                numerics.assert_matches(result, output.arrays[world], output.tolerance)
+                numerics.assert_matches(array, value.arrays[world], value.tolerance)
             except AssertionError as error:
-                raise AssertionError(f"output {position} in world {world}: {error}") from None
+                raise AssertionError(f"{name} in world {world}: {error}") from None
+        for value in self.aliases:
+            self.inputs[world][self.positions[value]][...] = value.arrays[world]
 
     def run(self, device):
         """Compile and check. Returns whether one program served both worlds, if there are two."""
@@ -191,6 +230,7 @@ class Graph:
         except FuserError:
             fusion = self.fd.fusion
         layouts = [f"{x.name}: {x.layout}" for x in fusion.tvs if x.layout]
+        layouts += [f"{x.name} overwrites {target.name}" for x, target in fusion.aliases.items()]
         return "\n".join([repr(fusion), *layouts, f"symbolic sizes: {self.outer}"])
 
 

@@ -5,12 +5,13 @@ import math
 import ml_dtypes
 import numpy as np
 
-BOOL, INT32, INT = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
+BOOL, INT8, INT32, INT = map(np.dtype, (bool, np.int8, np.int32, np.int64))
 HALF, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 FLOAT, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 NAMES = {
     BOOL: "Bool",
+    INT8: "Int8",
     INT32: "Int32",
     INT: "Int",
     HALF: "Half",
@@ -43,10 +44,10 @@ def convert(array, dtype):
     """A cast, which from a float to an integer saturates and takes NaN to 0."""
     array = np.asarray(array)
     if array.dtype in FLOATS and category(dtype) == 1:
-        limits = np.iinfo(dtype)
-        floats = np.nan_to_num(array.astype(DOUBLE)).ravel().tolist()
-        values = [min(max(int(x), limits.min), limits.max) for x in floats]
-        return np.array(values, dtype).reshape(array.shape)
+        limits, floats = np.iinfo(dtype), np.nan_to_num(array.astype(DOUBLE))
+        too_high = floats >= float(limits.max + 1)  # the highest Int itself is no Double
+        within = np.where(too_high, 0, np.maximum(floats, limits.min)).astype(dtype)
+        return np.where(too_high, dtype.type(limits.max), within)
     return array.astype(dtype)
 
 

@@ -90,9 +90,10 @@ def arithmetic(g, name, x, y, tolerance=None):
 
 def unsigned_zeros(g, x):
     """Which zero is the greater of 0.0 and -0.0 is not specified, and adding 0.0 hides it."""
-    if is_float(x):
-        g.values.remove(x)
-        g.add(lambda t: g.ops.add(t, 0.0), lambda a: convert(a, widened(a.dtype)) + 0, x)
+    if not is_float(x):
+        return x
+    g.values.remove(x)
+    return g.add(lambda t: g.ops.add(t, 0.0), lambda a: convert(a, widened(a.dtype)) + 0, x)
 
 
 def cast_to(g, x, dtype):
@@ -259,22 +260,38 @@ def squeeze(g):
     g.add(lambda t: g.ops.squeeze(t, [unit]), lambda a: a.squeeze(unit), x)
 
 
+def permuted(g, x, order):
+    return g.add(lambda t: g.ops.permute(t, order), lambda a: a.transpose(order), x)
+
+
 @step(5)
 def permute(g):
     x = g.pick(lambda x: x.ndim > 1)
+    permuted(g, x, g.rng.sample(range(x.ndim), x.ndim))
+
+
+@step(3)
+def add_transposed_input(g):
+    x = g.pick(lambda x: x.ndim > 1, exact=True)
     order = g.rng.sample(range(x.ndim), x.ndim)
-    g.add(lambda t: g.ops.permute(t, order), lambda a: a.transpose(order), x)
+    other = g.tensor([x.dims[order.index(axis)] for axis in range(x.ndim)])
+    arithmetic(g, "add", x, permuted(g, other, order))
 
 
-@step(1)
-def add_own_transpose(g):
-    x = g.pick(lambda x: len(set(x.dims)) < x.ndim, exact=True)
+def swapped_twins(g, x):
+    """`x` with two axes of one size exchanged."""
+    require(len(set(x.dims)) < x.ndim)
     twin = next(dim for dim in x.dims if x.dims.count(dim) > 1)
     first, second = [axis for axis, dim in enumerate(x.dims) if dim == twin][:2]
     order = list(range(x.ndim))
     order[first], order[second] = second, first
-    swapped = g.add(lambda t: g.ops.permute(t, order), lambda a: a.transpose(order), x)
-    arithmetic(g, "sub", x, swapped)
+    return permuted(g, x, order)
+
+
+@step(3)
+def add_own_transpose(g):
+    x = g.pick(lambda x: len(set(x.dims)) < x.ndim, exact=True)
+    arithmetic(g, "sub", x, swapped_twins(g, x))
 
 
 def regrouped(g, x, start, end, sizes):

@@ -35,3 +35,15 @@ def test_random_graphs_on_the_simulator(seed):
 def test_symbolic_programs_usually_serve_a_second_size():
     graphs = [graph for graph in map(Graph, range(2000, 2070)) if graph.outer]
     assert sum(graph.run("cpu") for graph in graphs) > 0.5 * len(graphs)
+
+
+def test_every_kind_of_graph_is_drawn():
+    seen = set()
+    for graph in map(Graph, range(150)):
+        fusion = graph.fd.bind(graph.inputs[0])
+        seen.update(type(expr).__name__ for expr in fusion.exprs)
+        seen.update(tv.dtype.name for tv in fusion.tvs)
+        folded = [x.extent.arg for tv in fusion.tvs for x in tv.root if x.is_reduction]
+        seen.update(["long reduction"] * (max(folded, default=0) >= 20_000))
+        seen.update(["alias"] * len(fusion.aliases))
+    assert seen >= {"Reduce", "Gather", "Iota", "Cat", "Pad", "Int8", "long reduction", "alias"}
