@@ -137,7 +137,7 @@ def overwrite(g):
         new = g.pick(lambda y: y.dims == x.dims)
     else:
         new = elsewhere(g, x)
-        if new.dims != x.dims or g.rng.random() < 0.7:
+        if new.is_scalar or new.dims != x.dims or g.rng.random() < 0.7:
             new = arithmetic(g, "add", x, new)
     require(new.dims == x.dims)
     g.aliases[x] = new = cast_to(g, new, x.dtype)

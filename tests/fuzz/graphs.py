@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuser import DataType, FuserError, FusionDefinition
-from tests.fuzz import accesses, numerics, reductions, steps  # noqa: F401 (they add their steps)
+from tests.fuzz import accesses, numerics, reductions, steps  # noqa: F401 (each adds its steps)
 from tests.fuzz.numerics import BFLOAT16, BOOL, DOUBLE, FLOAT, FLOATS, HALF, INT, INT8, INT32
 
 OUTER_SIZES = [1, 2, 2, 3, 3, 4, 5, 7, 8, 13]
@@ -64,15 +64,21 @@ class Graph:
         self.values, self.used, self.outputs = [], set(), []
         self.positions = {}  # the input tensors, with their places among the arguments
         self.aliases = {}  # inputs, with the value that overwrites each
-        dims = self.large_dims() if self.rng.random() < 0.25 else self.random_dims()
+        is_large = self.rng.random() < 0.25
+        dims = self.large_dims() if is_large else self.random_dims()
         self.max_elements = max(MAX_ELEMENTS, 2 * math.prod(map(max, dims)))
-        self.is_whole = self.rng.random() < (0.8 if self.max_elements > MAX_ELEMENTS else 0.3)
+        self.is_whole = self.rng.random() < (0.8 if is_large else 0.3)
         with FusionDefinition() as self.fd, np.errstate(all="ignore"):
             self.ops = self.fd.ops
             self.tensor(dims)
-            remaining = self.rng.randint(2, 10)
+            remaining = self.rng.randint(2, 6 if is_large else 10)
+            # Long axes are there to be reduced.
+            weights = [
+                weight * (4 if is_large and step.__module__ == reductions.__name__ else 1)
+                for step, weight in steps.WEIGHTS.items()
+            ]
             while remaining:
-                (step,) = self.rng.choices(list(steps.WEIGHTS), steps.WEIGHTS.values())
+                (step,) = self.rng.choices(list(steps.WEIGHTS), weights)
                 try:
                     step(self)
                 except steps.Unsuitable:
@@ -103,7 +109,7 @@ class Graph:
         if choice < 0.3:
             side = rng.randint(40, 150)
             sizes = [side, rng.choice([side, side, rng.randint(40, 150)])]
-        elif choice < 0.5 and not self.outer:
+        elif choice < 0.6 and not self.outer:
             length = rng.choice([rng.randint(20_000, 200_000), 2**15, 3 * 2**15])
             sizes = [length, *rng.choice([[], [2], [3], [max(250_000 // length, 2)]])]
         else:

@@ -39,8 +39,12 @@ def term_count(x, axes):
 
 
 def summing_error(x, axes):
-    """Relative to the sum of magnitudes: several deviations of a serial sum's random error."""
-    return (2 + math.sqrt(term_count(x, axes))) * epsilon(widened(x.dtype))
+    """Relative to the sum of magnitudes: the worst case of a serial sum.
+
+    A long sum of Floats must do better than that. NumPy's own sums of Doubles need not.
+    """
+    count = term_count(x, axes)
+    return (2 + (count if x.dtype == DOUBLE else min(count, 1024) / 2)) * epsilon(x.dtype)
 
 
 def doubles(x):

@@ -75,7 +75,15 @@ def partner(g, x, dtype=None, exact=True):
     return g.tensor([dim if keep else g.fixed(1) for dim, keep in zip(dims, keeps)], dtype)
 
 
+def require_room(g, operands):
+    """Asked beforehand, as an outer product of two long axes would not fit in memory."""
+    shape = np.broadcast_shapes(*(x.arrays[0].shape for x in operands))
+    require(math.prod(shape) <= g.max_elements)
+
+
 def pointwise(g, name, function, operands, working, result, tolerance=None):
+    require_room(g, operands)
+
     def compute(*arrays):
         return convert(function(*(convert(array, working) for array in arrays)), result)
 
@@ -205,6 +213,7 @@ def where(g):
     condition, y = partner(g, x, BOOL), partner(g, x, x.dtype, exact=False)
     for a, b in zip(condition.dims[::-1], y.dims[::-1]):
         require(a == b or g.fixed(1) in (a, b))
+    require_room(g, [condition, x, y])
     dtype = promote(x.ranked, y.ranked)
     g.add(
         g.ops.where,
