@@ -38,6 +38,7 @@ class Indexer:
 
     def point(self, tv: TensorView) -> Point:
         indices = self._leave_promoted_space(tv)
+        entered = set(indices).difference(tv.loop)
         steps = self._solve(tv, indices)
         # An axis of one element needs no loop.
         if units := [x for x in tv.logical if x.extent is ONE and x not in indices]:
@@ -57,6 +58,9 @@ class Indexer:
                 guarded += transform.inputs
             elif isinstance(transform, Resize):
                 guarded += transform.outputs
+            # A promoted loop's overhang would wrap around in a merge, and so pass for valid.
+            if direction is Direction.backward and isinstance(transform, Merge):
+                guarded += (x for x in transform.outputs if x in entered)
         return Point(indices, self.in_bounds(guarded, indices), steps)
 
     def in_bounds(self, ids: Iterable[IterDomain], indices: Indices) -> Node:
@@ -124,7 +128,6 @@ class Indexer:
 
     def _promoted_index(self, target: IterDomain, edge: Edge, indices: Indices) -> Node:
         """The index of an ID that may belong to neither tensor, forward along its definitions."""
-        promotions = [loop.promotion for loop in self.loops[edge.producer]]
         found: Indices = {}
         stack = [target]
         while target not in found:
@@ -133,12 +136,12 @@ class Indexer:
             if (index := self._look_up(x, edge, indices)) is not None:
                 found[x] = index
             elif transform is None:
-                if x in _tied(promotions, edge.producer.position):
+                if not self._only_widens(x, edge.producer):
                     raise ScheduleError(
                         f"{edge.consumer} cannot tell where {edge.producer} stores what it reads, "
                         f"since nothing that it loops over determines {x}: schedule the two alike"
                     )
-                found[x] = ZERO  # it only widens a broadcast
+                found[x] = ZERO
             elif waiting := [y for y in transform.inputs if y not in found]:
                 stack += [x, *waiting]
             else:
@@ -147,6 +150,12 @@ class Indexer:
                 )
                 found[x] = outputs[transform.outputs.index(x)]
         return found[target]
+
+    def _only_widens(self, x: IterDomain, tv: TensorView) -> bool:
+        """Whether `x` merely widens a broadcast of `tv`, so that a reader may pick any index."""
+        promotions = [loop.promotion for loop in self.loops[tv]]
+        real = any(self.model.loop.mapped(x, own) for own in tv.ids if not own.is_broadcast)
+        return not real and x not in _tied(promotions, tv.position)
 
     def _look_up(self, x: IterDomain, edge: Edge, indices: Indices) -> Node | None:
         """The index of `x`, if an ID of the producer or a loop of the consumer gives it."""

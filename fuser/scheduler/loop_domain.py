@@ -122,11 +122,11 @@ class LoopDomainScheduler:
             model, undo = models[expr], direction is Direction.forward
             results, sources = self._sides(expr, direction)
             like = model.outputs if undo else model.inputs
-            inputs = [ids.pop(g, None) or _extra(x, clone_inputs) for g, x in zip(sources, like)]
+            inputs = [_take(ids, g) or _extra(x, clone_inputs) for g, x in zip(sources, like)]
             new = self._inverse(model, inputs) if undo else model.replay(inputs)
             ids.update(zip(results, new.outputs))
         loop = [
-            ids.pop(group, None) or _extra(x, clone_loops)
+            _take(ids, group) or _extra(x, clone_loops)
             for group, x in zip(self.groups, self.reference.loop)
         ]
         rest = [*ids.values(), *(x for group, x in own.items() if group not in path.reached)]
@@ -152,7 +152,10 @@ class LoopDomainScheduler:
 
     def _inverse(self, model: Transform, inputs: Sequence[IterDomain]) -> Transform:
         if isinstance(model, Merge):
-            return split(inputs[0], model.inputs[1].extent, rest=model.inputs[0].extent)
+            # An axis that leaves out a broadcast's share need not divide as the model's does.
+            whole = inputs[0].extent is model.outputs[0].extent
+            outer, inner = (x.extent for x in model.inputs)
+            return split(inputs[0], inner, rest=outer if whole else None)
         if isinstance(model, Split) and model.divisible:
             return merge(*inputs)
         raise ScheduleError(
@@ -173,7 +176,7 @@ class LoopDomainScheduler:
         for expr, _ in reversed(path.steps):
             model = expr.members[0]
             outputs = [
-                ids.pop(g, None) or x.clone() for g, x in zip(graph.outputs(expr), model.outputs)
+                _take(ids, g) or x.clone() for g, x in zip(graph.outputs(expr), model.outputs)
             ]
             existing = next((x.definition for x in outputs if x.definition), None)
             if existing is None or existing.key != model.key:
@@ -198,6 +201,10 @@ class LoopDomainScheduler:
 
 def _must_be_covered(x: IterDomain) -> bool:
     return x.extent is not ONE and not x.is_reduction
+
+
+def _take(ids: Ids, group: ValGroup) -> IterDomain | None:
+    return ids.pop(group, None)
 
 
 def _extra(model: IterDomain, concrete: bool) -> IterDomain:

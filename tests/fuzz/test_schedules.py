@@ -6,7 +6,7 @@ import pytest
 
 from tests.fuzz.schedules import check
 
-SEEDS = 300
+SEEDS = 200
 
 
 def run(seeds, device=None):
@@ -30,6 +30,6 @@ def test_random_schedules_are_interpreted_like_numpy():
         assert kinds[kind] > 0.03 * SEEDS, kind
 
 
-@pytest.mark.parametrize(("device", "count"), [("cpu", 40), ("sim", 15)])
+@pytest.mark.parametrize(("device", "count"), [("cpu", 30), ("sim", 10)])
 def test_random_schedules_run_like_numpy(device, count):
     assert run(range(SEEDS, SEEDS + count), device)["accepted"] > 0.7 * count

@@ -5,6 +5,7 @@ thread at a time. A node's value is a tuple with one entry for each lane.
 """
 
 import itertools
+import math
 import operator
 
 import numpy as np
@@ -109,8 +110,10 @@ class Machine:
     def load(self, memory, offset, gate, fallback):
         loaded = list(fallback)
         for lane, at in self.places(memory[0], offset, gate, len(fallback)):
-            loaded[lane] = self.memory[memory[0]][at]
-            assert loaded[lane] is not None, f"{memory[0]}[{at}] is read before it is written"
+            value = self.memory[memory[0]][at]
+            # A dense load may span gaps, whose poison must then reach no output.
+            assert value is not None or len(loaded) > 1, f"{memory[0]}[{at}] was never written"
+            loaded[lane] = math.nan if value is None else value
         return tuple(loaded)
 
     def store(self, memory, offset, value, gate):

@@ -126,6 +126,29 @@ def test_a_broadcast_that_a_sibling_widens_is_read_at_any_trip():
     check(f, lambda w, x: (x - w, -w))
 
 
+def test_the_overhang_of_a_promoted_loop_does_not_wrap_into_a_broadcast_merge():
+    f, x, w = inputs([1, 2, 5], [1, 1, 5])
+    between = ops.neg(f, ops.neg(f, w))
+    y = ops.output(f, ops.add(f, x, between))
+    y.merge(0, 2).merge(0).split(0, 4, inner_split=False).split(0, 3)
+    schedule_like(f, y, update_loop_domain_only=True)
+    inline_at(MaxPosCalculator(f), [between], 3)
+
+    assert writes(f) == [[1] * 10]
+    check(f, np.add)
+
+
+def test_a_reader_does_not_guess_an_index_upstream_of_the_producer():
+    """The bias has one part of the axis that its loops run over, so that trip 0 will not do."""
+    f, x, w = inputs([6], [3])
+    reference = ops.neg(f, x)
+    bias = ops.broadcast(f, ops.neg(f, w), [False, True])
+    ops.output(f, ops.add(f, ops.reshape(f, reference, [3, 2]), bias))
+    schedule_like(f, reference)
+    with pytest.raises(ScheduleError, match="cannot tell where"):
+        stages(f)
+
+
 def test_loops_must_cover_every_axis():
     f, x = inputs([3, 5])
     y = ops.output(f, ops.neg(f, x))

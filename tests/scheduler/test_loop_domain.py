@@ -230,10 +230,8 @@ def test_update_leaves_a_group_by_only_one_of_its_definitions():
     s = ops.neg(f, x)
     back = ops.reshape(f, ops.neg(f, ops.reshape(f, s, [12, 6])), [8, 3, 3])
     y = ops.output(f, ops.mul(f, back, s))
-    s.merge(1).merge(0)
-    cancel_reshapes(f, back)
-    y.merge(0).split(0, 5)
-    back.loop = back.logical
+    cancel_reshapes(f, keep_innermost=True)
+    y.merge(1).merge(0).split(0, 5)
     update(f, y, [back])
 
     assert extents(back.loop) == [15, 5]
