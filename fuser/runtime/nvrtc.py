@@ -13,12 +13,14 @@ from typing import Any
 
 from fuser.errors import DeviceError
 
+_SOURCE_NAME = b"/kernel.cu"  # a relative name would put the working directory into the binary
 _OPTIONS = (
     "--fmad=false",  # only the source may fuse a multiply and an add
     "--ftz=false",
     "--prec-div=true",
     "--prec-sqrt=true",
     "--ptxas-options=-v",
+    "--generate-line-info",  # for reports and profilers; it changes no instruction
 )
 # Each with the first NVRTC that knows it.
 _NEWER_OPTIONS = {
@@ -45,7 +47,7 @@ def compile_cuda(source: str, arch: str) -> CudaBinary:
         raise DeviceError(f"{arch!r} has no machine code: name an architecture such as 'sm_90'")
     nvrtc, options = _load()
     flags = [option.encode() for option in (f"--gpu-architecture={arch}", *options)]
-    program = _value(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    program = _value(*nvrtc.nvrtcCreateProgram(source.encode(), _SOURCE_NAME, 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = _text(_fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))

@@ -16,7 +16,7 @@ from fuser.sim.meetings import Meeting, decode_meeting
 from fuser.sim.memory import Range, allocate
 from fuser.sim.operands import Operands, Reader, elements, unset
 from fuser.sim.steps import Step, decode_step, expect
-from fuser.sim.syntax import Function, Instruction, Label, Layout, Listing, Register, Variable
+from fuser.sim.syntax import Function, Instruction, Label, Listing, Register, Variable
 from fuser.sim.types import TYPES, Value, uniform
 
 
@@ -63,11 +63,12 @@ class Module:
     routines: dict[str, Routine]
     tables: Value
     ranges: dict[str, list[Range]]  # of the tables, under "global" and "const"
-    shared: Layout
+    listing: Listing
+    source: str
 
 
-def parse(ptx: str) -> Module:
-    """Decode PTX once, for any number of launches."""
+def parse(ptx: str, source: str = "") -> Module:
+    """Decode PTX once, for any number of launches. Reports quote the CUDA `source`, if given."""
     listing = syntax.read(ptx)
     tables = _fill_tables(listing)
     base, variables = tables.ctypes.data, listing.tables.variables
@@ -76,7 +77,7 @@ def parse(ptx: str) -> Module:
         for space in ("global", "const")
     }
     routines = {name: _decode(each, listing, base) for name, each in listing.functions.items()}
-    return Module(routines, tables, ranges, listing.shared)
+    return Module(routines, tables, ranges, listing, source)
 
 
 def _fill_tables(listing: Listing) -> Value:

@@ -12,7 +12,7 @@ arrive takes them along. If only parked lanes are left, their partners will neve
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -21,9 +21,11 @@ from fuser.sim.faults import Fault, SimulatorError
 from fuser.sim.lanes import Lanes
 from fuser.sim.meetings import Meeting
 from fuser.sim.memory import Counts, Memory, Range, Traffic, allocate
-from fuser.sim.spaces import GenericSpace, HostSpace, Rows, Space
+from fuser.sim.races import Clock, shadows_of
+from fuser.sim.reports import report, report_deadlock
+from fuser.sim.spaces import GenericSpace, HostSpace, SharedSpace, Space, Stack
 from fuser.sim.state import Batch, Dim3, Frame
-from fuser.sim.syntax import Function, Instruction
+from fuser.sim.syntax import Function
 from fuser.sim.types import Value
 
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
@@ -54,25 +56,33 @@ def launch(
         "const": module.ranges["const"],
         "param": [Range.of(variable, address) for variable in routine.function.parameters],
     }
-    hosted = {name: HostSpace(name, each, counts) for name, each in ranges.items()}
-    anywhere = HostSpace("generic", [each for group in ranges.values() for each in group], counts)
-
     threads, total = math.prod(block), math.prod(grid)
-    frame_bytes = max(each.function.frame.size for each in module.routines.values())
-    most_lanes = min(_BATCH_LANES, _BATCH_STACK_BYTES // (frame_bytes + 1))
-    step = max(1, min(most_lanes // threads, _BATCH_SHARED_BYTES // (module.shared.size + 1)))
+    clock = Clock(total, threads, sites=len(module.listing.instructions))
+    shadows = shadows_of(ranges["global"], clock)
+    ranges["generic"] = [each for group in ranges.values() for each in group]
+    hosted = {
+        name: HostSpace(name, group, shadows if name in ("global", "generic") else (), counts)
+        for name, group in ranges.items()
+    }
     with np.errstate(all="ignore"):
-        for first in range(0, total, step):
-            blocks = range(first, min(first + step, total))
-            stack = Rows("local", len(blocks) * threads, sharers=1)
-            shared = Rows("shared", len(blocks), sharers=threads)
-            shared.push(module.shared)
-            generic = GenericSpace(anywhere, (stack, shared))
-            spaces: dict[str, Space] = {"local": stack, "shared": shared, "generic": generic}
-            batch = Batch(grid, block, blocks, stack, {**spaces, **hosted}, address, counts)
+        for blocks in _batches(module, total, threads):
+            clock.start(blocks)
+            stack = Stack(len(blocks) * threads)
+            shared = SharedSpace(module.listing.shared, len(blocks), threads, clock)
+            spaces: dict[str, Space] = {**hosted, "local": stack, "shared": shared}
+            spaces["generic"] = GenericSpace(hosted["generic"], (stack, shared))
+            batch = Batch(grid, block, blocks, stack, spaces, address, counts, clock)
             lanes = Lanes(np.ones(len(blocks) * threads, bool))
             _run(module, routine, _enter(routine, batch, lanes), depth=0)
     return counts
+
+
+def _batches(module: Module, total: int, threads: int) -> Iterator[range]:
+    frame_bytes = max(each.function.frame.size for each in module.routines.values())
+    most_lanes = min(_BATCH_LANES, _BATCH_STACK_BYTES // (frame_bytes + 1))
+    most_blocks = _BATCH_SHARED_BYTES // (module.listing.shared.size + 1)
+    step = max(1, min(most_lanes // threads, most_blocks))
+    return (range(first, min(first + step, total)) for first in range(0, total, step))
 
 
 def _enter(routine: Routine, batch: Batch, lanes: Lanes) -> Frame:
@@ -89,20 +99,22 @@ def _run(module: Module, routine: Routine, frame: Frame, depth: int) -> None:
         block, frame.lanes = routine.blocks[counter], waiting.pop(counter)
         frame.divergent = bool(waiting or parked)
         frame.batch.counts.instructions += (block.end - counter) * frame.lanes.count
-        _run_steps(routine, block, frame, may_free=not parked)
-        for target, lanes in _leave(module, routine, block, frame, parked, depth):
+        _run_steps(module, routine, block, frame, may_free=not parked)
+        for target, lanes in _leave(module, block, frame, parked, depth):
             if lanes and target in routine.blocks:
                 waiting[target] = waiting[target] | lanes if target in waiting else lanes
     if parked:
-        raise _deadlock(routine, frame, parked)
+        raise report_deadlock(module, routine, frame, parked)
 
 
-def _run_steps(routine: Routine, block: Block, frame: Frame, may_free: bool) -> None:
+def _run_steps(
+    module: Module, routine: Routine, block: Block, frame: Frame, may_free: bool
+) -> None:
     for instruction, step, dead in block.steps:
         try:
             step(frame)
         except Fault as fault:
-            raise _located(fault, routine, instruction, frame.batch) from None
+            raise report(fault, instruction, module, frame.batch) from None
         # Only a parked lane can stand at a lower counter. With none, what is dead is dead for all.
         for number in dead if may_free else ():
             frame.registers[number] = routine.unset_registers[number]
@@ -110,7 +122,6 @@ def _run_steps(routine: Routine, block: Block, frame: Frame, may_free: bool) -> 
 
 def _leave(
     module: Module,
-    routine: Routine,
     block: Block,
     frame: Frame,
     parked: dict[int, Lanes],
@@ -132,12 +143,12 @@ def _leave(
         try:
             return [(block.end, _meet(action, frame, taken, parked, block.end)), *others]
         except Fault as fault:
-            raise _located(fault, routine, instruction, frame.batch) from None
+            raise report(fault, instruction, module, frame.batch) from None
     if isinstance(action, Call) and depth < _MAX_CALL_DEPTH:
         _call(module, action, frame, taken, depth + 1)
         return [(block.end, lanes)]
     reason = f"calls nest over {depth} deep" if isinstance(action, Call) else "the kernel trapped"
-    raise _located(Fault(int(taken.indices[0]), reason), routine, instruction, frame.batch)
+    raise report(Fault(int(taken.indices[0]), reason), instruction, module, frame.batch)
 
 
 def _meet(
@@ -155,21 +166,6 @@ def _meet(
     return frame.lanes
 
 
-def _deadlock(routine: Routine, frame: Frame, parked: dict[int, Lanes]) -> SimulatorError:
-    place = min(parked)
-    ending = next(block.ending for block in routine.blocks.values() if block.end == place)
-    assert ending is not None and isinstance(ending.action, Meeting)
-    frame.lanes = parked[place]
-    lane = int(frame.lanes.indices[0])
-    absent = int(ending.action.awaited(frame)[lane])
-    text = f"{ending.action.failure}: it waits for {frame.batch.describe(absent)}, which "
-    elsewhere = [
-        routine.function.instructions[end - 1] for end, each in parked.items() if each.mask[absent]
-    ]
-    text += f"waits at {elsewhere[0]}" if elsewhere else "does not come"
-    return _located(Fault(lane, text), routine, ending.instruction, frame.batch)
-
-
 def _call(module: Module, call: Call, caller: Frame, lanes: Lanes, depth: int) -> None:
     routine, stack = module.routines[call.callee], caller.batch.stack
     callee = _enter(routine, caller.batch, lanes)
@@ -179,14 +175,6 @@ def _call(module: Module, call: Call, caller: Frame, lanes: Lanes, depth: int) -
     for outer, inner in zip(call.results, routine.function.results):
         stack.copy(callee.base + inner.offset, caller.base + outer.offset, inner.size, lanes)
     stack.pop(callee.base)
-
-
-def _located(
-    fault: Fault, routine: Routine, instruction: Instruction, batch: Batch
-) -> SimulatorError:
-    return SimulatorError(
-        f"{batch.describe(fault.lane)}: {fault}\n  in {routine.function.name}, {instruction}"
-    )
 
 
 def _find_kernel(module: Module, name: str) -> Routine:

@@ -17,3 +17,11 @@ class Fault(Exception):
     def __init__(self, lane: int, reason: str) -> None:
         super().__init__(reason)
         self.lane = lane
+
+
+class Race(Fault):
+    """A lane's access is not ordered after one by another thread, given by its place and site."""
+
+    def __init__(self, lane: int, reason: str, block: int, thread: int, site: int) -> None:
+        super().__init__(lane, reason)
+        self.block, self.thread, self.site = block, thread, site

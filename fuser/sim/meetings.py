@@ -39,10 +39,14 @@ def decode_meeting(instruction: Instruction, operands: Operands) -> Meeting | No
     if _BARRIER.fullmatch(instruction.opcode):
         if len(texts) != 1 or not texts[0].isdigit():
             raise Unsupported("only barriers of a whole block, by constant number, are simulated")
-        return Meeting(_awaited_in_block, lambda frame: None, "a divergent barrier")
+        return Meeting(_awaited_in_block, _pass_barrier, "a divergent barrier")
     if form := _SHUFFLE.fullmatch(instruction.opcode):
         return _shuffle(form[1], expect(texts, 5), operands)
     return None
+
+
+def _pass_barrier(frame: Frame) -> None:
+    frame.batch.clock.pass_barrier(frame.lanes)
 
 
 def _awaited_in_block(frame: Frame) -> Value:

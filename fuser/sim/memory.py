@@ -51,6 +51,7 @@ class Range(NamedTuple):
     end: int
     writable: bool
     counted: bool = False
+    written: Value | None = None  # a flag for each byte, unless all are written
 
     @staticmethod
     def of(variable: Variable, base: int) -> Range:
@@ -65,14 +66,24 @@ class Memory:
     def __init__(self) -> None:
         self.ranges: list[Range] = []
 
-    def map(self, address: int, nbytes: int, name: str, writable: bool) -> None:
-        """Allow access to `nbytes` at `address`. Ranges may overlap, repeat or be empty."""
+    def map(
+        self, address: int, nbytes: int, name: str, writable: bool, written: Value | None = None
+    ) -> None:
+        """Allow access to `nbytes` at `address`. Ranges may overlap, repeat or be empty.
+
+        `written` is for memory that may not hold values yet: a Bool for each byte, which stores
+        set and loads require. Pass the same array to later launches to carry that on.
+        """
         if nbytes < 0 or not 0 <= address <= WINDOWS["local"] - nbytes or (nbytes and not address):
             raise SimulatorError(
                 f"cannot map {name!r}, {nbytes} bytes at {address:#x}: give the lowest address "
                 "and the size of memory that the host owns"
             )
-        self.ranges.append(Range(name, address, address + nbytes, writable, counted=True))
+        if written is not None and (written.dtype != bool or written.shape != (nbytes,)):
+            raise SimulatorError(
+                f"cannot map {name!r}: `written` must be an array of {nbytes} Bools"
+            )
+        self.ranges.append(Range(name, address, address + nbytes, writable, True, written))
 
 
 def allocate(size: int) -> Value:

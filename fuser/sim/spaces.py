@@ -9,7 +9,7 @@ Spaces move opaque items of the access's width: one for each lane, or a single o
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +17,7 @@ import numpy as np
 from fuser.sim.access import Access, Footprint
 from fuser.sim.lanes import Lanes
 from fuser.sim.memory import WINDOWS, Counts, Range, Traffic
+from fuser.sim.races import Clock, Shadow
 from fuser.sim.syntax import ALIGNMENT, Layout, round_up
 from fuser.sim.types import POISON, Value
 
@@ -26,35 +27,53 @@ _WINDOW_BYTES = 1 << 32
 class Space(Protocol):
     def load(self, addresses: Value, lanes: Lanes, footprint: Footprint) -> Value: ...
 
-    def store(self, addresses: Value, lanes: Lanes, items: Value) -> None: ...
+    def store(self, addresses: Value, lanes: Lanes, footprint: Footprint, items: Value) -> None: ...
 
 
 class HostSpace:
     """Ranges of host memory, which all threads share."""
 
-    def __init__(self, name: str, ranges: Sequence[Range], counts: Counts) -> None:
+    def __init__(
+        self, name: str, ranges: Sequence[Range], shadows: Sequence[Shadow], counts: Counts
+    ) -> None:
         self.name = name
         self.ranges = ranges
+        self.shadows = shadows
         self.counts = counts
 
     def load(self, addresses: Value, lanes: Lanes, footprint: Footprint) -> Value:
-        access = Access(self.name, lanes.pick(addresses), lanes, footprint, is_store=False)
-        self._record(access, access.check(self.ranges))
-        return lanes.spread(access.host_items().take(access.positions(access.low)))
+        access = Access(self.name, self.ranges, addresses, lanes, footprint)
+        hits = access.check()
+        for shadow, part in self._shadowed(access):
+            shadow.load(part, part.offsets(shadow.start))
+        self._record(access, hits)
+        return lanes.spread(access.fetch())
 
-    def store(self, addresses: Value, lanes: Lanes, items: Value) -> None:
-        access = Access(self.name, lanes.pick(addresses), lanes, Footprint.of(items), is_store=True)
-        self._record(access, access.check(self.ranges))
-        positions, items = access.positions(access.low), lanes.pick(items)
-        access.host_items()[positions] = items[-len(positions) :]  # at one address, the last wins
+    def store(self, addresses: Value, lanes: Lanes, footprint: Footprint, items: Value) -> None:
+        access = Access(self.name, self.ranges, addresses, lanes, footprint)
+        hits = access.check()
+        for shadow, part in self._shadowed(access):
+            shadow.store(part, part.offsets(shadow.start), part.lanes.pick(items), part.fetch)
+        self._record(access, hits)
+        positions = access.positions(access.offsets(access.low))
+        access.host_items()[positions] = lanes.pick(items)[: len(positions)]  # duplicates agree
+
+    def _shadowed(self, access: Access) -> Iterator[tuple[Shadow, Access]]:
+        for shadow in self.shadows:
+            edges = shadow.start, shadow.end
+            if access.overlaps(*edges) and (part := access.part(access.inside(*edges))):
+                yield shadow, part
 
     def _record(self, access: Access, hits: list[tuple[Range, Value]]) -> None:
         def add(traffic: Traffic, masks: list[Value]) -> None:
             if count := access.lanes_among(masks):
-                (traffic.stores if access.is_store else traffic.loads)[access.width] += count
+                by_width = traffic.stores if access.footprint.is_store else traffic.loads
+                by_width[access.width] += count
 
         by_name: dict[str, list[Value]] = {}
         for each, inside in hits:
+            if each.written is not None and (part := access.part(inside)):
+                part.track(each.written, part.offsets(each.start))
             if each.counted:
                 by_name.setdefault(each.name, []).append(inside)
         for name, masks in by_name.items():
@@ -70,38 +89,75 @@ class Rows:
         self.name = name
         self.sharers = sharers
         self.rows = np.empty((count, 0), np.uint8)
+        self.written = np.empty((count, 0), bool)
         self.ranges: list[Range] = []
+        self.shadow: Shadow | None = None
+
+    def load(self, addresses: Value, lanes: Lanes, footprint: Footprint) -> Value:
+        access, offsets = self._locate(addresses, lanes, footprint)
+        if self.shadow:
+            self.shadow.load(access, offsets)
+        access.track(self.written, offsets)
+        return lanes.spread(self._items(access).take(access.positions(offsets)))
+
+    def store(self, addresses: Value, lanes: Lanes, footprint: Footprint, items: Value) -> None:
+        access, offsets = self._locate(addresses, lanes, footprint)
+        slots, positions, items = self._items(access), access.positions(offsets), lanes.pick(items)
+        if self.shadow:
+            self.shadow.store(access, offsets, items, lambda: slots.take(positions))
+        access.track(self.written, offsets)
+        slots[positions] = items
+
+    def _add(self, layout: Layout, base: int) -> int:
+        """Place variables at `base` in every row, and return where they end."""
+        end = base + round_up(layout.size, ALIGNMENT)
+        if end > self.rows.shape[1]:
+            extra = (len(self.rows), end - self.rows.shape[1])
+            self.rows = np.hstack([self.rows, np.full(extra, POISON, np.uint8)])
+            self.written = np.hstack([self.written, np.zeros(extra, bool)])
+        self.ranges += [Range.of(variable, base) for variable in layout.variables]
+        return end
+
+    def _locate(self, addresses: Value, lanes: Lanes, footprint: Footprint) -> tuple[Access, Value]:
+        """A checked access, and each lane's offset from the start of the first row."""
+        access = Access(self.name, self.ranges, addresses, lanes, footprint)
+        access.check()
+        return access, lanes.indices // self.sharers * self.rows.shape[1] + access.offsets(0)
+
+    def _items(self, access: Access) -> Value:
+        return self.rows.ravel().view(f"V{access.width}")
+
+
+class SharedSpace(Rows):
+    """Shared memory: a row for each block."""
+
+    def __init__(self, layout: Layout, blocks: int, threads: int, clock: Clock) -> None:
+        super().__init__("shared", blocks, sharers=threads)
+        self.shadow = Shadow(0, blocks * self._add(layout, 0), clock)
+
+
+class Stack(Rows):
+    """Local memory: a row for each lane, holding the frames of the calls in progress."""
+
+    def __init__(self, lanes: int) -> None:
+        super().__init__("local", lanes, sharers=1)
         self.top = 0
 
     def push(self, frame: Layout) -> int:
         """Make room for a frame, and return its address."""
-        base, self.top = self.top, self.top + round_up(frame.size, ALIGNMENT)
-        if (missing := self.top - self.rows.shape[1]) > 0:
-            self.rows = np.hstack([self.rows, np.full((len(self.rows), missing), POISON, np.uint8)])
-        self.ranges += [Range.of(variable, base) for variable in frame.variables]
+        base, self.top = self.top, self._add(frame, self.top)
         return base
 
     def pop(self, base: int) -> None:
+        self.written[:, base : self.top] = False
         self.top = base
         self.ranges = [each for each in self.ranges if each.start < base]
 
     def copy(self, source: int, destination: int, size: int, lanes: Lanes) -> None:
-        chosen = lanes.indices
-        self.rows[chosen, destination : destination + size] = self.rows[
-            chosen, source : source + size
-        ]
-
-    def load(self, addresses: Value, lanes: Lanes, footprint: Footprint) -> Value:
-        access = Access(self.name, lanes.pick(addresses), lanes, footprint, is_store=False)
-        access.check(self.ranges)
-        items = self.rows.view(f"V{access.width}")
-        return lanes.spread(items[lanes.indices // self.sharers, access.positions(0)])
-
-    def store(self, addresses: Value, lanes: Lanes, items: Value) -> None:
-        access = Access(self.name, lanes.pick(addresses), lanes, Footprint.of(items), is_store=True)
-        access.check(self.ranges)
-        owners = lanes.indices // self.sharers
-        self.rows.view(items.dtype)[owners, access.positions(0)] = lanes.pick(items)
+        """Pass a parameter. All of it counts as written, since a structure may have padding."""
+        place = lanes.indices, slice(destination, destination + size)
+        self.rows[place] = self.rows[lanes.indices, source : source + size]
+        self.written[place] = True
 
 
 class GenericSpace:
@@ -117,9 +173,9 @@ class GenericSpace:
             items[chosen.indices] = chosen.pick(space.load(offsets, chosen, footprint))
         return items
 
-    def store(self, addresses: Value, lanes: Lanes, items: Value) -> None:
+    def store(self, addresses: Value, lanes: Lanes, footprint: Footprint, items: Value) -> None:
         for space, offsets, chosen in self._route(addresses, lanes):
-            space.store(offsets, chosen, items)
+            space.store(offsets, chosen, footprint, items)
 
     def _route(self, addresses: Value, lanes: Lanes) -> Iterable[tuple[Space, Value, Lanes]]:
         for space in self.windowed:

@@ -10,7 +10,8 @@ import numpy as np
 
 from fuser.sim.lanes import Lanes
 from fuser.sim.memory import Counts
-from fuser.sim.spaces import Rows, Space
+from fuser.sim.races import Clock
+from fuser.sim.spaces import Space, Stack
 from fuser.sim.types import POISON, TYPES, UNSIGNED, Value, uniform
 
 Dim3 = tuple[int, int, int]
@@ -32,10 +33,11 @@ class Batch:
     grid: Dim3
     block: Dim3
     blocks: range
-    stack: Rows
+    stack: Stack
     spaces: dict[str, Space]
     parameters: int  # the address of the kernel's parameters
     counts: Counts
+    clock: Clock
     _specials: dict[str, Value] = field(default_factory=dict)
 
     @property
@@ -65,12 +67,11 @@ class Batch:
         blocks = np.arange(self.blocks.start, self.blocks.stop)
         return np.repeat(_coordinates(blocks, extents)[axis].astype(np.uint32), len(threads))
 
-    def describe(self, lane: int) -> str:
-        block, thread = divmod(lane, self.threads)
-        return (
-            f"block {_coordinates(self.blocks[block], self.grid)}, "
-            f"thread {_coordinates(thread, self.block)}"
-        )
+    def describe(self, block: int, thread: int) -> str:
+        return f"block {_coordinates(block, self.grid)}, thread {_coordinates(thread, self.block)}"
+
+    def describe_lane(self, lane: int) -> str:
+        return self.describe(self.blocks[lane // self.threads], lane % self.threads)
 
 
 def _coordinates(index: Index, extents: Dim3) -> tuple[Index, Index, Index]:

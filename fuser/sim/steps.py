@@ -36,7 +36,7 @@ _CVTA = re.compile(r"cvta(?P<to>\.to)?\.(?P<space>global|local|shared|const|para
 def decode_step(instruction: Instruction, operands: Operands, function: Function) -> Step:
     opcode, texts = instruction.opcode, instruction.operands
     if access := _ACCESS.fullmatch(opcode):
-        step = _access(access, texts, operands, function)
+        step = _access(access, instruction, operands, function)
     elif cast := _CVTA.fullmatch(opcode):
         step = _change_space(cast, texts, operands)
     elif opcode in ("mov.b16", "mov.b32", "mov.b64") and "{" in instruction.text:
@@ -85,11 +85,14 @@ def _arithmetic(opcode: str, texts: list[str], operands: Operands) -> Step:
     return one_result if len(writers) == 1 else several_results
 
 
-def _access(form: re.Match[str], texts: list[str], operands: Operands, function: Function) -> Step:
-    is_store = form[0].startswith("st")
+def _access(
+    form: re.Match[str], instruction: Instruction, operands: Operands, function: Function
+) -> Step:
+    is_store, texts = form[0].startswith("st"), instruction.operands
     data, place = reversed(expect(texts, 2)) if is_store else expect(texts, 2)
     dtype, parts = TYPES[form["type"]], expect(elements(data), int(form["count"] or 1))
-    width = dtype.itemsize * len(parts)
+    used = [is_store or (part != "_" and function.mentions[part] > 1) for part in parts]
+    footprint = _footprint(is_store, dtype.itemsize, used, instruction.number)
     address, variable = operands.address(place)
     space = form["space"] or "generic"
     if variable and space in ("param", "generic"):
@@ -101,13 +104,12 @@ def _access(form: re.Match[str], texts: list[str], operands: Operands, function:
         readers = [operands.reader(part, dtype) for part in parts]
 
         def store(frame: Frame) -> None:
-            items = _interleave([read(frame) for read in readers], np.dtype(f"V{width}"))
-            frame.batch.spaces[space].store(address(frame), frame.lanes, items)
+            items = _interleave([read(frame) for read in readers], np.dtype(f"V{footprint.width}"))
+            frame.batch.spaces[space].store(address(frame), frame.lanes, footprint, items)
 
         return store
 
     writers = [operands.writer(part, dtype) for part in parts]
-    footprint = Footprint(width, _used_bytes(parts, dtype, function))
 
     def load(frame: Frame) -> None:
         items = frame.batch.spaces[space].load(address(frame), frame.lanes, footprint)
@@ -117,11 +119,12 @@ def _access(form: re.Match[str], texts: list[str], operands: Operands, function:
     return load
 
 
-def _used_bytes(parts: list[str], dtype: DType, function: Function) -> tuple[int, ...]:
-    """The bytes of a load that go to registers which some other instruction names."""
-    used = [part != "_" and (len(parts) == 1 or function.mentions[part] > 1) for part in parts]
-    offsets = range(len(parts) * dtype.itemsize)
-    return tuple(i for i in offsets if used[i // dtype.itemsize] or not any(used))
+def _footprint(is_store: bool, size: int, used: list[bool], site: int) -> Footprint:
+    """`used` says which elements another instruction names. If none does, they all count."""
+    width = size * len(used)
+    if all(used) or not any(used):
+        return Footprint(is_store, width, tuple(range(width)), width, site)
+    return Footprint(is_store, width, tuple(i for i in range(width) if used[i // size]), size, site)
 
 
 def _change_space(form: re.Match[str], texts: list[str], operands: Operands) -> Step:

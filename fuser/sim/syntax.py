@@ -41,6 +41,14 @@ class Variable(NamedTuple):
     size: int
 
 
+class Location(NamedTuple):
+    """A place in the CUDA source."""
+
+    file: int
+    line: int
+    column: int
+
+
 Scope = ChainMap[str, Register | Label | Variable]
 
 
@@ -51,6 +59,9 @@ class Instruction(NamedTuple):
     opcode: str
     operands: list[str]
     scope: Scope
+    function: str
+    number: int  # in the module, from 1
+    origin: tuple[Location, ...]  # its own place, then the calls through which it was inlined
 
     def __str__(self) -> str:
         return _locate(self.line, self.text)
@@ -94,6 +105,8 @@ class Listing:
     functions: dict[str, Function] = field(default_factory=dict)
     tables: Layout = field(default_factory=Layout)  # the module's .global and .const variables
     shared: Layout = field(default_factory=Layout)  # of all its functions
+    instructions: list[Instruction] = field(default_factory=list)  # of all its functions
+    files: dict[int, str] = field(default_factory=dict)  # the names of its sources
     initializers: list[tuple[Variable, DType, list[str]]] = field(default_factory=list)
 
 
@@ -102,7 +115,8 @@ _STATEMENT = re.compile(
     r"""\s*(?:
         (?P<open>\{) | (?P<close>\})
       | (?P<label>[\w$%]+)\s*:
-      | (?P<remark>\.(?:version|target|address_size|file|loc)\b[^\n]* | \.pragma[^;]*;)
+      | (?P<location>\.loc\b[^\n]*) | (?P<file>\.file\b[^\n]*)
+      | (?P<remark>\.(?:version|target|address_size)\b[^\n]* | \.pragma[^;]*; | \.section[^}]*\})
       | (?P<prototype>(?:\.\w+\s+)?\.func\b[^{;]*;)
       | (?P<header>(?:\.\w+\s+)?\.(?:entry|func)\b[^{;]*)\{
       | (?P<declaration>\.[^;]*);
@@ -120,6 +134,8 @@ _DECLARATION = re.compile(
     r"(?P<directives>(?:\.align\s+\d+\s*|\.\w+\s*)+)(?P<names>[^=]+)(?:=(?P<values>.*))?", re.DOTALL
 )
 _INSTRUCTION = re.compile(r"(?:@(!?[\w$%]+)\s+)?([\w.:]+)(.*)", re.DOTALL)
+_LOCATION = re.compile(r"\s(\d+)\s+(\d+)\s+(\d+)")
+_FILE = re.compile(r'(\d+)\s+"([^"]*)"')
 _OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|[^,]+")
 
 
@@ -147,15 +163,22 @@ class _Reader:
         self.listing = Listing()
         self.function: Function | None = None
         self.scope: Scope = ChainMap()
+        self.origin: tuple[Location, ...] = ()
+        self.origins: dict[Location, tuple[Location, ...]] = {}  # the latest for each place
 
     def accept(self, kind: str, text: str, line: int) -> None:
         function = self.function
         if kind == "instruction" and function and (parts := _INSTRUCTION.match(text)):
             guard, opcode, rest = parts.groups()
             operands = _OPERAND.findall("".join(rest.split()))
-            function.instructions.append(
-                Instruction(line, text, guard, opcode, operands, self.scope)
-            )
+            place = function.name, len(self.listing.instructions) + 1, self.origin
+            instruction = Instruction(line, text, guard, opcode, operands, self.scope, *place)
+            function.instructions.append(instruction)
+            self.listing.instructions.append(instruction)
+        elif kind == "location" and (places := _LOCATION.findall(text)):
+            self._move_to(*(Location(*map(int, place)) for place in places[:2]))
+        elif kind == "file" and (file := _FILE.search(text)):
+            self.listing.files[int(file[1])] = file[2]
         elif kind == "label" and function:
             self.scope[text] = Label(len(function.instructions))
         elif kind == "open" and function:
@@ -171,10 +194,15 @@ class _Reader:
         elif kind not in ("remark", "prototype"):
             raise Unsupported("this is not a PTX statement, or it is out of place")
 
+    def _move_to(self, place: Location, call: Location | None = None) -> None:
+        callers = self.origins.get(call, (call,)) if call else ()
+        self.origin = self.origins[place] = (place, *callers)
+
     def _begin_function(self, header: re.Match[str]) -> None:
         function = Function(header["name"], is_kernel=header["kind"] == "entry")
         self.function = self.listing.functions[function.name] = function
         self.scope = self.scope.new_child()
+        self.origin = ()
         self._add_register(function, CARRY, TYPES["pred"])
         layout = Layout() if function.is_kernel else function.frame
         space = "param" if function.is_kernel else "local"

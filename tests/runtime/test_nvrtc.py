@@ -35,6 +35,14 @@ def test_arithmetic_is_neither_fused_nor_approximate_nor_flushed():
         assert loose not in ptx
 
 
+def test_line_information_names_no_directory(tmp_path, monkeypatch):
+    binary = compile_cuda(AXPY, "sm_90")
+    monkeypatch.chdir(tmp_path)
+
+    assert ".loc\t1 3 " in binary.ptx
+    assert compile_cuda(AXPY, "sm_90") == binary
+
+
 def test_stack_and_shared_memory_are_reported():
     source = """
     extern "C" __global__ void k(int* p) {

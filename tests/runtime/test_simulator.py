@@ -5,7 +5,7 @@ import torch
 
 from fuser.errors import DeviceError, InputError
 from fuser.ir import Fusion
-from fuser.runtime import Program, SimDevice
+from fuser.runtime import Program, SimDevice, simulator
 from fuser.symbolic import DataType, var
 from tests.runtime.handmade import axpy, compiled, tensor, without_kernels
 
@@ -100,10 +100,39 @@ def test_unwritten_elements_show_even_in_a_reused_block(wrap, length):
         del halves, integers
 
 
-def test_an_unwritten_temporary_shows():
+def two_kernels(first, second):
+    """The first may fill a temporary `t`, and the second makes `y` from it."""
     fusion = Fusion()
-    temporary, out = tensor(fusion, [1]), tensor(fusion, [1])
+    temporary, out = tensor(fusion, [2]), tensor(fusion, [1])
     fusion.outputs = [out]
-    source = 'extern "C" __global__ void kernel(const float* x, float* y) { *y = *x; }'
-    kernel = compiled(SimDevice(), source, [temporary], [out])
-    assert np.isnan(Program(fusion, [kernel], [temporary], SimDevice(), "")()[0]).all()
+    head = 'extern "C" __global__ void kernel'
+    sources = f"{head}(float* t) {{ {first} }}", f"{head}(float* t, float* y) {{\n{second}\n}}"
+    kernels = [
+        compiled(SimDevice(), sources[0], [], [temporary]),
+        compiled(SimDevice(), sources[1], [temporary], [out]),
+    ]
+    return Program(fusion, kernels, [temporary], SimDevice(), "")
+
+
+def test_a_later_kernel_may_read_only_what_was_written_of_a_temporary():
+    assert two_kernels("t[0] = 3;", "*y = t[0];")()[0] == 3
+    with pytest.raises(DeviceError, match=r"(?s)never written.*source line 2: \*y = t\[1\];"):
+        two_kernels("t[0] = 3;", "*y = t[1];")()
+
+
+def test_a_fresh_output_cannot_be_read_before_it_is_written():
+    with pytest.raises(DeviceError, match="never written"):
+        two_kernels("t[0] = 3;", "*y += t[0];")()
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_flags_for_unwritten_bytes_go_with_their_array_or_once_it_is_full(wrap):
+    before = set(simulator._unfilled)
+    fusion, x = Fusion(), wrap(np.ones(4, np.float32))
+    fusion.inputs, fusion.outputs = [tensor(fusion, [4])], [tensor(fusion, [4])]
+
+    unfilled, filled = without_kernels(fusion, "sim")(x), axpy("sim")(x, x, 1.0)
+
+    assert set(simulator._unfilled) - before == {id(unfilled[0])} != {id(filled[0])}
+    del unfilled
+    assert set(simulator._unfilled) <= before

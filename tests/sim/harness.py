@@ -14,19 +14,24 @@ KERNEL = 'extern "C" __global__ void'
 
 @functools.cache
 def build(source, arch="sm_90"):
-    return parse(compile_cuda(source, arch).ptx)
+    return parse(compile_cuda(source, arch).ptx, source)
 
 
 def pointer(array):
     return np.uint64(array.ctypes.data).tobytes()
 
 
-def run(module, grid, block, kernel="k", **arguments):
-    """Arrays are mapped under their keywords and passed as pointers, and scalars by value."""
+def run(module, grid, block, kernel="k", fresh=(), **arguments):
+    """Arrays are mapped under their keywords and passed as pointers, and scalars by value.
+
+    Those named in `fresh` count as unwritten.
+    """
     memory, packed = Memory(), []
     for name, argument in arguments.items():
         if isinstance(argument, np.ndarray):
-            memory.map(argument.ctypes.data, argument.nbytes, name, argument.flags.writeable)
+            written = np.zeros(argument.nbytes, bool) if name in fresh else None
+            address, writable = argument.ctypes.data, argument.flags.writeable
+            memory.map(address, argument.nbytes, name, writable, written)
             packed.append(pointer(argument))
         else:
             packed.append(argument.tobytes())

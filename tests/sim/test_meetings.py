@@ -158,15 +158,15 @@ def conditional(statement, n, threads=64):
 @pytest.mark.parametrize(
     ("statement", "fate"),
     [
-        ("if (t < n) __syncthreads();", "does not come"),
-        ("if (t >= n) return; __syncthreads();", "does not come"),
-        (f"if (t < n) {BARRIERS[0]} {BARRIERS[1]}", "waits at"),
-        ("for (int i = t; i < n; i += 64) __syncthreads();", "does not come"),
+        ("if (t < n) __syncthreads();", "never gets there"),
+        ("if (t >= n) return; __syncthreads();", "never gets there"),
+        (f"if (t < n) {BARRIERS[0]} {BARRIERS[1]}", "waits elsewhere"),
+        ("for (int i = t; i < n; i += 64) __syncthreads();", "never gets there"),
     ],
 )
 def test_a_divergent_barrier_is_caught(statement, fate):
     assert conditional(statement, n=64) == list(range(64))
-    report = rf"(?s)thread \(0, 0, 0\): a divergent barrier.*thread \(40, 0, 0\), which {fate}"
+    report = rf"(?s)thread \(0, 0, 0\): a divergent barrier.*line 3.*thread \(40, 0, 0\) {fate}"
     with pytest.raises(SimulatorError, match=report):
         conditional(statement, n=40)
 
@@ -174,7 +174,9 @@ def test_a_divergent_barrier_is_caught(statement, fate):
 def test_a_shuffle_that_part_of_its_mask_skips_is_caught():
     statement = "if (t < n) v = __shfl_xor_sync(~0u, v, 1);"
     assert conditional(statement, n=32) == [t ^ (t < 32) for t in range(64)]
-    report = r"thread \(32, 0, 0\): an incomplete shuffle.*thread \(40, 0, 0\)"
+    report = (
+        r"(?s)thread \(32, 0, 0\): an incomplete shuffle.*source line 3: if.*thread \(40, 0, 0\)"
+    )
     with pytest.raises(SimulatorError, match=report):
         conditional(statement, n=40)
 
