@@ -6,7 +6,7 @@ across one producer-consumer edge. So no cycle or rival resize elsewhere can int
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fuser.errors import ScheduleError
@@ -37,8 +37,7 @@ class Indexer:
         self._in_range: dict[tuple[Node, Node], Node] = {}
 
     def point(self, tv: TensorView) -> Point:
-        indices = self._leave_promoted_space(tv)
-        entered = set(indices).difference(tv.loop)
+        indices, promoted_guards = self._leave_promoted_space(tv)
         steps = self._solve(tv, indices)
         # An axis of one element needs no loop.
         if units := [x for x in tv.logical if x.extent is ONE and x not in indices]:
@@ -58,10 +57,8 @@ class Indexer:
                 guarded += transform.inputs
             elif isinstance(transform, Resize):
                 guarded += transform.outputs
-            # A promoted loop's overhang would wrap around in a merge, and so pass for valid.
-            if direction is Direction.backward and isinstance(transform, Merge):
-                guarded += (x for x in transform.outputs if x in entered)
-        return Point(indices, self.in_bounds(guarded, indices), steps)
+        guard = self.in_bounds(guarded, indices)
+        return Point(indices, conjunction([guard, *promoted_guards]), steps)
 
     def in_bounds(self, ids: Iterable[IterDomain], indices: Indices) -> Node:
         concrete = (x for x in ids if not x.is_broadcast and x in indices)
@@ -174,8 +171,13 @@ class Indexer:
         same = x is loop.promotion or x.extent is loop.promotion.extent is ONE
         return not (same or self.model.exact.mapped(x, loop.promotion))
 
-    def _leave_promoted_space(self, tv: TensorView) -> Indices:
-        """Indices for enough of the tensor's own IDs to determine the rest."""
+    def _leave_promoted_space(self, tv: TensorView) -> tuple[Indices, list[Node]]:
+        """Indices for enough of the tensor's own IDs to determine the rest, and their guards.
+
+        The tensor's own transforms cannot see a promoted loop overhang: the index wraps around
+        in a merge, or lands on an element whose producers belong to another trip.
+        """
+        guards: list[Node] = []
         indices = {x: ZERO for x in tv.ids if x.is_broadcast}
         loops = {x: loop for x, loop in zip(tv.loop, self.loops[tv]) if not x.is_broadcast}
         promoted = [x for x, loop in loops.items() if self._is_promoted(x, loop)]
@@ -183,9 +185,11 @@ class Indexer:
         for start in promoted:
             # Pieces go one at a time: loops that no transform links may still share a group.
             piece = _piece(start, tv)
-            reached = self._walk_promotions(
-                [y for x, y in zip(tv.loop, self.loops[tv]) if x in piece]
-            )
+            linked = [y for x, y in zip(tv.loop, self.loops[tv]) if x in piece]
+            reached = self._walk_promotions(linked)
+            for x in _overhung([loop.promotion for loop in linked]):
+                if (index := reached.get(self.model.almost_exact.group(x))) is not None:
+                    guards.append(self.in_range(index, x.extent))
             stack, crossed = [start], set()
             while stack:
                 x = stack.pop()
@@ -195,7 +199,7 @@ class Indexer:
                 elif x.definition and x.definition not in crossed:
                     crossed.add(x.definition)
                     stack += x.definition.inputs
-        return indices
+        return indices, guards
 
     def _walk_promotions(self, loops: Sequence[Loop]) -> dict[ValGroup, Node]:
         """Indices of the ALMOSTEXACT groups upstream of some loops, short of any resize."""
@@ -256,6 +260,16 @@ def _needed(steps: list[Step], targets: Sequence[IterDomain]) -> list[Step]:
             wanted.update(near)
             needed.append((transform, direction))
     return needed[::-1]
+
+
+def _overhung(loop: Sequence[IterDomain]) -> Iterator[IterDomain]:
+    """The inputs of the non-divisible splits behind `loop`, but for those of mere clones."""
+    real: dict[IterDomain, bool] = {}
+    for transform in history(loop):
+        inputs = (real.get(x, not (x.stands_for or x.is_broadcast)) for x in transform.inputs)
+        real.update(dict.fromkeys(transform.outputs, any(inputs)))
+        if isinstance(transform, Split) and not transform.divisible and real[transform.outputs[0]]:
+            yield transform.inputs[0]
 
 
 def _tied(loop: Sequence[IterDomain], position: int) -> set[IterDomain]:

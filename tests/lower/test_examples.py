@@ -78,8 +78,7 @@ def test_through_a_broadcast():
     assert not IdModel(f).is_uniform
     assert promoted(f, s) == promoted(f, t) == [5, 4]
     assert reads(f, x) == [[*range(18), None, None]]  # 4a + v, guarded by 4a + v < 18
-    (offsets,) = reads(f, w)
-    assert offsets[:18] == [at % 6 for at in range(18)]
+    assert reads(f, w) == [[*(at % 6 for at in range(18)), None, None]]
     check(f, np.add, BOTH)
 
 

@@ -138,6 +138,17 @@ def test_the_overhang_of_a_promoted_loop_does_not_wrap_into_a_broadcast_merge():
     check(f, np.add)
 
 
+def test_an_inner_overhang_of_a_promoted_loop_is_guarded():
+    f, x, w = inputs([3, 4], [1, 4])
+    narrow = ops.output(f, ops.neg(f, ops.neg(f, w)))
+    y = ops.output(f, ops.add(f, x, narrow)).merge(0).split(0, 3).split(1, 5).reorder({0: 2})
+    schedule_like(f, y, update_loop_domain_only=True)
+    inline_at(MaxPosCalculator(f), f.tvs, 2)
+
+    assert writes(f) == [[3] * 4, [1] * 12]
+    check(f, lambda x, w: (w, x + w))
+
+
 def test_a_reader_does_not_guess_an_index_upstream_of_the_producer():
     """The bias has one part of the axis that its loops run over, so that trip 0 will not do."""
     f, x, w = inputs([6], [3])
