@@ -19,7 +19,7 @@ from fuser.lower.inplace import Overwrites
 from fuser.lower.kernel import Kernel
 from fuser.ops.strides import explain_views, find_views
 from fuser.runtime import CompiledKernel, Device, Program, resolve_device
-from fuser.scheduler import MaxPosCalculator, explain, schedule, segment
+from fuser.scheduler import MaxPosCalculator, explain, partition
 
 MAX_PROGRAMS = 64  # for one definition
 
@@ -29,9 +29,8 @@ def compile_fusion(fusion: Fusion, device: Device) -> Program:
     views, overwrites = find_views(fusion), Overwrites(fusion)
     stored = [tv for tv in fusion.outputs if tv not in views]
     while True:
-        segments = segment(fusion.computing(stored))
-        scheduled = [schedule(part, device.target) for part in segments.kernels]
-        lowered = overwrites.lower(scheduled, device.target)
+        segments = partition(fusion.computing(stored), device.target)
+        lowered = overwrites.lower(segments.kernels, device.target)
         if not overwrites.compact():
             break
     lowered += overwrites.copy_back(device.target)
@@ -76,13 +75,13 @@ def id_model(fusion: Fusion, device: Device, scheduled: bool) -> IdModel:
     """The ID graphs of `fusion` as it was defined, or as its one kernel is scheduled."""
     if not scheduled:
         return IdModel(fusion, allow_self_mapping=True)
-    parts = segment(fusion).kernels
+    parts = partition(fusion, device.target).kernels
     if len(parts) != 1:
         raise ScheduleError(
             f"this fusion takes {len(parts)} kernels, and a scheduled IdModel is that of one: "
             "pass scheduled=False, or define the part of interest by itself"
         )
-    return schedule(parts[0], device.target).model
+    return parts[0].model
 
 
 class ProgramCache:

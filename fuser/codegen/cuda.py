@@ -8,6 +8,7 @@ packed into words. A value that is used once, in its own scope, is printed at it
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -35,7 +36,7 @@ _KEYWORDS = """
     linux unix stdin stdout stderr EOF INFINITY NAN NULL
 """
 _VECTORS = {"float": "float", "double": "double", "int": "int", "long long": "longlong"}
-_CALL = re.compile(r"(\w+)\(")
+_CALL = re.compile(r"(\w+)(?:<[\w, ]+>)?\(")
 _RESERVED = frozenset(
     [
         *_KEYWORDS.split(),
@@ -105,7 +106,9 @@ def _inlinable(body: Block) -> set[Node]:
             uses[node] = max(uses[node], count if node in local else 2)
 
     visit(body, ())
-    return {node for node, count in uses.items() if count == 1 and node.op is not Op.LOAD}
+    # In the arm of a `?:`, a trade between threads would be reached by only some of them.
+    fixed = (Op.LOAD, Op.BUTTERFLY, Op.EXCHANGE)
+    return {node for node, count in uses.items() if count == 1 and node.op not in fixed}
 
 
 class _Printer:
@@ -135,9 +138,10 @@ class _Printer:
         for array in kernel.arrays:
             name = self.values[array.node] = self.names.like(array.node.arg)
             alignment = max(array.alignment, array.node.dtype.itemsize)
-            self.line(f"alignas({alignment}) {_stored(array.node.dtype)} {name}[{array.size.arg}];")
+            space = "__shared__" if array.shared else f"alignas({alignment})"
+            self.line(f"{space} {_stored(array.node.dtype)} {name}[{array.size.arg}];")
         self.block(kernel.body)
-        threads = kernel.block[0] * kernel.block[1] * kernel.block[2]
+        threads = math.prod(kernel.block)
         head = f'extern "C" __global__ void __launch_bounds__({threads}) {kernel.name}('
         listed = ",".join(f"\n    {parameter}" for parameter in parameters)
         return "\n".join([f"{head}{listed}) {{", *self.lines, "}\n"])
@@ -163,7 +167,10 @@ class _Printer:
                 self.line("}")
             elif stmt.op is Op.STORE:
                 self.store(*stmt.operands)
-            elif stmt.op is not Op.VERSION and stmt.op is not Op.PREFETCH:  # a hint for CPUs
+            elif stmt.op is Op.VERSION:
+                if any(x.shared and x.node is buffer_of(stmt) for x in self.kernel.arrays):
+                    self.line("__syncthreads();")
+            elif stmt.op is not Op.PREFETCH:  # a hint for CPUs
                 self.define(stmt)
 
     def nested(self, body: Block) -> None:
@@ -178,6 +185,7 @@ class _Printer:
         outer = dict(self.values)  # the loop may shadow an open one over the same index
         index = self.values[stmt.index] = self.names.like(stmt.index.arg)
         test = _fill("{0} < {1}", index, self.value(stmt.extent))
+        self.line("#pragma unroll 1")  # lowering has unrolled all that the schedule wants
         self.line(f"for ({self.type(stmt.index)} {index} = 0; {test}; ++{index}) {{")
         self.nested(stmt.body)
         for reduction, total in totals.items():
@@ -250,6 +258,11 @@ class _Printer:
         source = node.operands[0].dtype
         if node.op is Op.WHERE:
             row = "{0} ? {1} : {2}"
+        elif node.op is Op.BUTTERFLY:
+            lanes = min(math.prod(self.kernel.block), 32)
+            row = f"__shfl_xor_sync(0x{(1 << lanes) - 1:x}u, {{0}}, {node.arg})"
+        elif node.op is Op.EXCHANGE:
+            row = f"exchange<{self.type(node)}, {node.arg}>({{0}})"
         elif node.op is Op.CAST:
             row = cuda_ops.cast_row(self.concrete(source), self.concrete(node.dtype))
         elif node.op is Op.BITCAST:

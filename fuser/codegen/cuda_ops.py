@@ -216,8 +216,22 @@ def _propagating(name: str, ignoring: str) -> tuple[str, str]:
     return _helper("double", name, "double a, double b", line)
 
 
+_EXCHANGE = """\
+// In each group of `warps` warps, thread t gets the value of warp t % warps.
+template <typename T, int warps> static __device__ __forceinline__ T exchange(T x) {
+  __shared__ T cells[32];
+  int t = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+  if (t % 32 == 0) cells[t / 32] = x;
+  __syncthreads();
+  x = cells[t / 32 / warps * warps + t % warps];
+  __syncthreads();
+  return x;
+}
+"""
+
 HELPERS = dict(
     [
+        ("exchange", _EXCHANGE),
         _ptx("float", "from_f16", "cvt.f32.f16 %0, %1", "unsigned short", "x"),
         _helper(
             "float", "from_bf16", "unsigned short x", "return __uint_as_float((unsigned)x << 16);"

@@ -3,6 +3,7 @@
 from fuser.ir.domain import (
     BLOCK,
     GRID,
+    TILE,
     IterDomain,
     IterType,
     Merge,
@@ -29,11 +30,12 @@ from fuser.ir.exprs import (
 )
 from fuser.ir.fusion import Fusion, ancestors, clone_tensor, define, producers, replace_operand
 from fuser.ir.sizes import Sizes
-from fuser.ir.tensor import Layout, TensorView
+from fuser.ir.tensor import Layout, MemoryType, TensorView
 
 __all__ = [
     "BLOCK",
     "GRID",
+    "TILE",
     "Cat",
     "CheckIndex",
     "Copy",
@@ -43,6 +45,7 @@ __all__ = [
     "IterDomain",
     "IterType",
     "Layout",
+    "MemoryType",
     "Merge",
     "Pad",
     "ParallelType",

@@ -38,6 +38,7 @@ class ParallelType(Enum):
 
 GRID = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
 BLOCK = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
+TILE = (ParallelType.unroll, ParallelType.vectorize)  # loops that lowering expands
 
 
 class IterDomain:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import TYPE_CHECKING
 
 from fuser.errors import ScheduleError
@@ -18,6 +19,13 @@ from fuser.symbolic import ONE, DataType, Node, simplify
 
 if TYPE_CHECKING:
     from fuser.ir.exprs import TensorExpr
+
+
+class MemoryType(Enum):
+    """Who can see an intermediate tensor: one thread, or all those of a block."""
+
+    local = "local"
+    shared = "shared"
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class TensorView:
         self.root, self.logical = tuple(root), tuple(logical)
         self.definition: TensorExpr | None = None
         self.layout: Layout | None = None  # inputs and outputs have one
+        self.memory = MemoryType.local
         self.position = 0  # how many outer loops are shared with the consumers
         self.max_producer_pos = 0  # how many are shared with some producer
         self.loop_pairs: list[tuple[IterDomain, IterDomain]] = []  # (own, consumer's), inlined

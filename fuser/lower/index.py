@@ -11,7 +11,18 @@ from dataclasses import dataclass
 
 from fuser.errors import ScheduleError
 from fuser.idmodel import Direction, IdModel, ValGroup, bfs
-from fuser.ir import BLOCK, GRID, IterDomain, Merge, Resize, Split, TensorView, Transform, history
+from fuser.ir import (
+    BLOCK,
+    GRID,
+    IterDomain,
+    Merge,
+    Reduce,
+    Resize,
+    Split,
+    TensorView,
+    Transform,
+    history,
+)
 from fuser.lower.loops import Loop
 from fuser.scheduler import Edge
 from fuser.symbolic import ONE, ZERO, Node, conjunction, simplify
@@ -43,7 +54,9 @@ class Indexer:
         if units := [x for x in tv.logical if x.extent is ONE and x not in indices]:
             indices.update(dict.fromkeys(units, ZERO))
             steps += self._solve(tv, indices)
-        steps = _needed(steps, tv.logical)
+        # The root of an rfactor has axes that its logical domain may overhang.
+        reduces = isinstance(tv.definition, Reduce)
+        steps = _needed(steps, tv.logical + tv.root if reduces else tv.logical)
         if missing := [x for x in tv.logical + tv.root if x not in indices]:
             raise ScheduleError(
                 f"the loops of {tv} do not determine {missing[0]}: a loop domain must cover "
@@ -92,14 +105,17 @@ class Indexer:
         indices: Indices | None = None
         for depth in range(producer.position, len(producer.loop)):
             own, loop = producer.loop[depth], self.loops[producer][depth]
-            theirs = consumer.loop[depth] if depth < len(consumer.loop) else None
-            if loop.index is ZERO:
+            if loop.index is ZERO or own.is_reduction:
                 continue
+            # The reader's loop is usually at the same depth, unless a reduction's loops intervene.
+            alike = (x for x in reversed(consumer.loop) if x.parallel is own.parallel)
+            candidates = (
+                x for x in (*consumer.loop[depth : depth + 1], *alike) if x in point.indices
+            )
+            theirs = next((x for x in candidates if edge.same_index(own, x)), None)
             if own.is_broadcast and loop.parallel not in GRID + BLOCK:
                 found[loop] = ZERO
-            elif self._is_promoted(own, loop) or not (
-                theirs in point.indices and theirs and edge.same_index(own, theirs)
-            ):
+            elif theirs is None or self._is_promoted(own, loop):
                 indices = indices or self._cross(edge, point)
                 found[loop] = self._promoted_index(loop.promotion, edge, indices)
             else:

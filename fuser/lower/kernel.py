@@ -7,10 +7,10 @@ with no place of its own. Afterwards every computed node is a statement too, ahe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
-from fuser.ir import ParallelType
+from fuser.ir import BLOCK, ParallelType
 from fuser.symbolic import FALSE, NOTHING, ONE, TRUE, DataType, Node, buffer
 
 # One element, zero before a call, to which any thread that meets a bad gather index writes 1.
@@ -37,11 +37,15 @@ class For:
 
 @dataclass(frozen=True)
 class If:
-    """A branch on one Bool. A load inside may be safe only because of it."""
+    """A branch on one Bool. A load inside may be safe only because of it.
+
+    If `protects` names the enclosing loop, that is so only for loads that depend on its index.
+    """
 
     condition: Node
     body: Block
     otherwise: Block = ()
+    protects: Node | None = None
 
 
 Stmt = Node | For | If
@@ -56,6 +60,7 @@ class Buffer:
     size: Node  # distinct elements; constant for a local array
     alignment: int  # a divisor of the first element's address, in bytes
     written: bool
+    shared: bool = False  # an array of the whole block; each of its VERSIONs is a barrier
 
 
 @dataclass(frozen=True)
@@ -69,10 +74,16 @@ class Kernel:
     buffers: tuple[Buffer, ...]
     scalars: tuple[Node, ...]  # VAR nodes
     body: Block
-    arrays: tuple[Buffer, ...] = ()  # private to each thread
+    arrays: tuple[Buffer, ...] = ()  # each thread's own, unless shared
     grid: tuple[Node, Node, Node] = (ONE, ONE, ONE)
     block: tuple[int, int, int] = (1, 1, 1)
     index_bits: int = 64  # the width of Index values
+    folded: Mapping[Node, ParallelType] = field(default_factory=dict)  # the loops of REDUCEs
+
+    @property
+    def is_cooperative(self) -> bool:
+        """Whether threads wait for each other, and so may not branch apart."""
+        return any(x.shared for x in self.arrays) or any(x in BLOCK for x in self.folded.values())
 
 
 def roots(body: Block) -> Iterator[Node]:
@@ -104,8 +115,8 @@ def map_bodies(stmt: Stmt, function: Callable[[Block], Block]) -> Stmt:
     match stmt:
         case For(_, inner):
             return replace(stmt, body=function(inner))
-        case If(condition, inner, otherwise):
-            return If(condition, function(inner), function(otherwise))
+        case If(_, inner, otherwise):
+            return replace(stmt, body=function(inner), otherwise=function(otherwise))
     return stmt
 
 
@@ -123,7 +134,8 @@ def map_nodes(body: Block, function: Callable[[Node], Node]) -> Block:
                 otherwise = () if condition is TRUE else map_nodes(otherwise, function)
                 if condition.is_const or not (inner or otherwise):
                     return inner + otherwise
-                return (If(condition, inner, otherwise),)
+                protects = None if stmt.protects is None else function(stmt.protects)
+                return (If(condition, inner, otherwise, protects),)
             case _:
                 new = function(stmt)
                 return () if new is NOTHING else (new,)

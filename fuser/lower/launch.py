@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from fuser.errors import ScheduleError
 from fuser.ir import BLOCK, GRID, ParallelType
-from fuser.lower.kernel import Block, For, If, Kernel, Stmt, loops_in, map_nodes
+from fuser.lower.kernel import Block, For, If, Kernel, Stmt, loops_in, map_bodies, map_nodes
+from fuser.lower.reductions import fold_threads, rewrite_reductions
 from fuser.symbolic import ONE, ZERO, DataType, Node, Op, Substitution, apply, node, simplify
 from fuser.target import Target
 
@@ -26,6 +27,10 @@ def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
     extents = dict.fromkeys(GRID + BLOCK, ONE)
     for loop in _parallel_loops(kernel.body):
         extents[loop.parallel] = simplify(apply(Op.MAX, extents[loop.parallel], loop.extent))
+    across = {x: parallel for x, parallel in kernel.folded.items() if parallel in GRID + BLOCK}
+    for index, parallel in across.items():
+        extents[parallel] = simplify(apply(Op.MAX, extents[parallel], index.operands[0]))
+    _check_cooperation(kernel, across, extents)
     nests = _independent_nests(kernel.body)
     if nests:
         extents[_X] = simplify(sum((count for count, _ in nests), ZERO))
@@ -49,8 +54,32 @@ def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
         body = _bind(kernel.body, indices, private)
     x, y, z = (extents[parallel] for parallel in GRID)
     width, height, depth = (extents[parallel].arg for parallel in BLOCK)
+    thread = indices[ParallelType.block_x]
+    if across:
+        body = rewrite_reductions(
+            body, lambda x: fold_threads(x, thread) if x.operands[2] in across else None
+        )
     body = map_nodes(body, simplify)
     return replace(kernel, body=body, grid=(x, y, z), block=(width, height, depth))
+
+
+def _check_cooperation(
+    kernel: Kernel, across: dict[Node, ParallelType], extents: dict[ParallelType, Node]
+) -> None:
+    for index, parallel in across.items():
+        extent = index.operands[0]
+        is_power = extent.is_const and extent.arg.bit_count() == 1
+        if parallel is not ParallelType.block_x or not is_power or extent is not extents[parallel]:
+            raise ScheduleError(
+                f"a reduction cannot run across {extent} of {parallel.name}: only across all of "
+                "block_x, by a power of two. Across blocks, rfactor it and cut the fusion"
+            )
+    for loop in _parallel_loops(kernel.body) if kernel.is_cooperative else ():
+        if loop.parallel in BLOCK and loop.extent is not extents[loop.parallel]:
+            raise ScheduleError(
+                f"a {loop.parallel.name} loop of {loop.extent} trips would leave some of the "
+                f"{extents[loop.parallel]} threads out of a barrier: split all such loops alike"
+            )
 
 
 def _check_limits(extents: dict[ParallelType, Node], target: Target) -> None:
@@ -97,8 +126,8 @@ def _bind(body: Block, unused: dict[ParallelType, Node], private: set[Node]) -> 
                 own = _within(unused[parallel], stmt.extent, unused[parallel])
                 inner = map_nodes(_bind(inner, others, private), Substitution({index: own}))
                 return (If(unused[parallel] < stmt.extent, inner),)
-            case For(_, inner):
-                return (replace(stmt, body=_bind(inner, unused, private)),)
+            case For() | If():
+                return (map_bodies(stmt, lambda inner: _bind(inner, unused, private)),)
             case Node(op=Op.STORE, operands=(memory, *rest, gate)) if memory not in private:
                 for index in unused.values():
                     gate = gate & (index < 1)

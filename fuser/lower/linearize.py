@@ -1,7 +1,7 @@
 """Give every computed node a place: first its scope, then its position in that scope.
 
-A node goes to the outermost scope that its operands allow, but nothing leaves an `If`, and
-nothing that can fault leaves a loop that may be empty. A scope computes whatever it needs that
+A node goes to the outermost scope that its operands allow, but nothing that an `If` protects
+leaves it, and nothing that can fault leaves a loop that may be empty. A scope computes whatever it needs that
 no enclosing scope has, so one node may be computed in several scopes.
 
 Within a scope, the written statements keep their order, a loop or branch being one item, and
@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from fuser.errors import InternalError
-from fuser.lower.kernel import Block, For, If, Stmt
+from fuser.lower.kernel import Block, For, If, Stmt, loops_in
 from fuser.symbolic import Node, Op, bounds
 
 # Loads are issued together to overlap their latency, but each holds a register until its use.
@@ -73,15 +73,20 @@ def _summarize(stmt: Stmt) -> _Step:
             step.needs += [reduction.operands[0] for reduction in reductions]
             terms = [reduction.operands[1] for reduction in reductions]
             _survey(step, terms, _hoistable_from(index))
-        case If(condition, body, otherwise):
+        case If(condition, body, otherwise, protects):
             arms = tuple([_summarize(inner) for inner in arm] for arm in (body, otherwise))
             step = _Step(stmt, [condition], arms)
-            _survey(step, [], lambda _: False)
+            _survey(step, [], lambda node: protects is not None and _leaves(node, protects, stmt))
         case _:
             step = _Step(stmt, list(inputs_of(stmt)))
             if stmt.op is Op.STORE or stmt.op is Op.VERSION:
                 step.writes.add(buffer_of(stmt.operands[0]))
     return step
+
+
+def _leaves(node: Node, index: Node, branch: If) -> bool:
+    """Whether `node` can be computed before a branch that protects only what depends on `index`."""
+    return index not in node.free and node.free.isdisjoint(x.index for x in loops_in((branch,)))
 
 
 def _loop_of(reduction: Node) -> _Step:
@@ -161,7 +166,8 @@ def _emit_step(step: _Step, known: set[Node]) -> Stmt:
             terms = [reduction.operands[1] for reduction in reductions]
             return replace(loop, body=_emit(step.arms[0], terms, outer))
         case If(condition):
-            return If(condition, *(_emit(arm, (), known) for arm in step.arms))
+            body, otherwise = (_emit(arm, (), known) for arm in step.arms)
+            return If(condition, body, otherwise)
     return step.stmt
 
 

@@ -37,8 +37,10 @@ def find_loops(model: IdModel, target: Target) -> dict[TensorView, list[Loop]]:
         if group not in made:
             promotion = model.promotion(x)
             # Naming by depth makes a producer's unrolled indices the very nodes of its reader's.
-            index = ZERO if promotion.extent is ONE else loop(f"i{depth}", promotion.extent)
-            made[group] = Loop(promotion, index, _parallel_type(group, target))
+            parallel = _parallel_type(group, target)
+            name = f"{'i' if parallel is ParallelType.serial else parallel.name}{depth}"
+            index = ZERO if promotion.extent is ONE else loop(name, promotion.extent)
+            made[group] = Loop(promotion, index, parallel)
         return made[group]
 
     computed = (tv for tv in model.tvs if tv.definition)

@@ -13,6 +13,7 @@ from fuser.lower.kernel import Block, Buffer, Kernel, map_nodes, roots
 from fuser.lower.launch import assign_hardware
 from fuser.lower.linearize import linearize
 from fuser.lower.math import math_rules
+from fuser.lower.reductions import peel_tails
 from fuser.lower.statements import build_statements
 from fuser.lower.unroll import unroll, unswitch
 from fuser.lower.vectorize import vectorize
@@ -34,9 +35,10 @@ def lower_by_stages(
     legalize = Rewriter(math_rules(target) + conversion_rules(target))
     passes: dict[str, Pass] = {
         "simplify": _on_body(lambda body: map_nodes(body, simplify)),
+        "peel tails": peel_tails,
         "assign hardware": lambda kernel: assign_hardware(kernel, target),
-        "unswitch": _on_body(unswitch),
-        "unroll": _on_body(lambda body: unroll(body, expanded)),
+        "unswitch": unswitch,
+        "unroll": lambda kernel: unroll(kernel, expanded),
         "write in place": write_in_place or (lambda kernel: kernel),
         "vectorize": lambda kernel: vectorize(kernel, target),
         "legalize": _on_body(lambda body: map_nodes(body, legalize)),
@@ -64,18 +66,21 @@ def _on_body(run: Callable[[Block], Block]) -> Callable[[Kernel], Kernel]:
 
 def _first_kernel(calc: MaxPosCalculator, target: Target, name: str) -> Kernel:
     fusion = calc.model.fusion
-    body, arrays = build_statements(calc, target)
+    kernel = build_statements(calc, target, name)
     inputs = [_buffer(tv, written=False) for tv in calc.model.tvs if tv.definition is None]
     outputs = [_buffer(tv, written=True) for tv in fusion.outputs]
-    scalars = {x for root in roots(body) for x in root.free if x.op is Op.VAR}
-    return Kernel(name, (*inputs, *outputs), tuple(sorted(scalars, key=repr)), body, arrays)
+    scalars = {x for root in roots(kernel.body) for x in root.free if x.op is Op.VAR}
+    buffers = (*inputs, *outputs, *kernel.buffers)
+    return replace(kernel, buffers=buffers, scalars=tuple(sorted(scalars, key=repr)))
 
 
 def _buffer(tv: TensorView, written: bool) -> Buffer:
     assert tv.layout
-    if written and (expanded := [x for x in tv.axes if x.expanded is not None]):
+    if written and (
+        expanded := [x for x in tv.logical if x.expanded is not None or x.is_reduction]
+    ):
         raise ScheduleError(
-            f"no loop of output {tv} stores the repeats of {expanded[0]}: call "
+            f"output {tv} cannot be stored as it is, because of {expanded[0]}: call "
             "materialize_outputs before scheduling"
         )
     size = simplify(math.prod((x.extent for x in tv.axes), start=ONE))

@@ -7,86 +7,105 @@ unswitching tests the guards of an overhanging tile once, outside the loops that
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import chain
 
 from fuser.errors import ScheduleError
-from fuser.ir import ParallelType
-from fuser.lower.kernel import Block, For, If, Stmt, loops_in, map_bodies, map_nodes, roots
+from fuser.ir import TILE, ParallelType
+from fuser.lower.kernel import Block, For, If, Kernel, Stmt, loops_in, map_bodies, map_nodes, roots
+from fuser.lower.reductions import fold_copies, for_all, rewrite_reductions
 from fuser.symbolic import (
     FALSE,
     TRUE,
     Node,
     Op,
     Substitution,
-    bounds,
     conjunction,
     conjuncts,
     const,
-    simplify,
-    split_terms,
+    walk,
 )
 
-_EXPANDED = (ParallelType.unroll, ParallelType.vectorize)
 
-
-def unswitch(body: Block) -> Block:
+def unswitch(kernel: Kernel) -> Kernel:
     """Test the guards of stores as early as their variables allow.
 
     A guard of every store encloses the body. A guard that fails only in some lanes or unrolled
     copies selects between a body without it, for whole tiles, and the guarded one, for the tail.
+    Where threads cooperate, all those of a block must take the same branch.
     """
-    loops = list(loops_in(body))
-    serial = {x.index for x in loops if x.parallel not in _EXPANDED}
-    tile = {x.index for x in loops} - serial
-    stores = [stmt for stmt in roots(body) if stmt.op is Op.STORE]
-    if stores and not any(isinstance(stmt, If) for stmt in body):
-        gates = [conjuncts(stmt.operands[3]) for stmt in stores]
-        ready = [x for x in dict.fromkeys(chain(*gates)) if x.free and x.free.isdisjoint(serial)]
-        if shared := [x for x in ready if x.free.isdisjoint(tile) and all(x in g for g in gates)]:
-            return (If(conjunction(shared), unswitch(_assume(body, shared))),)
-        whole = {x: _for_whole_tile(x, tile) for x in ready if not x.free.isdisjoint(tile)}
-        if tails := [x for x in whole if whole[x] is not FALSE]:
-            condition = conjunction(whole[x] for x in tails)
-            return (If(condition, unswitch(_assume(body, tails)), body),)
-    return tuple(
-        stmt if isinstance(stmt, For) and stmt.parallel in _EXPANDED else map_bodies(stmt, unswitch)
-        for stmt in body
-    )
+
+    def can_branch_on(guard: Node) -> bool:
+        by_thread = any(x.op is Op.HARDWARE and x.arg.startswith("thread") for x in guard.free)
+        return bool(guard.free) and not (by_thread and kernel.is_cooperative) and _is_index(guard)
+
+    def visit(body: Block, enclosing: Node | None) -> Block:
+        loops = list(loops_in(body))
+        serial = {x.index for x in loops if x.parallel not in TILE}
+        tile = {x.index for x in loops} - serial
+        gates = [conjuncts(stmt.operands[3]) for stmt in roots(body) if stmt.op is Op.STORE]
+        if not any(isinstance(stmt, If) for stmt in body):
+            guards = dict.fromkeys(chain(*gates))
+            ready = [x for x in guards if x.free.isdisjoint(serial) and can_branch_on(x)]
+            if shared := [
+                x for x in ready if x.free.isdisjoint(tile) and all(x in g for g in gates)
+            ]:
+                return branch(shared, conjunction(shared), body, (), enclosing)
+            whole = {x: for_all(x, tile) for x in ready if not x.free.isdisjoint(tile)}
+            if tails := [x for x in whole if whole[x] is not FALSE]:
+                return branch(tails, conjunction(whole[x] for x in tails), body, body, enclosing)
+        return tuple(descend(stmt, enclosing) for stmt in body)
+
+    def branch(
+        facts: list[Node], test: Node, body: Block, rest: Block, index: Node | None
+    ) -> Block:
+        assumed = visit(map_nodes(body, Substitution(dict.fromkeys(facts, TRUE))), index)
+        protects = index if all(index in fact.free for fact in facts) else None
+        return (If(test, assumed, rest, protects),)
+
+    def descend(stmt: Stmt, enclosing: Node | None) -> Stmt:
+        if isinstance(stmt, For):
+            return (
+                stmt if stmt.parallel in TILE else replace(stmt, body=visit(stmt.body, stmt.index))
+            )
+        return map_bodies(stmt, lambda inner: visit(inner, enclosing))
+
+    return replace(kernel, body=visit(kernel.body, None))
 
 
-def unroll(body: Block, types: Collection[ParallelType]) -> Block:
+def unroll(kernel: Kernel, types: Collection[ParallelType]) -> Kernel:
     """Replace each loop of one of `types` by a copy of its body for every trip."""
+
+    def expand(body: Block) -> Block:
+        return tuple(new for stmt in body for new in visit(stmt))
 
     def visit(stmt: Stmt) -> Block:
         if not (isinstance(stmt, For) and stmt.parallel in types):
-            return (map_bodies(stmt, lambda inner: unroll(inner, types)),)
-        trips = (Substitution({stmt.index: const(trip)}) for trip in range(constant_extent(stmt)))
-        return unroll(sum((map_nodes(stmt.body, trip) for trip in trips), ()), types)
+            return (map_bodies(stmt, expand),)
+        trips = range(constant_extent(stmt.index, stmt.parallel))
+        copies = (map_nodes(stmt.body, Substitution({stmt.index: const(at)})) for at in trips)
+        return expand(tuple(chain(*copies)))
 
-    return tuple(new for stmt in body for new in visit(stmt))
-
-
-def constant_extent(loop: For) -> int:
-    if not loop.extent.is_const:
-        raise ScheduleError(
-            f"a loop of extent {loop.extent} cannot be marked {loop.parallel.name}: split off a "
-            "constant part and mark that"
+    body = kernel.body
+    if folded := {
+        x for x, kind in kernel.folded.items() if kind in types and constant_extent(x, kind)
+    }:
+        body = rewrite_reductions(
+            body, lambda x: fold_copies(x) if x.operands[2] in folded else None
         )
-    return int(loop.extent.arg)
+    return replace(kernel, body=expand(body))
 
 
-def _assume(body: Block, facts: list[Node]) -> Block:
-    return map_nodes(body, Substitution(dict.fromkeys(facts, TRUE)))
+def constant_extent(index: Node, parallel: ParallelType) -> int:
+    extent = index.operands[0]
+    if not extent.is_const:
+        raise ScheduleError(
+            f"a loop of extent {extent} cannot be marked {parallel.name}: split off a constant "
+            "part and mark that"
+        )
+    return int(extent.arg)
 
 
-def _for_whole_tile(guard: Node, tile: set[Node]) -> Node:
-    """A condition, free of `tile`, under which `guard` holds all over it, or else FALSE."""
-    if guard.op is not Op.LT:
-        return FALSE
-    rest, limit = guard.operands
-    for index in sorted(guard.free & tile, key=lambda x: x.order):
-        rest, part = split_terms(rest, index)
-        if not part.free <= tile:
-            return FALSE
-        limit = limit - bounds(part)[1]
-    return simplify(rest < limit)
+def _is_index(guard: Node) -> bool:
+    """Whether `guard` can be tested before any memory is read."""
+    return all(x.op is not Op.LOAD for x in walk([guard]))

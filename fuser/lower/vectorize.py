@@ -18,6 +18,7 @@ from fuser.errors import ScheduleError
 from fuser.ir import ParallelType
 from fuser.lower.accesses import Offsets, Site, cover_loads, cover_stores
 from fuser.lower.kernel import Block, For, Kernel, Stmt, map_bodies
+from fuser.lower.reductions import fold_lanes
 from fuser.lower.unroll import constant_extent
 from fuser.symbolic import (
     DataType,
@@ -38,13 +39,11 @@ from fuser.target import Target
 
 
 def vectorize(kernel: Kernel, target: Target) -> Kernel:
-    alignments = {x.node: x.alignment for x in kernel.buffers + kernel.arrays}
-
     def visit(body: Block) -> Block:
         new: list[Stmt] = []
         for straight, run in itertools.groupby(body, _is_straight):
             if straight:
-                new += _Widener(list(run), alignments, target).statements()
+                new += _Widener(list(run), kernel, target).statements()
             else:
                 new += (map_bodies(stmt, visit) for stmt in run)
         return tuple(new)
@@ -61,13 +60,18 @@ def _is_straight(stmt: Stmt) -> bool:
 class _Widener:
     """Widens a run of stores, between which no memory that they read can change."""
 
-    def __init__(self, run: list[Stmt], alignments: dict[Node, int], target: Target) -> None:
-        self.alignments, self.target = alignments, target
-        self.lanes: dict[Node, int] = {}  # the lane variables
+    def __init__(self, run: list[Stmt], kernel: Kernel, target: Target) -> None:
+        self.target = target
+        self.alignments = {x.node: x.alignment for x in kernel.buffers + kernel.arrays}
+        self.lanes = {  # the lane variables
+            index: constant_extent(index, parallel)
+            for index, parallel in kernel.folded.items()
+            if parallel is ParallelType.vectorize
+        }
         self.stores: list[Node] = []
         for stmt in run:
             if isinstance(stmt, For):
-                self.lanes[stmt.index] = constant_extent(stmt)
+                self.lanes[stmt.index] = constant_extent(stmt.index, stmt.parallel)
             for inner in stmt.body if isinstance(stmt, For) else (stmt,):
                 if not isinstance(inner, Node) or inner.op is not Op.STORE:
                     raise ScheduleError(
@@ -80,12 +84,11 @@ class _Widener:
 
     def statements(self) -> list[Node]:
         loads: dict[Site, dict[Node, Offsets]] = defaultdict(dict)
-        nodes = list(walk(stmt.operands[2] for stmt in self.stores))
-        for x in nodes:
+        for x in walk(self.stores):
             if x.op is Op.LOAD and (access := self._access(x, x.operands[2])):
                 loads[access[0]][x] = access[1]
         for site, accesses in loads.items():
-            values = cover_loads(site, list(accesses.values()), self.target)
+            values = cover_loads(self._widen_site(site), list(accesses.values()), self.target)
             self.wide.update((x, value) for x, value in zip(accesses, values) if value is not None)
 
         irregular: list[Node] = []
@@ -96,8 +99,12 @@ class _Widener:
                 regular[site].append((offsets, self._as_vector(stmt.operands[2], len(offsets))))
             else:
                 irregular.append(self._widen(stmt))
-        covered = (cover_stores(site, accesses, self.target) for site, accesses in regular.items())
+        covered = (cover_stores(self._widen_site(x), regular[x], self.target) for x in regular)
         return [*itertools.chain(*covered), *irregular]
+
+    def _widen_site(self, site: Site) -> Site:
+        """A base or a gate may itself be loaded or reduced, as a gather's is."""
+        return replace(site, base=self._widen(site.base), gate=self._widen(site.gate))
 
     def _access(self, access: Node, gate: Node) -> tuple[Site, Offsets] | None:
         """A load or store as constant offsets from a base, if its lanes differ by no more."""
@@ -110,7 +117,7 @@ class _Widener:
             return (Site(memory, base, gate, alignment), (start,)) if scalar else None
         base, varying = split_terms(offset, lane)
         mask = conjunction(x for x in conjuncts(gate) if lane in x.free)
-        if not varying.free | mask.free <= {lane}:
+        if not all(x.free <= {lane} and _is_index_arithmetic(x) for x in (varying, mask)):
             return None
         base, start = split_constant(base)
         uniform = conjunction(x for x in conjuncts(gate) if lane not in x.free)
@@ -131,6 +138,14 @@ class _Widener:
                 self.wide[x] = pack(*(const(value, x.dtype) for value in self._values(x, lane)))
             elif waiting := [y for y in x.operands if y not in self.wide]:
                 stack += waiting
+            elif x.op is Op.REDUCE and x.operands[2] in self.lanes:
+                if lane is not None:
+                    raise ScheduleError(
+                        "a reduction over lanes cannot itself be vectorised: vectorise either its "
+                        "reduction axis or an iteration axis"
+                    )
+                terms = self._as_vector(x.operands[1], self.lanes[x.operands[2]])
+                self.wide[x] = fold_lanes(x.arg, self.wide[x.operands[0]], terms)
             elif lane is None:
                 self.wide[x] = x.with_operands(self.wide[y] for y in x.operands)
             else:
@@ -141,7 +156,7 @@ class _Widener:
     def _operands(self, x: Node, lane: Node) -> list[Node]:
         """The operands of a node that varies by lane. Memory and conditions may stay scalar."""
         lanes = self.lanes[lane]
-        scalar = {Op.LOAD: (0, 2), Op.STORE: (0, 3), Op.WHERE: (0,)}.get(x.op, ())
+        scalar = {Op.LOAD: (0, 2), Op.STORE: (0, 3), Op.WHERE: (0,), Op.REDUCE: (2,)}.get(x.op, ())
         operands = [
             self.wide[y] if at in scalar else self._as_vector(y, lanes)
             for at, y in enumerate(x.operands)

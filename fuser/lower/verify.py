@@ -149,6 +149,10 @@ def _reduce(node: Node, initial: Node, term: Node, loop: Node) -> _Rules:
     yield binary and _accepts(op, node.dtype), "the arg is an op that combines two accumulators"
 
 
+def _traded(node: Node, value: Node) -> _Rules:
+    yield node.lanes == 1 and _alike(node, value), "threads trade scalars of one dtype"
+
+
 def _version(node: Node, memory: Node, *_: Node) -> _Rules:
     yield _alike(node, memory), "a version has its buffer's dtype"
 
@@ -172,7 +176,9 @@ def _prefetch(node: Node, memory: Node, offset: Node) -> _Rules:
 _WRITTEN = frozenset({Op.STORE, Op.PREFETCH, Op.VERSION})  # statements before linearizing too
 _ON_MEMORY = _WRITTEN | {Op.LOAD}
 _NAMED = (Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER, Op.VERSION)
-_WITH_ARG = frozenset({*_NAMED, Op.LANE, Op.SHUFFLE, Op.REDUCE, Op.PREFETCH})
+_WITH_ARG = frozenset(
+    {*_NAMED, Op.LANE, Op.SHUFFLE, Op.REDUCE, Op.PREFETCH, Op.BUTTERFLY, Op.EXCHANGE}
+)
 _ROWS: dict[Op, Callable[..., _Rules]] = {
     Op.WHERE: _where,
     Op.CAST: _cast,
@@ -187,6 +193,8 @@ _ROWS: dict[Op, Callable[..., _Rules]] = {
     Op.LANE: _lanes,
     Op.SHUFFLE: _lanes,
     Op.REDUCE: _reduce,
+    Op.BUTTERFLY: _traded,
+    Op.EXCHANGE: _traded,
     Op.BUFFER: _scalar,
     Op.VERSION: _version,
     Op.LOAD: _load,

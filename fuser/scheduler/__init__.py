@@ -7,7 +7,8 @@ from fuser.scheduler.loop_domain import LoopDomainScheduler
 from fuser.scheduler.propagate import propagate_to_inputs
 from fuser.scheduler.replay import schedule_by, schedule_like
 from fuser.scheduler.reshapes import cancel_reshapes
-from fuser.scheduler.segment import Segments, explain, segment
+from fuser.scheduler.rfactor import rfactor
+from fuser.scheduler.segment import Segments, explain, partition
 
 __all__ = [
     "Edge",
@@ -19,10 +20,11 @@ __all__ = [
     "inline_at",
     "inline_most",
     "materialize_outputs",
+    "partition",
     "propagate_to_inputs",
+    "rfactor",
     "schedule",
     "schedule_by",
     "schedule_like",
-    "segment",
     "update_max_producer_pos",
 ]

@@ -1,69 +1,272 @@
-"""The automatic scheduler: the same primitives as a manual schedule, in a fixed order."""
+"""The automatic scheduler: the same primitives as a manual schedule, in a fixed order.
+
+Outputs are grouped into loop nests. In each, the machine's heuristics schedule one reference, the
+other outputs follow it, and one sweep carries the loops back to the inputs, giving each reduction
+its own loops on the way. What cannot be done well in one kernel is declined, with a reason.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import math
+from collections import Counter
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
 
-from fuser.idmodel import IdModel, ValGraph
-from fuser.ir import Copy, Fusion, IterDomain, Merge, TensorView, define, replace_operand
-from fuser.scheduler.axes import describe_axes
+from fuser.idmodel import IdModel, ValGraph, ValGroup
+from fuser.ir import (
+    Copy,
+    Fusion,
+    Gather,
+    IterDomain,
+    Merge,
+    ParallelType,
+    Reduce,
+    Split,
+    TensorView,
+    define,
+    producers,
+    replace_operand,
+)
+from fuser.scheduler import reductions
+from fuser.scheduler.axes import CHEAP, Survey, survey, volume
 from fuser.scheduler.inline import MaxPosCalculator, inline_most
-from fuser.scheduler.pointwise import schedule_pointwise
+from fuser.scheduler.loop_domain import LoopDomainScheduler
+from fuser.scheduler.on_cores import Cores
+from fuser.scheduler.on_threads import Threads
 from fuser.scheduler.propagate import propagate_to_inputs
+from fuser.scheduler.reductions import Machine
 from fuser.scheduler.replay import schedule_like
 from fuser.scheduler.reshapes import cancel_reshapes
+from fuser.symbolic import ONE
 from fuser.target import Target
 
+MAX_COPIES = 12  # of one computed tensor; this fits three stacked rotations in a kernel
+MAX_RECOMPUTED = 16  # terms of a reduction for each use of its result, if it is not shared
+NEGLIGIBLE = 1 << 15  # terms that cost less to recompute than a launch does
+MAX_ARRAY = 1 << 14  # elements
 
-def schedule(fusion: Fusion, target: Target) -> MaxPosCalculator:
-    """Schedule and inline `fusion` in place, as one kernel. Returns the graphs, for lowering."""
+
+class Declined(Exception):
+    """One kernel would be slow. `cuts` names the tensors to store first, each with the reason."""
+
+    def __init__(self, cuts: dict[str, str]) -> None:
+        super().__init__(cuts)
+        self.cuts = cuts
+
+
+@dataclass
+class _Nest:
+    outputs: list[TensorView]  # with the same axes; the first is the reference
+    survey: Survey
+    followers: list[TensorView] = field(default_factory=list)  # with some of those axes
+    chunk: int | None = None  # the rows of a block, if followers reduce over them
+    column_sums: list[TensorView] = field(default_factory=list)  # those reductions
+
+
+def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalculator:
+    """Schedule and inline `fusion` in place, as one kernel. Returns the graphs, for lowering.
+
+    If `modest`, only the results of reductions are shared between loops over a row.
+    """
     materialize_outputs(fusion)
     graph = IdModel(fusion, allow_self_mapping=True).exact
     # A reshape's split only tells the axes apart better, so it stays.
     cancel_reshapes(fusion, keep=lambda transform: not isinstance(transform, Merge), graph=graph)
-    nests = _group_outputs(fusion, graph)
-    described = [describe_axes(fusion, graph, nest[0]) for nest in nests]
-    for (reference, *others), axes in zip(nests, described):
-        schedule_pointwise(reference, axes, target, fusion.sizes)
-        if others:
-            schedule_like(fusion, reference, others)
-        # What maps these loops now may be two uses of one tensor, which the sweep will part.
-        for other in others:
-            for x, model in zip(other.loop, reference.loop):
-                x.stands_for = (model,)
-    if len(nests) < len(fusion.outputs):
-        cache_inputs(fusion)
-    propagate_to_inputs(fusion, nests, concrete=True)
-    calc = MaxPosCalculator(fusion, IdModel(fusion, allow_self_mapping=True, pair_inputs=False))
+    nests = [_Nest(tvs, survey(tvs, graph, fusion.sizes)) for tvs in _group_outputs(fusion, graph)]
+    surveys = [nest.survey for nest in nests]
+    machine = Threads(target, fusion.sizes, surveys) if target.simt else Cores(target)
+    nests = _adopt_followers(nests, graph, fusion, machine, modest)
+    for nest in nests:
+        _decline_if_starved(nest.survey, machine)
+        _schedule_outputs(fusion, nest, machine)
+
+    staged = set() if modest else {tv for nest in nests for tv in machine.staged(nest.survey)}
+    joins = any(len(nest.outputs + nest.followers) > 1 for nest in nests)
+    caches = cache_inputs(fusion, fusion.tvs if joins else staged)
+    sweep = _Sweep(fusion, nests, machine, {caches[x] for x in staged if x in caches})
+    shared = staged.union(*(nest.column_sums for nest in nests))
+    groups = [nest.outputs + nest.followers for nest in nests]
+    propagate_to_inputs(fusion, groups, concrete=True, refine=sweep.refine, shared=shared)
+    calc = MaxPosCalculator(fusion)
     inline_most(calc)
+    sweep.decline_large_arrays(calc)
     return calc
 
 
 def materialize_outputs(fusion: Fusion) -> None:
-    """Give a real loop to each expanded axis of an output, since all its repeats are stored."""
+    """Store through a copy each output that reduces, or whose expanded axes need real loops."""
     for at, tv in enumerate(fusion.outputs):
-        if any(x.expanded is not None for x in tv.axes):
+        if any(x.expanded is not None or x.is_reduction for x in tv.logical):
             axes = [x.clone() if x.expanded is None else IterDomain(x.size) for x in tv.axes]
             stored = TensorView(tv.name, tv.dtype, axes, axes)
             stored.layout, tv.layout, tv.name = tv.layout, None, f"{tv.name}_value"
             fusion.outputs[at] = define(Copy("set", stored, (tv,)))
 
 
-def cache_inputs(fusion: Fusion) -> None:
-    """Read each shared input through one copy, so that inlining it joins its readers' loops."""
+def cache_inputs(fusion: Fusion, tvs: Collection[TensorView]) -> dict[TensorView, TensorView]:
+    """Read each input among `tvs` through one copy, whose inlining joins its readers' loops."""
+    caches = {}
     for tv, readers in fusion.consumers().items():
-        if tv.definition is None and len(readers) > 1:
+        if tv.definition is None and tv in tvs:
             axes = [x.clone() for x in tv.axes]
-            cache = define(Copy("set", TensorView(f"{tv.name}_cache", tv.dtype, axes, axes), (tv,)))
+            cache = TensorView(f"{tv.name}_cache", tv.dtype, axes, axes)
+            caches[tv] = define(Copy("set", cache, (tv,)))
             for reader in readers:
-                replace_operand(reader, tv, cache)
+                if not isinstance(reader.definition, Gather):
+                    replace_operand(reader, tv, cache)
+    return caches
 
 
 def _group_outputs(fusion: Fusion, graph: ValGraph) -> list[list[TensorView]]:
     """Outputs that can share a loop nest: those whose loops map one to one."""
     nests: dict[Hashable, list[TensorView]] = {}
     for tv in fusion.outputs:
-        groups = [graph.group(x) for x in tv.loop if not x.is_broadcast]
-        distinct = frozenset(groups)
-        nests.setdefault(distinct if len(distinct) == len(groups) else tv, []).append(tv)
+        nests.setdefault(_groups(tv.loop, graph) or tv, []).append(tv)
     return list(nests.values())
+
+
+def _groups(ids: Collection[IterDomain], graph: ValGraph) -> frozenset[ValGroup] | None:
+    """The groups of the concrete `ids`, or None if two of them share one."""
+    groups = [graph.group(x) for x in ids if not x.is_broadcast]
+    return frozenset(groups) if len(set(groups)) == len(groups) else None
+
+
+def _adopt_followers(
+    nests: list[_Nest], graph: ValGraph, fusion: Fusion, machine: Machine, modest: bool
+) -> list[_Nest]:
+    """Move a nest into a larger one if it only reduces that one's rows, or its columns."""
+    leaders: list[_Nest] = []
+    for nest in sorted(nests, key=lambda nest: -volume(nest.survey.axes)):
+        for leader in leaders if nest.survey.reductions else ():
+            if _adopt_row_results(leader, nest, graph, fusion, machine):
+                break
+            if not modest and _adopt_column_sums(leader, nest, graph, machine):
+                break
+        else:
+            leaders.append(nest)
+    return [nest for nest in nests if any(nest is leader for leader in leaders)]
+
+
+def _adopt_row_results(
+    leader: _Nest, nest: _Nest, graph: ValGraph, fusion: Fusion, machine: Machine
+) -> bool:
+    own, theirs = (_groups(x.outputs[0].loop, graph) for x in (nest, leader))
+    if own is None or theirs is None or not own < theirs or leader.chunk:
+        return False
+    joint = survey(leader.outputs + leader.followers + nest.outputs, graph, fusion.sizes)
+    rows = _groups([axis.id for axis in joint.axes if not axis.level], graph)
+    along_rows = all(x.is_inner for x in nest.survey.reductions.values()) and any(
+        axis.level == joint.row_level for axis in joint.axes
+    )
+    if rows != own or not along_rows or machine.starves(joint):
+        return False
+    leader.survey = joint
+    leader.followers += nest.outputs
+    return True
+
+
+def _adopt_column_sums(leader: _Nest, nest: _Nest, graph: ValGraph, machine: Machine) -> bool:
+    """Partial sums over chunks of the rows that `leader` normalises can be taken on the way."""
+    axes, sums = leader.survey.axes, list(nest.survey.reductions)
+    rows = [axis for axis in axes if not axis.level]
+    if not (leader.survey.has_rows and machine.can_share_chunks(leader.survey) and rows):
+        return False
+    chunks = {leader.chunk} if leader.chunk else set()
+    for tv in sums:
+        reduced = [x for x in tv.logical if x.is_reduction]
+        split = reduced[0].definition
+        columns = _groups([x for x in tv.root if x in tv.logical], graph)
+        if not (
+            len(reduced) == 1
+            and isinstance(split, Split)
+            and any(tv in producers(x) for x in nest.outputs)
+            and columns == _groups([axis.id for axis in axes if axis.level], graph)
+            and _merged_groups(split.inputs[0], graph) == [graph.group(axis.id) for axis in rows]
+            and not any(axis.seam for axis in rows)
+        ):
+            return False
+        chunks.add(split.factor.arg)
+    if len(chunks) > 1 or len(sums) != len(nest.outputs):
+        return False
+    leader.chunk = chunks.pop()
+    leader.followers += nest.outputs
+    leader.column_sums += sums
+    return True
+
+
+def _merged_groups(x: IterDomain, graph: ValGraph) -> list[ValGroup]:
+    """The groups of the IDs that were merged into `x`, outermost first."""
+    if x.definition is None:
+        return [graph.group(x)]
+    return [group for part in x.definition.inputs for group in _merged_groups(part, graph)]
+
+
+def _decline_if_starved(survey: Survey, machine: Machine) -> None:
+    if any(axis.level for axis in survey.axes) and machine.starves(survey):
+        tv, reduction = min(survey.normalizers.items(), key=lambda x: volume(x[1].kept))
+        reason = f"its {volume(reduction.kept)} results are too few to keep the machine busy"
+        raise Declined({tv.name: reason})
+
+
+def _schedule_outputs(fusion: Fusion, nest: _Nest, machine: Machine) -> None:
+    reference, *others = nest.outputs
+    reference.loop = machine.place(nest.survey, nest.chunk)
+    if others:
+        schedule_like(fusion, reference, others)
+    if nest.followers:
+        scheduler = LoopDomainScheduler(reference, IdModel(fusion, allow_self_mapping=True).exact)
+        for tv in nest.followers:
+            scheduler.update(tv, concrete=True)
+    # What maps these loops now may be two uses of one tensor, which the sweep will part.
+    for tv in others + nest.followers:
+        for x, model in zip(tv.loop, reference.loop):
+            x.stands_for = (model,)
+
+
+class _Sweep:
+    """What happens to each copy that the sweep makes, before it goes on to the producers."""
+
+    def __init__(
+        self, fusion: Fusion, nests: list[_Nest], machine: Machine, caches: set[TensorView]
+    ) -> None:
+        self.sizes, self.nests, self.machine, self.caches = fusion.sizes, nests, machine, caches
+        self.originals: dict[TensorView, TensorView] = {}
+        self.copies: Counter[TensorView] = Counter()
+
+    def refine(self, original: TensorView, copy: TensorView, number: int) -> TensorView:
+        nest = self.nests[number]
+        self.originals[copy] = original
+        if original in self.caches:
+            self.machine.stage_input(copy)
+        if original in nest.column_sums:
+            reductions.share_loop(copy, nest.outputs[0].loop[1])
+        elif isinstance(original.definition, Reduce):
+            reduction = nest.survey.reductions[original]
+            self.copies[original] += 1
+            times = reductions.recomputations(copy, self.sizes)
+            terms = times * volume(reduction.reduced)
+            allowed = max(NEGLIGIBLE, nest.survey.work * volume(nest.survey.axes) // CHEAP)
+            if times > 1 and terms > MAX_RECOMPUTED and terms * volume(reduction.kept) > allowed:
+                raise Declined({original.name: f"its readers would compute it {times} times"})
+            if self.copies[original] > MAX_COPIES:
+                raise Declined({original.name: f"it is read in over {MAX_COPIES} ways"})
+            own = reductions.of_copy(reduction, original, copy)
+            stages = reductions.schedule_reduction(copy, own, nest.survey, self.machine)
+            self.originals.update(dict.fromkeys(stages, original))
+            return stages[0] if stages else copy
+        return copy
+
+    def decline_large_arrays(self, calc: MaxPosCalculator) -> None:
+        """A tensor that several loops share may not have been inlined as deep as was meant."""
+        for tv, original in self.originals.items():
+            own = [x for x in tv.loop[tv.position :] if not x.is_reduction]
+            kept = [x for x in own if calc.model.promotion(x).extent is not ONE]
+            if all(x.parallel is not ParallelType.serial for x in kept):
+                continue
+            extents = [calc.model.promotion(x).extent for x in kept]
+            small = (
+                all(x.is_const for x in extents) and math.prod(x.arg for x in extents) <= MAX_ARRAY
+            )
+            spread = any(x.is_reduction and x.parallel is not ParallelType.serial for x in tv.loop)
+            if spread or not small or self.machine.target.simt:
+                raise Declined({original.name: "its readers loop over it in different orders"})

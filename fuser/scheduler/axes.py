@@ -1,17 +1,23 @@
-"""What the heuristics know of each loop of an unscheduled output: its strides and its seams.
+"""What the heuristics know of an unscheduled output: its loops' strides, seams and reductions.
 
-Both are read off the whole fusion's EXACT graph, which may confuse two uses of one axis. That
-can cost speed but not correctness: every order, split and merge of an output's loops is legal.
+All is read off the whole fusion's EXACT graph, which may confuse two uses of one axis. That can
+cost speed but not correctness: every order, split and merge of a tensor's loops is legal.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from fuser.idmodel import Dependence, Direction, ValGraph, ValGroup, bfs
-from fuser.ir import Fusion, IterDomain, Merge, Pad, Resize, Sizes, Split, TensorView, ancestors
+from fuser.idmodel import Dependence, Direction, Path, ValGraph, ValGroup, bfs
+from fuser.ir import IterDomain, Merge, Pad, Reduce, Resize, Sizes, Split, TensorView, ancestors
 from fuser.symbolic import ZERO, Node, simplify
+
+SHORT_AXIS = 4  # too short to fill lanes, so it is unrolled and the next axis gets them
+CHEAP = 8  # work is cheap beside this many times as much
+
+Strides = dict[ValGroup, int | None]
 
 
 @dataclass(frozen=True)
@@ -20,8 +26,9 @@ class Axis:
 
     id: IterDomain
     size: int  # the example, if the extent is symbolic
-    strides: tuple[int | None, ...]  # of the output, then of each input
+    strides: tuple[int | None, ...]  # of the tensor that sets the order, then of each input
     seam: int = 0  # pads begin and end only at multiples of this; 0 if nothing is padded
+    level: int = 0  # how many reductions' results are broadcast along it
 
     @property
     def is_constant(self) -> bool:
@@ -30,29 +37,130 @@ class Axis:
     @property
     def is_repeat(self) -> bool:
         """Whether every input is broadcast along it, so that all its trips store one value."""
-        return not any(stride != 0 for stride in self.strides[1:])
+        return all(stride == 0 for stride in self.strides[1:])
 
     def continues(self, inner: Axis) -> bool:
         """Whether every tensor runs on from the end of `inner` into this axis."""
         steps = zip(self.strides, inner.strides)
         dense = all(b is not None and a == b * inner.size for a, b in steps)
-        return dense and not (self.seam or inner.seam)
+        return dense and self.level == inner.level and not (self.seam or inner.seam)
 
 
-def describe_axes(fusion: Fusion, graph: ValGraph, output: TensorView) -> list[Axis]:
-    """The concrete loops of `output`, in the order of its memory, outermost first."""
-    tvs = ancestors([output])
-    ids = [x for x in output.loop if not x.is_broadcast]
-    groups = [graph.group(x) for x in ids]
-    own = _output_strides(output, fusion.sizes)
-    inputs = [_input_strides(tv, groups, graph, fusion.sizes) for tv in tvs if not tv.definition]
+@dataclass(frozen=True)
+class Reduction:
+    """A reduction's axes, in the order of its largest input's memory."""
+
+    reduced: list[Axis]
+    kept: list[Axis]
+    is_inner: bool  # whether that memory runs along a reduced axis, which then wants the lanes
+
+
+@dataclass(frozen=True)
+class Survey:
+    """An output's concrete loops, in the order of its memory, and all that it is computed from."""
+
+    axes: list[Axis]
+    reductions: dict[TensorView, Reduction]
+    normalizers: dict[TensorView, Reduction]  # those that are broadcast along some axis
+    inputs: list[TensorView]
+    tvs: list[TensorView]
+    bulk: list[TensorView]  # those large enough for their types to matter
+    row_level: int  # that of the axes which can share lanes and threads with the reductions
+    work: int  # the terms of the largest reduction, for each element of the output
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether lanes and threads go along what is reduced, and not along the results."""
+        normalized = bool(self.axes and self.axes[-1].level)
+        return normalized or any(reduction.is_inner for reduction in self.reductions.values())
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def survey(outputs: Sequence[TensorView], graph: ValGraph, sizes: Sizes) -> Survey:
+    """Describe the first of `outputs`, which share a loop nest."""
+    tvs = ancestors(outputs)
+    inputs = [tv for tv in tvs if not tv.definition]
     seams = _seams(tvs, graph)
+    reductions = {
+        tv: describe_reduction(tv, graph, sizes, seams)
+        for tv in tvs
+        if isinstance(tv.definition, Reduce)
+    }
+    groups = {x: graph.group(x) for x in outputs[0].loop if not x.is_broadcast}
+    own = _output_strides(outputs[0], sizes)
+    strides = [_input_strides(tv, list(groups.values()), graph, sizes) for tv in inputs]
+    counts = {tv: math.prod(sizes.estimate(x.extent) for x in tv.logical) for tv in tvs}
+    work = max(1, *(counts[tv] // counts[outputs[0]] for tv in (*reductions, outputs[0])))
+    # A reduction that is cheap beside the rest of an element's work is simply done again.
+    spans = {
+        tv: _forward(graph, [graph.group(x.id) for x in each.kept], list(groups.values())).reached
+        for tv, each in reductions.items()
+        if volume(each.reduced) * CHEAP > work
+    }
     axes = [
-        Axis(x, fusion.sizes.estimate(x.extent), (own[x], *(s.get(g, 0) for s in inputs)))
-        for x, g in zip(ids, groups)
+        Axis(
+            x,
+            sizes.estimate(x.extent),
+            (own[x], *(each.get(group, 0) for each in strides)),
+            seams.get(group, 0),
+            level=sum(group not in span for span in spans.values()),
+        )
+        for x, group in groups.items()
     ]
-    axes = [replace(axis, seam=seams.get(g, 0)) for axis, g in zip(axes, groups)]
-    return sorted(axes, key=lambda axis: -own[axis.id])
+    axes.sort(key=lambda axis: -abs(own[axis.id]))
+    partial = (tv for tv, span in spans.items() if len(span) < len(set(groups.values())))
+    least = max(counts.values()) / 64
+    bulk = [tv for tv in tvs if counts[tv] >= least]
+    row_level = max([1, *(axis.level for axis in axes)])
+    if inner := [tv for tv in spans if reductions[tv].is_inner]:
+        span = spans[max(inner, key=counts.__getitem__)]
+        row_level += any(axis.level == row_level and groups[axis.id] in span for axis in axes)
+    normalizers = {tv: reductions[tv] for tv in partial}
+    return Survey(axes, reductions, normalizers, inputs, tvs, bulk, row_level, work)
+
+
+def describe_reduction(
+    tv: TensorView, graph: ValGraph, sizes: Sizes, seams: dict[ValGroup, int] | None = None
+) -> Reduction:
+    groups = {x: graph.group(x) for x in tv.logical if not x.is_broadcast}
+    inputs = [x for x in ancestors([tv]) if not x.definition]
+    strides = [_input_strides(x, list(groups.values()), graph, sizes) for x in inputs]
+
+    def covered(each: Strides) -> int:
+        return math.prod(sizes.estimate(x.extent) for x, g in groups.items() if each.get(g, 0) != 0)
+
+    largest = max(strides, key=covered, default={})
+    axes = [
+        Axis(
+            x,
+            sizes.estimate(x.extent),
+            tuple(each.get(group, 0) for each in (largest, *strides)),
+            seams.get(group, 0) if seams else 0,
+        )
+        for x, group in groups.items()
+    ]
+    # An irregular axis is taken for a dense one, and a broadcast goes outermost.
+    axes.sort(key=lambda axis: -math.inf if axis.strides[0] == 0 else -abs(axis.strides[0] or 1))
+    reduced = [axis for axis in axes if axis.id.is_reduction]
+    kept = [axis for axis in axes if not axis.id.is_reduction]
+    return Reduction(reduced, kept, axes[-1].id.is_reduction and volume(reduced) > SHORT_AXIS)
+
+
+def _forward(graph: ValGraph, sources: list[ValGroup], targets: list[ValGroup]) -> Path:
+    """The transforms by which `targets` depend on `sources`, not going round through a target."""
+    ends = set(targets)
+    return bfs(
+        graph,
+        sources,
+        targets,
+        direction=Direction.forward,
+        dependence=Dependence.permissive,
+        exclude=lambda expr: not ends.isdisjoint(graph.inputs(expr)),
+        require_all=False,
+    )
 
 
 def _output_strides(output: TensorView, sizes: Sizes) -> dict[IterDomain, int]:
@@ -68,22 +176,14 @@ def _output_strides(output: TensorView, sizes: Sizes) -> dict[IterDomain, int]:
 
 def _input_strides(
     tv: TensorView, targets: list[ValGroup], graph: ValGraph, sizes: Sizes
-) -> dict[ValGroup, int | None]:
+) -> Strides:
     assert tv.layout
-    strides: dict[ValGroup, int | None] = {
+    strides: Strides = {
         graph.group(x): sizes.estimate(stride)
         for x, stride in zip(tv.axes, tv.layout.strides)
         if not x.is_broadcast
     }
-    path = bfs(
-        graph,
-        list(strides),
-        targets,
-        direction=Direction.forward,
-        dependence=Dependence.permissive,
-        require_all=False,
-    )
-    for expr, _ in path.steps:
+    for expr, _ in _forward(graph, list(strides), targets).steps:
         transform = expr.members[0]
         steps = [strides.get(group, 0) for group in graph.inputs(expr)]
         if isinstance(transform, Split):

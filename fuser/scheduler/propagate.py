@@ -12,12 +12,15 @@ Uses that arrive at the same chain of transforms share a copy; the others get th
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import NamedTuple
 
 from fuser.idmodel import IdMappingMode, edge_graph
 from fuser.ir import (
+    TILE,
     Fusion,
     IterDomain,
+    Reduce,
     TensorView,
     clone_tensor,
     history,
@@ -25,36 +28,69 @@ from fuser.ir import (
     replace_operand,
 )
 from fuser.scheduler.loop_domain import LoopDomainScheduler
+from fuser.symbolic import ONE
+
+Refine = Callable[[TensorView, TensorView, int], TensorView]
 
 
 def propagate_to_inputs(
-    fusion: Fusion, nests: Sequence[Sequence[TensorView]] | None = None, *, concrete: bool = False
+    fusion: Fusion,
+    nests: Sequence[Sequence[TensorView]] | None = None,
+    *,
+    concrete: bool = False,
+    refine: Refine | None = None,
+    shared: Container[TensorView] = (),
 ) -> None:
     """Replace every intermediate tensor by copies that are scheduled like their consumers.
 
     `nests` groups the outputs that are scheduled alike and may share copies; by default each
     output stands alone. Inputs are read again, never copied. For `concrete`, see
-    `LoopDomainScheduler.update`.
+    `LoopDomainScheduler.update`. `refine(tensor, copy, nest)` may schedule a copy further, and
+    returns it, or what now reads the producers in its place.
+
+    A reduction runs in loops of its own, and what it reads is computed again there, since a copy
+    that two such loops shared would have to be stored. Tensors in `shared` are exempt, as are the
+    operands of reductions in it.
     """
     nests = nests or [[output] for output in fusion.outputs]
-    nest_of = {output: number for number, nest in enumerate(nests) for output in nest}
+    places: dict[TensorView, _Place] = {
+        output: _Place(number, None) for number, nest in enumerate(nests) for output in nest
+    }
     readers: dict[TensorView, list[TensorView]] = defaultdict(list)
     for tv in reversed(fusion.tvs):
         if tv.definition is None:
             continue
+        reduces = isinstance(tv.definition, Reduce)
         copies: dict[Hashable, TensorView] = {}
+        scheduled = [tv] if tv in places else []
         for reader in readers[tv]:
-            copy = clone_tensor(tv, f"{tv.name}_{len(copies)}")
+            copy, place = clone_tensor(tv, f"{tv.name}_{len(copies)}"), places[reader]
             replace_operand(reader, tv, copy)
             if copy.logical:
                 graph = edge_graph(copy, reader, IdMappingMode.broadcast)
                 LoopDomainScheduler(reader, graph).update(copy, concrete=concrete)
-            shared = copies.setdefault((nest_of[reader], _chain(copy)), copy)
-            replace_operand(reader, copy, shared)
-            nest_of[shared] = nest_of[reader]
-        for scheduled in [*copies.values(), *([tv] if tv in nest_of else [])]:
-            for producer in producers(scheduled):
-                readers[producer].append(scheduled)
+            key = (place.nest if reduces or tv in shared else place, _chain(copy))
+            replace_operand(reader, copy, copies.setdefault(key, copy))
+            if copies[key] is copy:
+                scheduled.append(refine(tv, copy, place.nest) if refine else copy)
+                own = reduces != (tv in shared)
+                places[scheduled[-1]] = _Place(place.nest, copy) if own else place
+        for reader in scheduled:
+            for producer in producers(reader):
+                readers[producer].append(reader)
+
+
+class _Place(NamedTuple):
+    nest: int
+    owner: TensorView | None  # the reduction or stored tensor whose own loops enclose it
+
+
+def outer_and_tile(loop: list[IterDomain]) -> tuple[list[IterDomain], list[IterDomain]]:
+    """The loops that a value must be computed in, and the concrete ones that it is kept along."""
+    end = next((at for at, x in enumerate(loop) if x.parallel in TILE), len(loop))
+    while end and loop[end - 1].extent is ONE:
+        end -= 1
+    return loop[:end], [x for x in loop[end:] if not x.is_broadcast]
 
 
 def _chain(tv: TensorView) -> Hashable:
@@ -62,7 +98,7 @@ def _chain(tv: TensorView) -> Hashable:
     numbers = {x: number for number, x in enumerate(tv.logical)}
 
     def name(x: IterDomain) -> Hashable:
-        return None if x.is_broadcast else numbers.get(x, x.extent)
+        return None if x.is_broadcast else (numbers.get(x, x.extent), x.parallel)
 
     steps = []
     for transform in history(tv.loop, tv.logical):
@@ -70,4 +106,8 @@ def _chain(tv: TensorView) -> Hashable:
             steps.append((transform.key, *map(name, transform.inputs)))
             for x in transform.outputs:
                 numbers[x] = len(numbers)
-    return tuple(steps), tuple(map(name, tv.loop))
+    loop = list(tv.loop)
+    if isinstance(tv.definition, Reduce):
+        outer, tile = outer_and_tile([x for x in loop if not x.is_reduction])
+        loop = outer + tile
+    return tuple(steps), tuple(map(name, loop))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fuser.idmodel import Dependence, Direction, IdModel, ValGraph, bfs
-from fuser.ir import Fusion, Resize, TensorView, Transform, producers
+from fuser.ir import Copy, Fusion, Resize, TensorView, Transform, producers
 from fuser.scheduler.replay import schedule_by
 
 
@@ -29,7 +29,11 @@ def cancel_reshapes(
     tvs = fusion.tvs
     for tv in reversed(tvs if start is None else _descendants(start, tvs)):
         transforms = [t for t in reversed(tv.root_to_logical) if not keep(t)]
-        if not transforms or any(isinstance(t, Resize) for t in tv.root_to_logical):
+        if (
+            not transforms
+            or not isinstance(tv.definition, Copy)
+            or any(isinstance(t, Resize) for t in tv.root_to_logical)
+        ):
             continue
         below = _descendants(tv, tvs)
         resized = [t.inputs[0] for x in below for t in x.root_to_logical if isinstance(t, Resize)]

@@ -1,69 +1,117 @@
 """The segmenter: which tensors go through memory, and which share a kernel.
 
-Resize propagation copies a tensor once for each way in which it is read, and k stacked rotations
-read their input in 3^k ways. Past a budget the tensor is *cut*: stored by one kernel, and read by
-the later ones as an input.
+A tensor that is *cut* is stored by one kernel, and read by later ones as an input. One pass over
+the whole graph makes the cuts that are plain from its shape; in particular, resize propagation
+copies a tensor once for each way in which it is read, and k stacked rotations read their input in
+3^k ways. That leaves parts of bounded depth. Each is offered to the scheduler, and cut again where
+that declines, so the time taken is near linear in the graph.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
 
 import networkx as nx
 
+from fuser.errors import InternalError
 from fuser.ir import (
     Copy,
     Fusion,
+    Gather,
     Layout,
+    Reduce,
     TensorView,
     ancestors,
     clone_tensor,
     producers,
     replace_operand,
 )
+from fuser.scheduler.automatic import MAX_COPIES, Declined, schedule
+from fuser.scheduler.inline import MaxPosCalculator
+from fuser.scheduler.reductions import divide_long_reductions
 from fuser.symbolic import ZERO, Op
+from fuser.target import Target
 
-MAX_COPIES = 12  # of one computed tensor; this fits three stacked rotations in a kernel
 
-
-@dataclass(frozen=True)
+@dataclass
 class Segments:
-    kernels: list[Fusion]  # in launch order; tensors in memory keep their names
-    cuts: dict[TensorView, str]  # with the reason for each
-    temporaries: list[TensorView]  # the cuts that are not outputs
+    kernels: list[MaxPosCalculator] = field(default_factory=list)  # scheduled, in launch order
+    cuts: dict[str, str] = field(default_factory=dict)  # the reason for each, by name
+    temporaries: list[TensorView] = field(default_factory=list)  # the cuts that are not outputs
 
 
-def segment(fusion: Fusion) -> Segments:
-    """Cut `fusion` into fusions of one kernel each. Temporaries are given a layout."""
-    tvs = fusion.tvs
-    cuts = _choose_cuts(fusion, tvs)
-    temporaries = [tv for tv in cuts if tv not in fusion.outputs]
-    for tv in temporaries:
-        tv.layout = Layout.dense(tv.shape, range(tv.ndim))
+def partition(fusion: Fusion, target: Target) -> Segments:
+    """Cut `fusion` into kernels and schedule them. Tensors in memory are known by their names."""
+    segments = Segments()
+    names = {tv.name for tv in fusion.outputs}
 
-    # A kernel's stage is the longest chain of cuts before it.
+    def cut(whole: Fusion, cuts: dict[TensorView, str]) -> list[Fusion]:
+        for tv, reason in cuts.items():
+            if tv not in whole.outputs:
+                while tv.name in names:  # another part has its own copy
+                    tv.name += "_again"
+                names.add(tv.name)
+                tv.layout = tv.layout or Layout.dense(tv.shape, range(tv.ndim))
+                segments.temporaries.append(tv)
+            segments.cuts[tv.name] = reason
+        return _split(whole, cuts)[::-1]
+
+    pending = cut(fusion, _choose_cuts(fusion))
+    while pending:
+        part = pending.pop()
+        try:
+            if not (cuts := divide_long_reductions(part, target)):
+                segments.kernels.append(_schedule_a_copy(part, target))
+        except Declined as declined:
+            tvs = {name: tv for tv in part.tvs for name in (tv.name, f"{tv.name}_value")}
+            cuts = {tvs[name]: reason for name, reason in declined.cuts.items()}
+            if not any(part.consumers()[tv] for tv in cuts):
+                raise InternalError(f"no cut can help where {declined}, in\n{part}") from None
+        if cuts:
+            pending += cut(part, cuts)
+    return segments
+
+
+def _schedule_a_copy(part: Fusion, target: Target) -> MaxPosCalculator:
+    if not any(isinstance(expr, Reduce) for expr in part.exprs):
+        return schedule(part, target)  # only reductions are ever declined
+    try:
+        return schedule(_extract(part, part.outputs, ()), target)
+    except Declined:
+        return schedule(_extract(part, part.outputs, ()), target, modest=True)
+
+
+def _split(fusion: Fusion, cuts: Collection[TensorView]) -> list[Fusion]:
+    """The parts between `cuts`, in an order in which they can run."""
+    # A part's stage is the longest chain of cuts before it.
     stage: dict[TensorView, int] = {}
-    for tv in tvs:
+    for tv in fusion.tvs:
         stage[tv] = max((stage[x] + (x in cuts) for x in producers(tv)), default=0)
-    stored = [tv for tv in (*fusion.outputs, *temporaries) if ZERO not in tv.shape]
-    sharing: nx.Graph[Hashable] = nx.Graph()
-    for tv in stored:
-        sources = (
-            x for x in ancestors([tv], cuts) if x is not tv and (x in cuts or not x.definition)
-        )
-        nx.add_star(sharing, [tv, *((stage[tv], x) for x in sources)])
-    component = {x: at for at, found in enumerate(nx.connected_components(sharing)) for x in found}
-    groups: dict[tuple[int, int], list[TensorView]] = defaultdict(list)
-    for tv in stored:
-        groups[stage[tv], component[tv]].append(tv)
-    kernels = [_extract(fusion, groups[key], cuts) for key in sorted(groups)]
-    return Segments(kernels, cuts, temporaries)
+    by_stage: dict[int, list[TensorView]] = defaultdict(list)
+    for tv in dict.fromkeys((*fusion.outputs, *cuts)):
+        if ZERO not in tv.shape:
+            by_stage[stage[tv]].append(tv)
+
+    # Tensors of a stage share a kernel if they read one input, or what one kernel wrote.
+    parts: list[Fusion] = []
+    writer: dict[TensorView, int] = {}
+    for _, stored in sorted(by_stage.items()):
+        sharing: nx.Graph[Hashable] = nx.Graph()
+        for tv in stored:
+            read = (x for x in ancestors([tv], cuts)[:-1] if x in cuts or not x.definition)
+            nx.add_star(sharing, [tv, *(writer.get(x, x) for x in read)])
+        for component in nx.connected_components(sharing):
+            outputs = [tv for tv in stored if tv in component]
+            writer.update(dict.fromkeys(outputs, len(parts)))
+            parts.append(_extract(fusion, outputs, cuts))
+    return parts
 
 
-def _choose_cuts(fusion: Fusion, tvs: list[TensorView]) -> dict[TensorView, str]:
+def _choose_cuts(fusion: Fusion) -> dict[TensorView, str]:
     """Count, consumers first, the distinct routes by which stored tensors read each tensor."""
+    tvs = fusion.tvs
     free: set[TensorView] = set()  # views and casts of inputs: reading them again costs nothing
     for tv in tvs:
         moves = isinstance(tv.definition, Copy) or getattr(tv.definition, "op", None) is Op.CAST
@@ -80,9 +128,15 @@ def _choose_cuts(fusion: Fusion, tvs: list[TensorView]) -> dict[TensorView, str]
         routes[tv].add(number(tv.shape))
     cuts: dict[TensorView, str] = {}
     read = {x for tv in tvs for x in producers(tv)}
+    gathered = {tv.definition.operands[0] for tv in tvs if isinstance(tv.definition, Gather)}
     for tv in reversed(tvs):
         if tv.definition and tv.definition.name == "segment_set" and tv in read:
             cuts[tv] = "segment_set asks for it"
+        elif tv.definition and tv in gathered:
+            cuts[tv] = "a gather reads it by value, which only memory allows"
+        elif isinstance(tv.definition, Reduce):
+            # Most routes differ only along its broadcasts; the scheduler counts the others.
+            routes[tv] = {number(tv)}
         elif tv not in free and len(routes[tv]) > MAX_COPIES:
             cuts[tv] = (
                 f"it is read in {len(routes[tv])} ways, over the budget of {MAX_COPIES} copies"
@@ -108,7 +162,7 @@ def _movement(tv: TensorView) -> Hashable:
     return unpaired, kept, tuple(t.key for t in tv.root_to_logical)
 
 
-def _extract(fusion: Fusion, outputs: list[TensorView], cuts: dict[TensorView, str]) -> Fusion:
+def _extract(fusion: Fusion, outputs: list[TensorView], cuts: Collection[TensorView]) -> Fusion:
     """A fusion of its own that computes `outputs` from inputs and earlier cuts."""
     part = Fusion(fusion.sizes)
     twins: dict[TensorView, TensorView] = {}
@@ -127,15 +181,19 @@ def _extract(fusion: Fusion, outputs: list[TensorView], cuts: dict[TensorView, s
 
 
 def explain(segments: Segments) -> str:
-    """The kernels with their schedules, once they have them, and the reason for each cut."""
+    """The kernels with their schedules, and the reason for each cut."""
     lines = []
-    for number, part in enumerate(segments.kernels):
+    for number, calc in enumerate(segments.kernels):
+        part = calc.model.fusion
         reads = ", ".join(x.name for x in part.inputs if isinstance(x, TensorView)) or "nothing"
         lines.append(f"kernel {number} reads {reads} and writes, by these loops:")
         for tv in part.outputs:
-            loops = (f"{x.extent} {x.parallel.name}" for x in tv.loop)
+            loops = (f"{x.extent} {x.parallel.name}" for x in tv.loop if not x.is_broadcast)
             lines.append(
                 f"  {tv.name} {tv.dtype.name}{list(tv.shape)}: {' x '.join(loops) or 'none'}"
             )
-    lines += (f"cut at {tv.name}, because {reason}" for tv, reason in segments.cuts.items())
+        for tv in part.tvs:
+            if reduced := [f"{x.extent} {x.parallel.name}" for x in tv.loop if x.is_reduction]:
+                lines.append(f"  {tv.name} reduces {' x '.join(reduced)}")
+    lines += (f"cut at {name}, because {reason}" for name, reason in segments.cuts.items())
     return "\n".join(lines) or "no kernels: every output is empty"

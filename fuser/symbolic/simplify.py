@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
-from fuser.errors import InternalError
 from fuser.symbolic.dtype import DataType
-from fuser.symbolic.node import FALSE, Node
+from fuser.symbolic.node import FALSE, Node, node
 from fuser.symbolic.polynomial import RING, Polynomial, add, constant, multiply, polynomial
 from fuser.symbolic.rewrite import normalize
 from fuser.symbolic.rules import SIMPLIFY
@@ -104,10 +103,9 @@ class Substitution:
         initial, term, loop = root.operands
         outer = {old: new for old, new in self._values.items() if loop not in old.free}
         if any(loop in new.free and old.free <= term.free for old, new in outer.items()):
-            raise InternalError(
-                f"a substitution would move {loop} into the reduction that binds it: give the "
-                "two loops different names"
-            )
+            # What comes in has a variable of the same name, so this loop needs another.
+            fresh = node(Op.LOOP, loop.dtype, loop.operands, f"{loop.arg}_")
+            return self(root.with_operands((initial, substitute(term, {loop: fresh}), fresh)))
         if len(outer) == len(self._values):
             missing = [operand for operand in root.operands if operand not in self._done]
             return missing or root.with_operands(self._done[x] for x in root.operands)

@@ -111,6 +111,11 @@ class Op(Enum):
     # (initial, term, loop): `term` folded over a LOOP into an accumulator; arg: the combining Op.
     REDUCE = ("reduce", Kind.SPECIAL, 3, None)
 
+    # Threads trade values. Every thread of the block must reach these together.
+    BUTTERFLY = ("butterfly", Kind.SPECIAL, 1, None)  # that of the lane whose number is own ^ arg
+    # In a group of `arg` neighbouring warps, thread t gets that of warp t % arg's first thread.
+    EXCHANGE = ("exchange", Kind.SPECIAL, 1, None)
+
     BUFFER = ("buffer", Kind.SPECIAL, 0, None)  # memory as the kernel found it; arg: its name
     # (buffer, *enclosing loops): the buffer after the stores that precede this statement, so
     # that no load merges across a store; arg: a number that tells versions apart.

@@ -9,7 +9,7 @@ import fuser
 from fuser.lower.kernel import roots
 from fuser.lower.passes import lower, lower_by_stages
 from fuser.lower.verify import verify
-from fuser.scheduler import schedule, segment
+from fuser.scheduler import partition
 from fuser.symbolic import TRUE, Op
 from fuser.target import H100, Target
 
@@ -18,8 +18,8 @@ UNMASKED = replace(MASKED, masked_bytes=None)
 
 
 def scheduled(function, target, *inputs):
-    (part,) = segment(fuser.jit(function).bind(inputs)).kernels
-    return schedule(part, target)
+    (part,) = partition(fuser.jit(function).bind(inputs), target).kernels
+    return part
 
 
 def accesses(op, function, target, *inputs):

@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 
 import fuser
-from fuser.scheduler import schedule, segment
+from fuser.scheduler import partition
 from fuser.target import H100, Target
 
 AVX512 = Target("x86-64-v4", vector_bytes=64, processors=2, masked_bytes=1)
 
 
 def loops(function, target, *shapes, dtype=np.float32):
-    (part,) = segment(fuser.jit(function).bind([np.zeros(s, dtype) for s in shapes])).kernels
-    schedule(part, target)
-    return [(x.extent.arg, x.parallel.name) for x in part.outputs[0].loop]
+    (part,) = partition(
+        fuser.jit(function).bind([np.zeros(s, dtype) for s in shapes]), target
+    ).kernels
+    return [(x.extent.arg, x.parallel.name) for x in part.model.fusion.outputs[0].loop]
 
 
 def rope(x, cos):
