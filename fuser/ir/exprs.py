@@ -82,10 +82,12 @@ class Cat(TensorExpr):
 class Reduce(TensorExpr):
     """The operand folded by `op` (ADD, MUL, MIN or MAX) over the output's reduction IDs.
 
-    These are concrete and not empty, and the output has the operand's type.
+    These are concrete and not empty, and the output has the operand's type. If
+    `is_widened`, the operand is a cast made only for accuracy, which a GPU may do without.
     """
 
     op: Op
+    is_widened: bool = False
 
 
 @dataclass(eq=False, repr=False)

@@ -1,8 +1,8 @@
 """Give every computed node a place: first its scope, then its position in that scope.
 
 A node goes to the outermost scope that its operands allow, but nothing that an `If` protects
-leaves it, and nothing that can fault leaves a loop that may be empty. A scope computes whatever it needs that
-no enclosing scope has, so one node may be computed in several scopes.
+leaves it, and nothing that can fault leaves a loop that may be empty. A scope computes whatever
+it needs that no enclosing scope has, so one node may be computed in several scopes.
 
 Within a scope, the written statements keep their order, a loop or branch being one item, and
 loads precede the next write to their buffer. The rest is decided by a priority key taken from

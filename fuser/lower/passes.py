@@ -13,6 +13,7 @@ from fuser.lower.kernel import Block, Buffer, Kernel, map_nodes, roots
 from fuser.lower.launch import assign_hardware
 from fuser.lower.linearize import linearize
 from fuser.lower.math import math_rules
+from fuser.lower.prefetch import prefetch
 from fuser.lower.reductions import peel_tails
 from fuser.lower.statements import build_statements
 from fuser.lower.unroll import unroll, unswitch
@@ -44,6 +45,7 @@ def lower_by_stages(
         "legalize": _on_body(lambda body: map_nodes(body, legalize)),
         "narrow indices": lambda kernel: _narrow_indices(kernel) if target.simt else kernel,
         "linearize": _on_body(linearize),
+        "prefetch": lambda kernel: kernel if target.simt else prefetch(kernel),
     }
     kernel = _first_kernel(calc, target, name)
     yield "build statements", kernel

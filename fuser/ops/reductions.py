@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from fuser.errors import DefinitionError
-from fuser.ir import Fusion, IterDomain, IterType, Reduce, TensorView, define
+from fuser.ir import Fusion, IterDomain, IterType, Reduce, TensorView, define, producers
 from fuser.ops import elementwise, views
 from fuser.ops.elementwise import tensor_cast, tensor_op
 from fuser.ops.extents import axis_numbers, product, tensor_operand
@@ -71,6 +71,7 @@ def welford(
     """The mean, the sum of squared deviations from it, and the count."""
     axes = _axes("welford", arg, dims)
     mean, squares = _moments(fusion, arg, axes)
+    squares = tensor_cast(fusion, squares, mean.dtype)
     return mean, squares, views.full(fusion, mean.shape, _count(arg, axes), DataType.Int)
 
 
@@ -139,13 +140,13 @@ def _variance_and_mean(
     mean, squares = _moments(fusion, arg, axes)
     excess = elementwise.pointwise("sub", fusion, _count(arg, axes), correction)
     freedom = elementwise.pointwise("maximum", fusion, excess, 0)
-    variance = tensor_op("truediv", fusion, squares, freedom)
+    variance = tensor_cast(fusion, tensor_op("truediv", fusion, squares, freedom), mean.dtype)
     kept = axes if keepdim else ()
     return _kept(fusion, variance, kept), _kept(fusion, mean, kept)
 
 
 def _moments(fusion: Fusion, arg: TensorView, axes: Axes) -> tuple[TensorView, TensorView]:
-    """The mean and the sum of squared deviations, in Float or Double.
+    """The mean, in Float or Double, and the sum of squared deviations, in Double.
 
     This is the corrected two-pass algorithm (Chan, Golub and LeVeque, 1983): the deviations
     would sum to zero but for the mean's rounding error, so their sum tells what to take off.
@@ -157,7 +158,11 @@ def _moments(fusion: Fusion, arg: TensorView, axes: Axes) -> tuple[TensorView, T
     count = _count(arg, axes)
     mean = divide(total(arg), count)
     deviation = sub(arg, _kept(fusion, mean, axes))
-    squares = total(mul(deviation, deviation))
+    # The squares of nearby Floats end in few patterns of bits, so adding them rounds one way.
+    squares = total(tensor_cast(fusion, mul(deviation, deviation), DataType.Double))
+    if isinstance(squares.definition, Reduce) and arg.dtype is DataType.Float:
+        cast = producers(squares)[0].definition
+        squares.definition.is_widened = cast is not None and cast.name == "cast"
     if count is ZERO:
         return mean, squares
     drift = total(deviation)

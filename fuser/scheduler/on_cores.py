@@ -10,6 +10,7 @@ A row that is read twice comes from cache the second time, or from registers if 
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Collection
 
 from fuser.ir import IterDomain, ParallelType, TensorView
@@ -103,7 +104,8 @@ class Cores:
         """Nothing to do: a tile is transposed in registers, when its accesses are covered."""
 
     def _take_lanes(self, tiling: Tiling, survey: Survey) -> None:
-        width = self.target.vector_bytes // max(4, *(tv.dtype.itemsize for tv in survey.bulk))
+        usual = statistics.median_high(tv.dtype.itemsize for tv in survey.bulk)
+        width = self.target.vector_bytes // max(4, usual)
         last = tiling.outer[-1]
         tiling.take_lanes(min(width, last.size) if last.is_constant else width)
 

@@ -11,17 +11,43 @@ import math
 from dataclasses import replace
 
 from fuser.idmodel import IdModel
-from fuser.ir import GRID, TILE, Fusion, IterDomain, Layout, ParallelType, Reduce, Sizes, TensorView
+from fuser.ir import (
+    GRID,
+    TILE,
+    Fusion,
+    IterDomain,
+    Layout,
+    ParallelType,
+    Pointwise,
+    Reduce,
+    Sizes,
+    TensorView,
+    define,
+    producers,
+)
 from fuser.scheduler import on_cores, on_threads
 from fuser.scheduler.axes import Axis, Reduction, Survey, describe_reduction, volume
 from fuser.scheduler.propagate import outer_and_tile
 from fuser.scheduler.rfactor import rfactor
 from fuser.scheduler.tiling import MAX_UNROLL, Tiling, short_runs, split_axis
+from fuser.symbolic import Op
 from fuser.target import Target
 
 Machine = on_cores.Cores | on_threads.Threads
 
 PARTIAL = "_partial"  # in the name of the first stage of a divided reduction
+
+
+def narrow_accumulators(fusion: Fusion) -> None:
+    """Add in Float what was widened to Double for accuracy: most GPUs are slow at Double."""
+    for tv in fusion.tvs:
+        if isinstance(expr := tv.definition, Reduce) and expr.is_widened:
+            (source,) = producers(expr.producers[0])
+            axes = [x.clone() for x in tv.root]
+            total = TensorView(f"{tv.name}_narrow", source.dtype, axes, axes)
+            define(Reduce(expr.name, total, (source,), expr.op))
+            tv.root = tv.logical = tv.loop = tv.axes
+            define(Pointwise("cast", tv, (total,), Op.CAST))
 
 
 def divide_long_reductions(fusion: Fusion, target: Target) -> dict[TensorView, str]:

@@ -30,7 +30,7 @@ from fuser.ir import (
 )
 from fuser.scheduler.automatic import MAX_COPIES, Declined, schedule
 from fuser.scheduler.inline import MaxPosCalculator
-from fuser.scheduler.reductions import divide_long_reductions
+from fuser.scheduler.reductions import divide_long_reductions, narrow_accumulators
 from fuser.symbolic import ZERO, Op
 from fuser.target import Target
 
@@ -58,6 +58,8 @@ def partition(fusion: Fusion, target: Target) -> Segments:
             segments.cuts[tv.name] = reason
         return _split(whole, cuts)[::-1]
 
+    if target.simt:
+        narrow_accumulators(fusion)
     pending = cut(fusion, _choose_cuts(fusion))
     while pending:
         part = pending.pop()

@@ -188,8 +188,12 @@ def test_a_reduction_binds_its_loop():
     assert total(z, index * x).free == {x, z}
     result = substitute(total(index, index * x), {index: z, x: const(2)})
     assert result is total(z, index * 2)
-    with pytest.raises(InternalError, match="binds"):
-        substitute(total(z, index * x), {x: index})
+    # An outer variable of the same name is not captured.
+    moved = substitute(total(z, index * x), {x: index})
+    own = moved.operands[2]
+    assert own is not index
+    assert moved.free == {index, z}
+    assert moved.operands[1] is simplify(cast(own * index, Float))
 
 
 def test_caches_do_not_keep_nodes_alive():
