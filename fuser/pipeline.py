@@ -1,4 +1,4 @@
-"""Every stage in order, and the cache in front of them.
+"""Every stage in order.
 
 bound Fusion -> find views -> segment -> schedule and inline -> lower -> codegen -> load -> Program
 """
@@ -6,9 +6,7 @@ bound Fusion -> find views -> segment -> schedule and inline -> lower -> codegen
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from fuser.codegen import emit_cuda, emit_llvm
 from fuser.errors import ScheduleError
@@ -18,10 +16,8 @@ from fuser.lower.count import count
 from fuser.lower.inplace import Overwrites
 from fuser.lower.kernel import Kernel
 from fuser.ops.strides import explain_views, find_views
-from fuser.runtime import CompiledKernel, Device, Program, resolve_device
+from fuser.runtime import CompiledKernel, Device, Program
 from fuser.scheduler import MaxPosCalculator, explain, partition
-
-MAX_PROGRAMS = 64  # for one definition
 
 
 def compile_fusion(fusion: Fusion, device: Device) -> Program:
@@ -82,28 +78,6 @@ def id_model(fusion: Fusion, device: Device, scheduled: bool) -> IdModel:
             "pass scheduled=False, or define the part of interest by itself"
         )
     return parts[0].model
-
-
-class ProgramCache:
-    """The programs of one definition, most recently used first."""
-
-    def __init__(self) -> None:
-        # Replaced and never edited, so that calls need no lock.
-        self._entries: tuple[tuple[Any, Program], ...] = ()
-
-    def run(
-        self, inputs: Sequence[Any], device: Any, build: Callable[[Device], Program]
-    ) -> list[Any]:
-        """Call a program that accepts `inputs`, building one if there is none."""
-        entries = self._entries
-        for entry in entries:
-            if entry[0] == device and (outputs := entry[1].try_call(inputs)) is not None:
-                if entry is not entries[0]:
-                    self._entries = (entry, *(x for x in self._entries if x is not entry))
-                return outputs
-        program = build(resolve_device(device, inputs))
-        self._entries = ((device, program), *self._entries[: MAX_PROGRAMS - 1])
-        return program(*inputs)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from fuser import ops, pipeline
+from fuser.cache import ProgramCache
 from fuser.errors import DefinitionError
 from fuser.frontend.binding import SymbolicAxes
 from fuser.frontend.declarations import declare, declare_like
@@ -53,7 +54,7 @@ class FusionDefinition:
 
     def __init__(self) -> None:
         self._log = Log()
-        self._programs = pipeline.ProgramCache()
+        self._programs = ProgramCache()
         self._is_defined = False
         self._is_broken = False
         self._takes_vectors = False
@@ -151,9 +152,7 @@ class FusionDefinition:
     def execute(self, inputs: Sequence[Any], *, device: object = None) -> list[Any]:
         """The outputs, as arrays of the inputs' own kind. Compiles unless a program fits."""
         flat = self._flattened(inputs)
-        return self._programs.run(
-            flat, device, lambda resolved: pipeline.compile_fusion(self.bind(flat), resolved)
-        )
+        return self._programs.run(flat, device, lambda axes: self.bind(flat, axes))
 
     def compile(
         self, inputs: Sequence[Any], device: object = None, *, symbolic_axes: SymbolicAxes = ()

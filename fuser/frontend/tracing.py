@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from fuser import ops, pipeline
+from fuser.cache import ProgramCache
 from fuser.errors import DefinitionError
 from fuser.frontend.binding import Binder, SymbolicAxes
 from fuser.frontend.proxies import Proxy, TensorProxy, Trace
@@ -29,7 +30,7 @@ class Jitted:
         functools.update_wrapper(self, function)
         self._function, self._device = function, device
         # A program would take an int for a float, but the function may tell them apart.
-        self._programs: dict[tuple[type, ...], pipeline.ProgramCache] = {}
+        self._programs: dict[tuple[type, ...], ProgramCache] = {}
         self._containers: dict[int, type] = {}  # what holds the results, by their number
 
     def __call__(self, *args: Any) -> Any:
@@ -38,10 +39,8 @@ class Jitted:
         if programs is None:
             if any(isinstance(x, Proxy) for x in args):  # one jit function calls another
                 return self._function(*args)
-            programs = self._programs[types] = pipeline.ProgramCache()
-        results = programs.run(
-            args, self._device, lambda device: pipeline.compile_fusion(self.bind(args), device)
-        )
+            programs = self._programs[types] = ProgramCache()
+        results = programs.run(args, self._device, lambda axes: self.bind(args, axes))
         container = self._containers[len(results)]
         return results[0] if container is TensorProxy else container(results)
 
