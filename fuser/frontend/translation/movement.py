@@ -69,7 +69,7 @@ def contiguous(fusion: Fusion, input: Typed) -> Typed:
 
 
 def clone(fusion: Fusion, input: Typed) -> Typed:
-    return input  # every output is fresh, and nothing changes in place
+    return input  # `aliasing.fresh` copies it if anyone could tell
 
 
 def expand(fusion: Fusion, input: Typed, *sizes: Any) -> Typed:
