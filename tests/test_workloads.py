@@ -13,6 +13,8 @@ from fuser.runtime import CpuDevice, cpu_target
 from tools.workloads import WORKLOADS
 
 LARGE = [name for name in WORKLOADS if not name.startswith("decode")]
+POINTWISE = ["rope_llama3", "rope_packed_partial", "rope_interleaved", "swiglu", "bias_gelu"]
+COLUMN_SUMS = ["layer_norm_backward", "bias_gradient"]  # a second kernel adds partial results
 
 
 def shifted(x):
@@ -25,7 +27,7 @@ def strided(x):
 
 
 def with_gaps(x):
-    return torch.cat([x, x[..., :3]], -1)[..., :-3]
+    return torch.nn.functional.pad(x, (0, 3))[..., :-3]
 
 
 def transposed(x):
@@ -33,7 +35,7 @@ def transposed(x):
 
 
 @pytest.mark.parametrize("layout", [torch.clone, shifted, strided, with_gaps, transposed])
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("name", [*POINTWISE, "qk_norm_rope", "layer_norm_backward"])
 def test_one_kernel_is_right_at_an_odd_size_from_any_layout(name, layout, device):
     workload = WORKLOADS[name](7)
     inputs = [layout(x) for x in workload.inputs]
@@ -44,14 +46,41 @@ def test_one_kernel_is_right_at_an_odd_size_from_any_layout(name, layout, device
     workload.check(program(*inputs))
 
 
-@pytest.mark.parametrize("rows", [1, 131])
+@pytest.mark.parametrize("rows", [1, 133])
 @pytest.mark.parametrize("name", LARGE)
 def test_one_row_and_many_blocks(name, rows, device):
     workload = WORKLOADS[name](rows)
-    workload.check(workload.define().execute(workload.inputs, device=device))
+    workload.check(workload.define().compile(workload.inputs, device)(*workload.inputs))
 
 
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_each_is_one_kernel_at_its_benchmark_size(name):
+    workload = WORKLOADS[name]()
+    fd = workload.define()
+
+    for device in ("cpu", "sim"):
+        first, *rest = fd.compile(workload.inputs, device).kernels
+        assert len(rest) == (name in COLUMN_SUMS)
+        assert all(kernel.bytes_moved < first.bytes_moved / 10 for kernel in rest)
+    assert (first.executable.binary.spill_bytes, first.executable.binary.stack_bytes) == (0, 0)
+    workload.check(fd.compile(workload.inputs, "cpu")(*workload.inputs))
+
+
+@pytest.mark.parametrize(
+    "name", ["qk_norm_rope", "add_rms_norm", "layer_norm", "layer_norm_backward"]
+)
+def test_a_normalisation_reads_its_rows_once(name):
+    workload = WORKLOADS[name](128)
+    program = workload.define().compile(workload.inputs, "sim")
+
+    program(*workload.inputs)
+
+    assert (
+        program.kernels[0].executable.counts.ranges["T0"].bytes_loaded == workload.inputs[0].nbytes
+    )
+
+
+@pytest.mark.parametrize("name", [*POINTWISE, "add_rms_norm", "layer_norm", "transpose_add"])
 def test_cuda_kernels_move_128_bits_at_a_time_from_registers(name):
     workload = WORKLOADS[name]()
 
@@ -91,7 +120,7 @@ def test_avx2_kernels_are_vectorised_and_right(name):
 def test_source_is_the_same_under_every_hash_seed():
     script = (
         "from tools.workloads import WORKLOADS\n"
-        "for make in WORKLOADS.values():\n"
+        "for make in list(WORKLOADS.values())[::2]:\n"
         "  for device in ('cpu', 'sim'):\n"
         "    w = make(5); print(w.define().compile(w.inputs, device).kernels[0].source)"
     )

@@ -45,6 +45,8 @@ MAX_RECOMPUTED = 16  # terms of a reduction for each use of its result, if it is
 NEGLIGIBLE = 1 << 15  # terms that cost less to recompute than a launch does
 MAX_ARRAY = 1 << 14  # elements
 
+_IN_TURN = (ParallelType.serial, ParallelType.unroll)  # the loops that can add into an array
+
 
 class Declined(Exception):
     """One kernel would be slow. `cuts` names the tensors to store first, each with the reason."""
@@ -81,13 +83,16 @@ def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalc
         _schedule_outputs(fusion, nest, machine)
 
     staged = set() if modest else {tv for nest in nests for tv in machine.staged(nest.survey)}
-    joins = any(len(nest.outputs + nest.followers) > 1 for nest in nests)
+    joins = any(nest.column_sums for nest in nests)
     caches = cache_inputs(fusion, fusion.tvs if joins else staged)
     sweep = _Sweep(fusion, nests, machine, {caches[x] for x in staged if x in caches})
     shared = staged.union(*(nest.column_sums for nest in nests))
     groups = [nest.outputs + nest.followers for nest in nests]
     propagate_to_inputs(fusion, groups, concrete=True, refine=sweep.refine, shared=shared)
     calc = MaxPosCalculator(fusion)
+    for reference, *others in groups:
+        for tv in others:
+            calc.share_outer_loops(tv, reference)
     inline_most(calc)
     sweep.decline_large_arrays(calc)
     return calc
@@ -267,6 +272,6 @@ class _Sweep:
             small = (
                 all(x.is_const for x in extents) and math.prod(x.arg for x in extents) <= MAX_ARRAY
             )
-            spread = any(x.is_reduction and x.parallel is not ParallelType.serial for x in tv.loop)
+            spread = any(x.is_reduction and x.parallel not in _IN_TURN for x in tv.loop)
             if spread or not small or self.machine.target.simt:
                 raise Declined({original.name: "its readers loop over it in different orders"})

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel
-from fuser.ir import Fusion, IterDomain, ParallelType, TensorView, producers
+from fuser.ir import TILE, Fusion, IterDomain, ParallelType, TensorView, producers
 from fuser.scheduler.edge import Edge, Pair
 
 T = TypeVar("T")
@@ -102,6 +102,14 @@ class MaxPosCalculator:
                     _join(self._broadcasts, theirs, own)
                 if known:
                     self._resolution[_members(self._broadcasts, own)[0]] = known
+
+    def share_outer_loops(self, output: TensorView, sibling: TensorView) -> None:
+        """Run two outputs that are scheduled alike in the same loops. Call it before inlining."""
+        for depth, (own, theirs) in enumerate(zip(output.loop, sibling.loop)):
+            if own.is_broadcast or own.parallel in TILE or not self.model.exact.mapped(own, theirs):
+                break
+            output.loop_pairs.append((own, theirs))
+            _join(self._loops[depth], sibling, output)
 
     def _resolved(self, x: IterDomain) -> IterDomain | None:
         return self._resolution.get(_members(self._broadcasts, x)[0]) if x.is_broadcast else x

@@ -208,7 +208,9 @@ def _take(ids: Ids, group: ValGroup) -> IterDomain | None:
 
 
 def _extra(model: IterDomain, concrete: bool) -> IterDomain:
-    extra = model.clone() if concrete else IterDomain.broadcast()
+    extra = (
+        IterDomain(model.extent) if concrete and not model.is_broadcast else IterDomain.broadcast()
+    )
     extra.stands_for = (model,)
     return extra
 

@@ -81,7 +81,9 @@ class Cores:
         """Whether keeping whole normalisations in one block leaves cores idle."""
         independent = volume(axis for axis in survey.axes if not axis.level)
         blocks = independent if survey.has_rows else independent // 64
-        return blocks < self.target.processors and volume(survey.axes) >= PARALLEL_WORK
+        return (
+            blocks < self.target.processors and volume(survey.axes) * survey.work >= PARALLEL_WORK
+        )
 
     def can_share_chunks(self, survey: Survey) -> bool:
         row = [axis for axis in survey.axes if axis.level]

@@ -30,6 +30,8 @@ LOADS_IN_FLIGHT = 2  # vectors of a row that each thread has, to hide latency
 ROW_REGISTERS = 32  # elements of a row that one thread can keep
 RESIDENT_THREADS = 512  # that keep one multiprocessor's memory system busy
 PARALLEL_WORK = 1 << 16  # elements; less is not worth another kernel
+MAX_IN_TURN = 8  # rows that one block takes one after another while others could be busy
+LONGEST_COLUMN = 512  # terms that one thread adds while others could be busy
 MIN_CHUNK = 32  # rows; with fewer, the partial results cost too much traffic
 TILE_THREADS = 8  # along a transposed tile: with padding, a warp then meets every bank once
 SHARED_BYTES = 48 * 1024
@@ -94,7 +96,9 @@ class Threads:
         independent = volume(axis for axis in survey.axes if not axis.level)
         length, target = volume(survey.axes) // independent, self.target
         if survey.has_rows:
-            return independent < target.processors and length > target.max_threads * ROW_REGISTERS
+            in_turn = volume(axis for axis in survey.axes if 0 < axis.level < survey.row_level)
+            is_long = length * survey.work > target.max_threads * ROW_REGISTERS
+            return independent < target.processors and (is_long or in_turn > MAX_IN_TURN)
         busy = independent >= THREADS * target.processors
         return not busy and length > MIN_CHUNK and volume(survey.axes) >= PARALLEL_WORK
 
@@ -159,7 +163,7 @@ class Threads:
 def parts_for(reduction: Reduction, target: Target) -> int:
     """Into how many partial results to divide a reduction; 1 leaves it whole."""
     results, length = volume(reduction.kept), volume(reduction.reduced)
-    if results * length < PARALLEL_WORK:
+    if results * length < PARALLEL_WORK and length < LONGEST_COLUMN:
         return 1
     longest = target.max_threads * ROW_REGISTERS
     if reduction.is_inner:
