@@ -1,19 +1,23 @@
-"""Print the fitted constants of fuser/lower/math.py.
+"""Print the fitted constants of fuser/lower/math.py and fuser/lower/erfinv.py.
 
 Each polynomial minimises the worst relative error of the function that it serves, found by
 Lawson's iteration: least squares, with the weight of each point multiplied by its error after
 every round. Coefficients are rounded one at a time, lowest first, and the rest are fitted again
-to make up for it.
+to make up for it. The inverse error function needs all of a Double's digits, so it is interpolated
+at Chebyshev points by mpmath.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import mpmath
 import numpy as np
 
 POINTS = 2000
 ROUNDS = 300
+ERFINV_EDGES, ERFINV_TERMS = (1.0, 2.25, 3.5, 5.5, 11.0, 27.5), 23
 
 
 @dataclass(frozen=True)
@@ -98,12 +102,38 @@ def inverse_pi(bits: int) -> int:
     return (one << bits) // (16 * arccot(5) - 4 * arccot(239))
 
 
+def exact_erfcinv(y: mpmath.mpf) -> mpmath.mpf:
+    """For 0 < y < 1, at the working precision."""
+    guess = mpmath.sqrt(-mpmath.log(y))
+    return mpmath.findroot(lambda root: mpmath.log(mpmath.erfc(root) / y), guess)
+
+
+@mpmath.workdps(40)
+def erfinv_piece(low: float, high: float) -> tuple[float, ...]:
+    """erfinv(x) / x in powers of s - (low + high) / 2, where s**2 = 1 - log(1 - x**2)."""
+    middle = (low + high) / 2
+
+    def ratio(offset: mpmath.mpf) -> mpmath.mpf:
+        gap = mpmath.exp(1 - (middle + offset) ** 2)
+        x = mpmath.sqrt(1 - gap)
+        return exact_erfcinv(gap / (1 + x)) / x
+
+    coefficients = mpmath.chebyfit(ratio, [low - middle, high - middle], ERFINV_TERMS)
+    return tuple(map(float, reversed(coefficients)))
+
+
 def main() -> None:
     for name, problem in PROBLEMS.items():
         coefficients, error = fit(problem)
         print(f"{name} = (  # relative error {error:.1e}")
         print(*(f"    {coefficient!s}," for coefficient in coefficients), ")", sep="\n")
     print(f"INVERSE_PI = 0x{inverse_pi(256):X}")
+    print("PIECES = {")
+    for ends in itertools.pairwise(ERFINV_EDGES):
+        numbers = [f"{coefficient!r}," for coefficient in erfinv_piece(*ends)]
+        lines = (" ".join(numbers[start : start + 3]) for start in range(0, len(numbers), 3))
+        print(f"    {ends}: (", *(f"        {line}" for line in lines), "    ),", sep="\n")
+    print("}  # fmt: skip")
 
 
 if __name__ == "__main__":

@@ -35,7 +35,13 @@ _KEYWORDS = """
     blockDim blockIdx gridDim threadIdx warpSize
     linux unix stdin stdout stderr EOF INFINITY NAN NULL
 """
-_VECTORS = {"float": "float", "double": "double", "int": "int", "long long": "longlong"}
+_VECTORS = {
+    "float": "float",
+    "double": "double",
+    "int": "int",
+    "long long": "longlong",
+    "unsigned long long": "ulonglong",
+}
 _CALL = re.compile(r"(\w+)(?:<[\w, ]+>)?\(")
 _RESERVED = frozenset(
     [

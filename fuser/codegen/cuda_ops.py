@@ -2,7 +2,7 @@
 
 A row is a format string over the operands. None has undefined behaviour or depends on a
 compiler flag: signed integers wrap by way of unsigned ones, and a product is `__fmul_rn`, which
-no compiler contracts. Half types are their bits, and the few helpers stand in for headers.
+no compiler contracts. Reduced floats are their bits, and a few helpers stand in for headers.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import math
 
 import numpy as np
 
+from fuser.errors import InternalError
 from fuser.symbolic import DataType, Number, Op
 
 TYPES = {
@@ -20,7 +21,11 @@ TYPES = {
     DataType.Int16: "short",
     DataType.Int32: "int",
     DataType.Int: "long long",
+    DataType.UInt64: "unsigned long long",
     DataType.Index: "long long",
+    DataType.Float8_e4m3fn: "unsigned char",
+    DataType.Float8_e5m2: "unsigned char",
+    DataType.Float8_e8m0fnu: "unsigned char",
     DataType.Half: "unsigned short",
     DataType.BFloat16: "unsigned short",
     DataType.Float: "float",
@@ -42,6 +47,7 @@ _FLOAT = {
     Op.POW: "pow{f}({0}, {1})",
     Op.ATAN2: "atan2{f}({0}, {1})",
     Op.COPYSIGN: "copysign{f}({0}, {1})",
+    Op.NEXTAFTER: "nextafter{f}({0}, {1})",
     Op.FLOOR: "floor{f}({0})",
     Op.CEIL: "ceil{f}({0})",
     Op.ROUND: "rint{f}({0})",
@@ -58,8 +64,20 @@ _FLOAT = {
     Op.SIN: "sin{f}({0})",
     Op.COS: "cos{f}({0})",
     Op.TAN: "tan{f}({0})",
+    Op.ASIN: "asin{f}({0})",
+    Op.ACOS: "acos{f}({0})",
+    Op.ATAN: "atan{f}({0})",
+    Op.SINH: "sinh{f}({0})",
+    Op.COSH: "cosh{f}({0})",
     Op.TANH: "tanh{f}({0})",
+    Op.ASINH: "asinh{f}({0})",
+    Op.ACOSH: "acosh{f}({0})",
+    Op.ATANH: "atanh{f}({0})",
     Op.ERF: "erf{f}({0})",
+    Op.ERFC: "erfc{f}({0})",
+    Op.ERFINV: "erfinv{f}({0})",
+    Op.ERFCINV: "erfcinv{f}({0})",
+    Op.LGAMMA: "lgamma{f}({0})",
 }
 _INTEGER = {
     Op.NEG: "-{0}",
@@ -74,6 +92,7 @@ _INTEGER = {
     Op.SHL: "({int})(({unsigned}){0} << {1})",
     Op.SHR: "{0} >> {1}",
     Op.LSHR: "({int})(({unsigned}){0} >> {1})",
+    Op.GCD: "euclid<{int}>({0}, {1})",
     Op.NOT: "~{0}",
     Op.AND: "{0} & {1}",
     Op.OR: "{0} | {1}",
@@ -90,6 +109,7 @@ _WRAPPING = _INTEGER | {
 _NARROW = {
     op: row if row.startswith("({int})") else f"({{int}})({row})" for op, row in _INTEGER.items()
 }
+_UNSIGNED = {Op.NEG: "0 - {0}", Op.ABS: "+{0}"}
 _BOOL = {
     Op.MIN: "{0} && {1}",
     Op.MAX: "{0} || {1}",
@@ -115,6 +135,7 @@ ROWS = {
     DataType.Int16: _rows(_NARROW, int="short", unsigned="unsigned short"),
     DataType.Int32: _rows(_WRAPPING, **_32),
     DataType.Int: _rows(_WRAPPING, **_64),
+    DataType.UInt64: _rows(_INTEGER | _UNSIGNED, int=_64["unsigned"], unsigned=_64["unsigned"]),
     DataType.Float: _rows(_FLOAT | {Op.MUL: "__fmul_rn({0}, {1})"}, f="f"),
     DataType.Double: _rows(_FLOAT, f=""),
 }
@@ -127,6 +148,11 @@ def cast_row(source: DataType, dtype: DataType) -> str:
     """A cast between two types other than Index."""
     if source is dtype:
         return "{0}"
+    ends = {source, dtype}
+    if any(x.is_float8 for x in ends) or (DataType.UInt64 in ends and dtype.is_half):
+        raise InternalError(
+            f"CUDA has no cast from {source.name} to {dtype.name}: lowering must expand it"
+        )
     if source.is_half:
         return cast_row(DataType.Float, dtype).format(f"from_{HALF_NAMES[source]}({{0}})")
     if dtype is DataType.Bool:
@@ -139,7 +165,8 @@ def cast_row(source: DataType, dtype: DataType) -> str:
         return f"to_{name}({wide}_to_odd({{0}}))"
     if not source.is_float or dtype.is_float:
         return f"({TYPES[dtype]}){{0}}"
-    function = f"{TYPES[source]}_to_int{max(dtype.bits, 32)}({{0}})"
+    unsigned = "u" if dtype is DataType.UInt64 else ""
+    function = f"{TYPES[source]}_to_{unsigned}int{max(dtype.bits, 32)}({{0}})"
     if dtype.bits >= 32:
         return function
     limits = np.iinfo(dtype.numpy)
@@ -153,6 +180,9 @@ def bitcast_row(source: DataType, dtype: DataType) -> str:
         (DataType.Double, DataType.Int): "__double_as_longlong({0})",
         (DataType.Int, DataType.Double): "__longlong_as_double({0})",
     }
+    if (source, dtype) == (DataType.Double, DataType.UInt64):
+        return f"({TYPES[dtype]}){rows[source, DataType.Int]}"
+    source = DataType.Int if source is DataType.UInt64 else source
     return rows.get((source, dtype), f"({TYPES[dtype]}){{0}}")
 
 
@@ -161,14 +191,14 @@ def literal(dtype: DataType, number: Number) -> str:
     if dtype is DataType.Bool:
         return "true" if number else "false"
     if dtype.is_integer:
-        suffix = "LL" if dtype.bits == 64 else ""
+        suffix = "" if dtype.bits < 64 else "LL" if dtype.is_signed else "ULL"
         if dtype.bits >= 32 and number == -(1 << dtype.bits - 1):
             return f"{number + 1}{suffix} - 1"  # its magnitude is not of the type
         return f"{number}{suffix}"
-    if math.isfinite(number) and not dtype.is_half:
+    if math.isfinite(number) and not dtype.is_reduced:
         return f"{np.float32(number)!s}f" if dtype is DataType.Float else repr(number)
     bits = f"0x{int(np.array(number, dtype.numpy).view(f'u{dtype.itemsize}')):0{dtype.bits // 4}x}"
-    if dtype.is_half:
+    if dtype.is_reduced:
         return bits
     return (
         f"__uint_as_float({bits})" if dtype is DataType.Float else f"__longlong_as_double({bits})"
@@ -193,11 +223,10 @@ def _ptx(result: str, name: str, instruction: str, type: str, *operands: str) ->
     return _helper(result, name, parameters, f"{result} y;", asm, "return y;")
 
 
-def _saturating(source: str, bits: int) -> tuple[str, str]:
+def _saturating(source: str, name: str, result: str, short: str) -> tuple[str, str]:
     """The instruction saturates by itself, but most of its forms turn NaN into the lowest value."""
-    result, short = ("int", "int") if bits == 32 else ("long long", "ll")
     line = f"return x != x ? 0 : __{source}2{short}_rz(x);"
-    return _helper(result, f"{source}_to_int{bits}", f"{source} x", line)
+    return _helper(result, f"{source}_to_{name}", f"{source} x", line)
 
 
 def _to_odd(name: str, type: str, convert: str) -> tuple[str, str]:
@@ -229,9 +258,29 @@ template <typename T, int warps> static __device__ __forceinline__ T exchange(T 
 }
 """
 
+_EUCLID = """\
+// The greatest common divisor of the magnitudes.
+template <typename T> static __device__ __forceinline__ T euclid(T x, T y) {
+  unsigned long long a = x > 0 ? x : 0ULL - x, b = y > 0 ? y : 0ULL - y;
+  while (b != 0) {
+    unsigned long long rest = a % b;
+    a = b;
+    b = rest;
+  }
+  return (T)a;
+}
+"""
+# An integer type in a helper's name, in C++, and in an intrinsic's name.
+_SATURATED = [
+    ("int32", "int", "int"),
+    ("int64", "long long", "ll"),
+    ("uint64", "unsigned long long", "ull"),
+]
+
 HELPERS = dict(
     [
         ("exchange", _EXCHANGE),
+        ("euclid", _EUCLID),
         _ptx("float", "from_f16", "cvt.f32.f16 %0, %1", "unsigned short", "x"),
         _helper(
             "float", "from_bf16", "unsigned short x", "return __uint_as_float((unsigned)x << 16);"
@@ -246,6 +295,6 @@ HELPERS = dict(
         _propagating("maximum", "fmax"),
         _to_odd("double_to_odd", "double", "__double2float"),
         _to_odd("int_to_odd", "long long", "__ll2float"),
-        *(_saturating(source, bits) for source in ("float", "double") for bits in (32, 64)),
+        *(_saturating(source, *names) for source in ("float", "double") for names in _SATURATED),
     ]
 )

@@ -110,8 +110,8 @@ class _Printer:
         return Value(type, f"%{self.b.names.like(hint)}")
 
     def narrow(self, slot: Value, dtype: DataType) -> Value:
-        if dtype.is_half:
-            return llvm_ops.half_bits(self.b, slot, dtype)
+        if dtype.is_reduced:
+            return llvm_ops.reduced_bits(self.b, slot, dtype)
         wide = DataType.Double if dtype.is_float else DataType.Int
         return llvm_ops.cast(self.b, slot, wide, dtype, self.elements[dtype])
 

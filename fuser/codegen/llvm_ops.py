@@ -1,7 +1,7 @@
 """What each pointwise op is in LLVM IR: one row an op, for each family of types.
 
-No instruction has a fast-math flag, and only Index arithmetic promises not to wrap. Half types
-are their bits, as i16, because LLVM converts them through functions that a process lacks.
+No instruction has a fast-math flag, and only Index arithmetic promises not to wrap. Reduced
+floats are their bits, because LLVM converts them through functions that a process lacks.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ def element_type(dtype: DataType, index_bits: int) -> str:
 
 
 def literal(type: Type, dtype: DataType, number: Number) -> Value:
-    if dtype.is_half:
-        number = int(np.array(number, dtype.numpy).view(np.int16))
+    if dtype.is_reduced:
+        number = int(np.array(number, dtype.numpy).view(f"i{dtype.itemsize}"))
     return constant(type, number)
 
 
@@ -49,17 +49,41 @@ def _intrinsic(name: str, *flags: Value) -> Row:
     return lambda b, *xs: b.call(xs[0].type, f"llvm.{name}.{xs[0].type.mangled}", *xs, *flags)
 
 
-def _libm(name: str) -> Row:
-    def by_lane(b: Builder, *xs: Value) -> Value:
-        scalar = Type(xs[0].type.element)
-        function = f"{name}f" if scalar.element == "float" else name
-        lanes = range(xs[0].type.lanes)
-        return b.pack([b.call(scalar, function, *(b.lane(x, i) for x in xs)) for i in lanes])
+def _by_lane(b: Builder, function: str, *xs: Value) -> Value:
+    scalar, lanes = Type(xs[0].type.element), range(xs[0].type.lanes)
+    return b.pack([b.call(scalar, function, *(b.lane(x, i) for x in xs)) for i in lanes])
 
-    return by_lane
+
+def _libm(name: str) -> Row:
+    return lambda b, *xs: _by_lane(b, f"{name}f" if xs[0].type.element == "float" else name, *xs)
+
+
+_EUCLID = """\
+define internal {t} @euclid.{t}({t} %x, {t} %y) nounwind {{
+entry:
+  br label %test
+test:
+  %a = phi {t} [%x, %entry], [%b, %step]
+  %b = phi {t} [%y, %entry], [%rest, %step]
+  %found = icmp eq {t} %b, 0
+  br i1 %found, label %done, label %step
+step:
+  %rest = urem {t} %a, %b
+  br label %test
+done:
+  ret {t} %a
+}}"""
+
+
+def _euclid(b: Builder, x: Value, y: Value) -> Value:
+    """The greatest common divisor of unsigned integers."""
+    function = f"euclid.{x.type.element}"
+    b.declarations[function] = _EUCLID.format(t=x.type.element)
+    return _by_lane(b, function, x, y)
 
 
 _sqrt = _intrinsic("sqrt")
+_abs = _intrinsic("abs", constant(BIT, False))  # the lowest value is not poison
 
 _FLOAT: dict[Op, Row] = {
     Op.NEG: lambda b, x: b.let(x.type, f"fneg {x}"),
@@ -79,6 +103,7 @@ _FLOAT: dict[Op, Row] = {
     Op.POW: _libm("pow"),
     Op.ATAN2: _libm("atan2"),
     Op.COPYSIGN: _intrinsic("copysign"),
+    Op.NEXTAFTER: _libm("nextafter"),
     Op.FLOOR: _intrinsic("floor"),
     Op.CEIL: _intrinsic("ceil"),
     Op.ROUND: _intrinsic("roundeven"),
@@ -95,12 +120,22 @@ _FLOAT: dict[Op, Row] = {
     Op.SIN: _libm("sin"),
     Op.COS: _libm("cos"),
     Op.TAN: _libm("tan"),
+    Op.ASIN: _libm("asin"),
+    Op.ACOS: _libm("acos"),
+    Op.ATAN: _libm("atan"),
+    Op.SINH: _libm("sinh"),
+    Op.COSH: _libm("cosh"),
     Op.TANH: _libm("tanh"),
+    Op.ASINH: _libm("asinh"),
+    Op.ACOSH: _libm("acosh"),
+    Op.ATANH: _libm("atanh"),
     Op.ERF: _libm("erf"),
+    Op.ERFC: _libm("erfc"),
+    Op.LGAMMA: _libm("lgamma"),
 }
 _SIGNED: dict[Op, Row] = {
     Op.NEG: lambda b, x: b.binary("sub", constant(x.type, 0), x),
-    Op.ABS: _intrinsic("abs", constant(BIT, False)),  # the lowest value is not poison
+    Op.ABS: _abs,
     Op.ADD: _instruction("add"),
     Op.SUB: _instruction("sub"),
     Op.MUL: _instruction("mul"),
@@ -111,6 +146,7 @@ _SIGNED: dict[Op, Row] = {
     Op.SHL: _instruction("shl"),
     Op.SHR: _instruction("ashr"),
     Op.LSHR: _instruction("lshr"),
+    Op.GCD: lambda b, x, y: _euclid(b, _abs(b, x), _abs(b, y)),
     Op.NOT: lambda b, x: b.binary("xor", x, -1),
     Op.AND: _instruction("and"),
     Op.OR: _instruction("or"),
@@ -132,6 +168,7 @@ _UNSIGNED: dict[Op, Row] = _SIGNED | {
     Op.TRUNCMOD: _instruction("urem"),
     Op.TRUNCDIV: _instruction("udiv"),
     Op.SHR: _instruction("lshr"),
+    Op.GCD: _euclid,
     Op.LT: _instruction("icmp ult"),
     Op.LE: _instruction("icmp ule"),
 }
@@ -140,6 +177,7 @@ _BOOL: dict[Op, Row] = _UNSIGNED | {Op.MIN: _instruction("and"), Op.MAX: _instru
 _ROWS = {
     DataType.Bool: _BOOL,
     DataType.UInt8: _UNSIGNED,
+    DataType.UInt64: _UNSIGNED,
     DataType.Index: _INDEX,
     **dict.fromkeys((DataType.Int8, DataType.Int16, DataType.Int32, DataType.Int), _SIGNED),
     **dict.fromkeys((DataType.Float, DataType.Double), _FLOAT),
@@ -154,7 +192,7 @@ def cast(b: Builder, x: Value, source: DataType, dtype: DataType, element: str) 
         return b.convert("fpext", b.convert("bitcast", x, "half"), element)
     if (source, dtype) == (DataType.Float, DataType.Half):
         return b.convert("bitcast", b.convert("fptrunc", x, "half"), element)
-    if source.is_half or dtype.is_half:
+    if source.is_reduced or dtype.is_reduced:
         raise InternalError(
             f"LLVM has no cast from {source.name} to {dtype.name}: lowering must expand it"
         )
@@ -180,13 +218,15 @@ def _saturate(b: Builder, x: Value, element: str, signed: bool) -> Value:
     return b.select(b.binary("fcmp uno", x, x), 0, result)
 
 
-def half_bits(b: Builder, x: Value, dtype: DataType) -> Value:
-    """A double rounded once to a half type.
+def reduced_bits(b: Builder, x: Value, dtype: DataType) -> Value:
+    """A double rounded once to a half type, or one that is a value of a Float8 type already.
 
     Adding a power of two whose last place is the result's makes the hardware round, and leaves
     the significand in the low bits of the sum. A carry out of it raises the exponent.
     """
-    fraction, bias = (10, 15) if dtype is DataType.Half else (7, 127)
+    fraction, bias, sign_bit = dtype.fraction_bits, dtype.bias, 1 << dtype.bits - 1
+    nan = 0xFF if dtype is DataType.Float8_e8m0fnu else sign_bit - 1
+    beyond = 2.0 ** int(dtype.finfo.maxexp)
     infinity, lowest = (2 * bias + 1) << fraction, 1024 - bias
     magnitude = _FLOAT[Op.ABS](b, x)
     exponent = b.binary("lshr", b.convert("bitcast", magnitude, "i64"), 52)
@@ -196,7 +236,7 @@ def half_bits(b: Builder, x: Value, dtype: DataType) -> Value:
     significand = b.binary("sub", b.convert("bitcast", total, "i64"), power)
     bits = b.binary("shl", b.binary("sub", exponent, lowest), fraction)
     bits = b.binary("add", bits, significand)
-    bits = b.select(b.binary("fcmp oge", magnitude, 2.0 ** (bias + 1)), infinity, bits)
-    bits = b.select(b.binary("fcmp uno", x, x), 0x7FFF, bits)
-    sign = b.binary("and", b.binary("lshr", b.convert("bitcast", x, "i64"), 48), 0x8000)
-    return b.resize(b.binary("or", bits, sign), "i16")
+    bits = b.select(b.binary("fcmp oge", magnitude, beyond), infinity, bits)
+    bits = b.select(b.binary("fcmp uno", x, x), nan, bits)
+    top = b.binary("lshr", b.convert("bitcast", x, "i64"), 64 - dtype.bits)
+    return b.resize(b.binary("or", bits, b.binary("and", top, sign_bit)), f"i{dtype.bits}")

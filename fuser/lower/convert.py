@@ -1,7 +1,7 @@
 """Casts, integer divisions and shifts that hardware does not do as the op table says.
 
 After these rules, a back end may print every op as its instruction:
-- The only casts of a half type are those that the target has.
+- The only casts of a reduced float type are those that the target has.
 - FLOORDIV and FLOORMOD are gone.
 - No division traps and no shift amount is out of range. Index is trusted: its divisors are
   extents, which are positive wherever code runs.
@@ -12,6 +12,8 @@ then gives what a single rounding would (Boldo and Melquiond).
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from fuser.symbolic import (
     DataType,
@@ -30,14 +32,16 @@ from fuser.symbolic import (
 from fuser.target import Target
 
 Half, BFloat16, Float, Double = DataType.Half, DataType.BFloat16, DataType.Float, DataType.Double
-Int16, Int32, Int, Index = DataType.Int16, DataType.Int32, DataType.Int, DataType.Index
+E4M3, E5M2, E8M0 = DataType.Float8_e4m3fn, DataType.Float8_e5m2, DataType.Float8_e8m0fnu
+Int32, Int, Index = DataType.Int32, DataType.Int, DataType.Index
 
 # Bit patterns.
-FLOAT_SIGN, BFLOAT16_NAN = 0x80000000, 0x7FC0
-HALF_LEAST_NORMAL, HALF_INFINITY, HALF_NAN, HALF_SIGN = 0x0400, 0x7C00, 0x7E00, 0x8000
-HALF_SHIFT = 13  # the fraction bits that a Float has beyond a Half's
-HALF_REBIAS = (127 - 15) << 23  # added twice, it turns a Half's top exponent into a Float's
+FLOAT_SIGN, FLOAT_INFINITY, FLOAT_TOP_FRACTION_BIT = 0x80000000, 0x7F800000, 0x00400000
+BFLOAT16_NAN, E8M0_NAN = 0x7FC0, 0xFF
+# For the types of less range than Float: the largest finite value, and what an overflow gives.
+CEILINGS = {Half: (0x7BFF, 0x7C00), E5M2: (0x7B, 0x7C), E4M3: (0x7E, 0x7E)}
 
+_BITS = {8: DataType.Int8, 16: DataType.Int16}
 _WRAPPING = [dtype for dtype in DataType if dtype.is_integer and dtype is not Index]
 _OPERANDS = (Pattern(name="a"), Pattern(name="b"))
 
@@ -45,18 +49,39 @@ _OPERANDS = (Pattern(name="a"), Pattern(name="b"))
 def conversion_rules(target: Target) -> RuleSet:
     """Rules that leave only the casts, divisions and shifts that `target` has."""
     rules = [floor_by_shifting, floor_by_truncating, guard_divisor, guard_shift]
+    expanded = [dtype for dtype in DataType if dtype.is_float8]
     if not target.simt:
-        rules += [route_double_cast, bfloat16_to_float, float_to_bfloat16]
-        if not target.has_half_casts:
-            rules += [half_to_float, float_to_half]
-    return RuleSet([*rules, route_half_cast])
+        expanded += [BFloat16] if target.has_half_casts else [BFloat16, Half]
+
+    # Only a GPU casts between Double and a half type.
+    indirect = expanded if target.simt else [dtype for dtype in DataType if dtype.is_reduced]
+
+    @rule(_conversion(expanded, Float))
+    def expand_widening(root: Node, x: Node) -> Node:
+        return bitcast(_WIDEN[x.dtype](_bits(x), x.dtype), Float)
+
+    @rule(_conversion(Float, expanded))
+    def expand_narrowing(root: Node, x: Node) -> Node:
+        bits = _NARROW[root.dtype](x, root.dtype)
+        return bitcast(cast(bits, _BITS[root.dtype.bits]), root.dtype)
+
+    @rule(_conversion(indirect, Double), _conversion(Double, indirect))
+    def route_double_cast(root: Node, x: Node) -> Node:
+        return cast(_odd_float(x) if x.dtype is Double else cast(x, Float), root.dtype)
+
+    return RuleSet([*rules, expand_widening, expand_narrowing, route_double_cast, route_other_cast])
 
 
-# Half types.
+# Reduced floats. Each is widened from its bits, and narrowed to them, in an Int32.
 
 
-def _conversion(source: DataType, result: DataType) -> Pattern:
-    return Pattern(Op.CAST, result, (Pattern(dtype=source, name="x"),))
+def _conversion(source: DataType | list[DataType], result: DataType | list[DataType]) -> Pattern:
+    return Pattern(Op.CAST, result, (Pattern(dtype=source, name="x"),), name="root")
+
+
+def _bits(x: Node) -> Node:
+    """Extended by their sign."""
+    return cast(bitcast(x, _BITS[x.dtype.bits]), Int32)
 
 
 def _drop_bits(bits: Node, count: int) -> Node:
@@ -65,40 +90,68 @@ def _drop_bits(bits: Node, count: int) -> Node:
     return (bits + ((1 << (count - 1)) - 1) + odd) >> count
 
 
-def _from_bits(bits: Node, dtype: DataType) -> Node:
-    return bitcast(cast(bits, Int16), dtype)
+def _widen_bfloat16(bits: Node, _: DataType) -> Node:
+    return bits << 16
 
 
-@rule(_conversion(BFloat16, Float))
-def bfloat16_to_float(x: Node) -> Node:
-    return bitcast(cast(bitcast(x, Int16), Int32) << 16, Float)
-
-
-@rule(_conversion(Float, BFloat16))
-def float_to_bfloat16(x: Node) -> Node:
+def _narrow_to_bfloat16(x: Node, _: DataType) -> Node:
     # Rounding could carry a NaN's payload into its sign, or leave an infinity.
-    return _from_bits(where(x.eq(x), _drop_bits(bitcast(x, Int32), 16), BFLOAT16_NAN), BFloat16)
+    return where(x.eq(x), _drop_bits(bitcast(x, Int32), 16), BFLOAT16_NAN)
 
 
-@rule(_conversion(Half, Float))
-def half_to_float(x: Node) -> Node:
-    bits = cast(bitcast(x, Int16), Int32)
-    size = bits & (HALF_SIGN - 1)
-    rebias = where(size < HALF_INFINITY, size.like(HALF_REBIAS), 2 * HALF_REBIAS)
-    subnormal = bitcast(cast(size, Float) * 2**-24, Int32)
-    magnitude = where(size < HALF_LEAST_NORMAL, subnormal, (size << HALF_SHIFT) + rebias)
-    return bitcast(magnitude | (bits & FLOAT_SIGN), Float)
+def _gaps(dtype: DataType) -> tuple[int, int]:
+    """The fraction bits that Float has beyond `dtype`'s, and its further bias, in place."""
+    extra_bias = (Float.bias - dtype.bias) << Float.fraction_bits
+    return Float.fraction_bits - dtype.fraction_bits, extra_bias
 
 
-@rule(_conversion(Float, Half))
-def float_to_half(x: Node) -> Node:
-    size = apply(Op.ABS, x)
-    normal = _drop_bits(bitcast(size, Int32) - HALF_REBIAS, HALF_SHIFT)
-    # Floats above 1/2 are spaced as subnormal Halves are, so the addition does the rounding.
-    subnormal = bitcast(size + 0.5, Int32) & 0x7FF
-    beyond = where(x.eq(x), normal.like(HALF_INFINITY), HALF_NAN)
-    magnitude = where(size < 2**-14, subnormal, where(size < 2**16, normal, beyond))
-    return _from_bits(magnitude | ((bitcast(x, Int32) >> 16) & HALF_SIGN), Half)
+def _widen_short_range(bits: Node, dtype: DataType) -> Node:
+    (shift, rebias), (largest, _) = _gaps(dtype), CEILINGS[dtype]
+    size = bits & ((1 << dtype.bits - 1) - 1)
+    normal = where(size <= largest, (size << shift) + rebias, (size << shift) | FLOAT_INFINITY)
+    subnormal = bitcast(cast(size, Float) * _least(dtype), Int32)
+    return where(size < 1 << dtype.fraction_bits, subnormal, normal) | (bits & FLOAT_SIGN)
+
+
+def _narrow_to_short_range(x: Node, dtype: DataType) -> Node:
+    (shift, rebias), (_, overflow) = _gaps(dtype), CEILINGS[dtype]
+    size, sign = apply(Op.ABS, x), 1 << dtype.bits - 1
+    rounded = _drop_bits(bitcast(size, Int32) - rebias, shift)
+    normal = where(x.eq(x), apply(Op.MIN, rounded, rounded.like(overflow)), sign - 1)
+    # From this offset up, Floats are spaced as the subnormals are, so adding it does the rounding.
+    subnormal = bitcast(size + _least(dtype) * 2**Float.fraction_bits, Int32) & (sign - 1)
+    magnitude = where(size < 2.0 ** (1 - dtype.bias), subnormal, normal)
+    return magnitude | ((bitcast(x, Int32) >> 32 - dtype.bits) & sign)
+
+
+def _least(dtype: DataType) -> float:
+    return 2.0 ** (1 - dtype.bias - dtype.fraction_bits)
+
+
+def _widen_e8m0(bits: Node, _: DataType) -> Node:
+    """The bits are a Float's exponent. At both ends, it takes a fraction not to be 0 or inf."""
+    exponent = (bits & E8M0_NAN) << Float.fraction_bits
+    return where(bits.eq(0) | bits.eq(-1), exponent | FLOAT_TOP_FRACTION_BIT, exponent)
+
+
+def _narrow_to_e8m0(x: Node, _: DataType) -> Node:
+    size = bitcast(apply(Op.ABS, x), Int32)
+    rounded = (size + FLOAT_TOP_FRACTION_BIT) >> Float.fraction_bits
+    finite = where(size > FLOAT_TOP_FRACTION_BIT, rounded, 0)
+    return where(size < FLOAT_INFINITY, finite, E8M0_NAN)
+
+
+_Conversions = dict[DataType, Callable[[Node, DataType], Node]]
+_WIDEN: _Conversions = {
+    BFloat16: _widen_bfloat16,
+    E8M0: _widen_e8m0,
+    **dict.fromkeys(CEILINGS, _widen_short_range),
+}
+_NARROW: _Conversions = {
+    BFloat16: _narrow_to_bfloat16,
+    E8M0: _narrow_to_e8m0,
+    **dict.fromkeys(CEILINGS, _narrow_to_short_range),
+}
 
 
 def _odd_float(x: Node) -> Node:
@@ -110,36 +163,27 @@ def _odd_float(x: Node) -> Node:
 
 
 def _odd_double(x: Node) -> Node:
-    """An Int, rounded to odd at bit 11 if it is too long for a Double."""
+    """A 64-bit integer, rounded to odd at bit 11 if it is too long for a Double."""
     below = (1 << 11) - 1
     odd = (x | ((x & below) + below)) & ~below
-    return cast(where((x > -(2**53)) & (x < 2**53), x, odd), Double)
+    exact = (x > -(2**53)) & (x < 2**53) if x.dtype.is_signed else x < 2**53
+    return cast(where(exact, x, odd), Double)
 
 
 @rule(Pattern(Op.CAST, operands=(Pattern(name="x"),), name="root"))
-def route_half_cast(root: Node, x: Node) -> Node | None:
-    """Between a half type and anything but Float or Double, go through one of those."""
+def route_other_cast(root: Node, x: Node) -> Node | None:
+    """Between a reduced float and anything but Float or Double, go through one of those."""
     ends = (x.dtype, root.dtype)
-    if not (x.dtype.is_half or root.dtype.is_half) or Float in ends or Double in ends:
+    if not (x.dtype.is_reduced or root.dtype.is_reduced) or Float in ends or Double in ends:
         return None
     if x.dtype is root.dtype:
         return x
-    # An integer that Float would round is infinite as a Half either way.
-    if x.dtype.is_half or root.dtype is Half or _fits(x, 24):
+    # An integer that Float would round overflows a type of short range either way.
+    if x.dtype.is_reduced or root.dtype in CEILINGS or _fits(x, 24):
         return cast(cast(x, Float), root.dtype)
     if _fits(x, 53):
         return cast(cast(x, Double), root.dtype)
-    return cast(_odd_double(x if x.dtype is Int else cast(x, Int)), root.dtype)
-
-
-@rule(Pattern(Op.CAST, operands=(Pattern(name="x"),), name="root"))
-def route_double_cast(root: Node, x: Node) -> Node | None:
-    """Between a half type and Double, go through Float."""
-    if x.dtype.is_half and root.dtype is Double:
-        return cast(cast(x, Float), Double)
-    if x.dtype is Double and root.dtype.is_half:
-        return cast(_odd_float(x), root.dtype)
-    return None
+    return cast(_odd_double(cast(x, Int) if x.dtype is Index else x), root.dtype)
 
 
 def _fits(x: Node, precision: int) -> bool:

@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from fuser.lower.erfinv import expand_erfinv
 from fuser.symbolic import DataType, Node, Op, Pattern, RuleSet, apply, bitcast, cast, rule, where
 from fuser.target import Target
 
@@ -302,7 +303,7 @@ def _cpu_rules(fma: MultiplyAdd) -> RuleSet:
     def expand_function(call: Node) -> Node:
         return FUNCTIONS[call.op](call.operands[0], fma)
 
-    return RuleSet([expand_power, divide_by_root, expand_function])
+    return RuleSet([expand_power, divide_by_root, expand_function, expand_erfinv])
 
 
 _SIMT_RULES = RuleSet([expand_power])

@@ -68,8 +68,8 @@ def _accepts(op: Op, dtype: DataType) -> bool:
     if dtype is DataType.Bool:
         return op.kind in (Kind.BITWISE, Kind.COMPARISON) or op in (Op.MIN, Op.MAX)
     if dtype.is_integer:
-        return op.kind is not Kind.REAL
-    return not dtype.is_half and op.kind not in (Kind.INTEGER, Kind.BITWISE)
+        return op.kind not in (Kind.REAL, Kind.APPROXIMATE)
+    return not dtype.is_reduced and op.kind not in (Kind.INTEGER, Kind.BITWISE)
 
 
 def _typing(node: Node) -> _Rules:

@@ -1,7 +1,7 @@
 """Pointwise operations: promote and broadcast the operands, then spell out a formula in tensors.
 
 Every `Pointwise` made here has operands of its output's rank and of exactly the types that its
-op takes. Half types compute in Float, and Bool arithmetic in Int32.
+op takes. Reduced floats compute in Float, and Bool arithmetic in Int32.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ from fuser.ops.promotion import (
 )
 from fuser.symbolic import ZERO, DataType, Node, Op, apply, simplify, var, walk
 
+_DIVISIONS = (Op.TRUNCDIV, Op.TRUNCMOD, Op.FLOORDIV, Op.FLOORMOD)
+
 
 def pointwise(name: str, fusion: Fusion, *operands: Operand) -> Value:
     """The operation in row `name` of the table."""
@@ -33,16 +35,19 @@ def pointwise(name: str, fusion: Fusion, *operands: Operand) -> Value:
     if len(operands) != row.arity:
         raise TypeError(f"{name} takes {row.arity} operands, but {len(operands)} were given")
     values = [as_value(x) for x in operands]
-    if row.on_sizes and _are_sizes(values):
-        return _spell_out(fusion, name, row.formula, values, DataType.Index)
-    working, result = _types(name, row.rule, promote((x.dtype, priority(x)) for x in values))
-    return cast(fusion, _spell_out(fusion, name, row.formula, values, working), result)
+    if row.on_sizes and (sizes := _as_sizes(values)):
+        result = row.formula(*sizes)
+        # Kernels trust an Index divisor to be positive. Others divide as Int, which cannot trap.
+        if result.op not in _DIVISIONS or fusion.sizes.decide(sizes[1] > 0) is not False:
+            return simplify(result)
+    working, dtype = _types(name, row.rule, promote((x.dtype, priority(x)) for x in values))
+    return cast(fusion, _spell_out(fusion, name, row.formula, values, working), dtype)
 
 
 def cast(fusion: Fusion, arg: Operand, dtype: DataType) -> Value:
     value, stored = as_value(arg), element_type(dtype)
     if isinstance(value, Node):
-        return cast_scalar(value, dtype)
+        return value if value.dtype is dtype else cast_scalar(value, stored)
     return value if value.dtype is stored else emit(fusion, "cast", Op.CAST, stored, [value])
 
 
@@ -88,17 +93,21 @@ def threshold(fusion: Fusion, arg: Operand, limit: Operand, value: Operand) -> V
     return cast(fusion, _spell_out(fusion, "threshold", formula, values, _widened(dtype)), dtype)
 
 
-def _are_sizes(values: Sequence[Value]) -> bool:
-    """Whether `values` are sizes, perhaps with integer constants."""
-    others = [x for x in values if x.dtype is not DataType.Index]
-    constant = all(isinstance(x, Node) and x.is_const and x.dtype.is_integer for x in others)
-    return constant and len(others) < len(values)
+def _as_sizes(values: Sequence[Value]) -> list[Node] | None:
+    """`values` as Index nodes, if they are sizes, perhaps with integer constants."""
+    scalars = [x for x in values if isinstance(x, Node)]
+    others = [x for x in scalars if x.dtype is not DataType.Index]
+    if len(others) == len(values) or len(scalars) < len(values):
+        return None
+    if not all(x.is_const and DataType.Int.holds(x.dtype) and x.dtype.is_integer for x in others):
+        return None
+    return [cast_scalar(x, DataType.Index) for x in scalars]
 
 
 def _widened(dtype: DataType) -> DataType:
     if dtype is DataType.Bool:
         return DataType.Int32
-    return DataType.Float if dtype.is_half else dtype
+    return DataType.Float if dtype.is_reduced else dtype
 
 
 def _types(name: str, rule: TypeRule, promoted: DataType) -> tuple[DataType, DataType]:

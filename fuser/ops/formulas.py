@@ -1,7 +1,7 @@
 """The pointwise operations, one row each: a type rule and a formula over scalar nodes.
 
-A formula's operands share one type, which is never a half type, and is Bool only under the
-BITWISE and LOGICAL rules.
+A formula's operands share one type, which is never a reduced float, and is Bool only under
+the BITWISE and LOGICAL rules. The op table's functions of floats need no row of their own.
 """
 
 from __future__ import annotations
@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
-from fuser.symbolic import FALSE, TRUE, DataType, Node, Op, apply, bitcast, cast, where
+from fuser.errors import DefinitionError
+from fuser.symbolic import FALSE, TRUE, DataType, Kind, Node, Op, apply, bitcast, cast, where
 
 
 class TypeRule(Enum):
     """How the result's type follows from the operands' promoted type."""
 
-    ARITHMETIC = auto()  # the same, except that half types give Float
+    ARITHMETIC = auto()  # the same, except that reduced floats give Float
     KEEP = auto()  # the same
     REAL = auto()  # Double or else Float
     KEEP_REAL = auto()  # the same float type, or else Float
@@ -117,9 +118,17 @@ def _lerp(start: Node, end: Node, weight: Node) -> Node:
     return where(apply(Op.ABS, weight) < 0.5, start + weight * span, end + (weight - 1) * span)
 
 
+def _imaginary_part(_: Node) -> Node:
+    raise DefinitionError("imag takes a complex operand, and complex types are not supported")
+
+
 ARITHMETIC, KEEP, REAL, KEEP_REAL, PREDICATE, INTEGER, BITWISE, LOGICAL = TypeRule
 
+_FUNCTIONS = [op for op in Op if op.kind in (Kind.REAL, Kind.APPROXIMATE)]
+
 ROWS: dict[str, Row] = {
+    # A row below takes the place of one of these.
+    **{op.spelling: _primitive(REAL, op) for op in _FUNCTIONS if op not in (Op.DIV, Op.FMA)},
     "neg": _primitive(ARITHMETIC, Op.NEG, on_sizes=True),
     "add": _primitive(ARITHMETIC, Op.ADD, on_sizes=True),
     "sub": _primitive(ARITHMETIC, Op.SUB, on_sizes=True),
@@ -141,28 +150,14 @@ ROWS: dict[str, Row] = {
     "trunc": _rounding(Op.TRUNC),
     "frac": Row(KEEP, 1, _fraction),
     "sign": Row(KEEP, 1, _sign),
+    "real": Row(KEEP, 1, lambda x: x),
+    "imag": Row(KEEP, 1, _imaginary_part),
     "relu": Row(KEEP, 1, lambda x: where(x <= 0, x.like(0), x)),
     "silu": Row(KEEP_REAL, 1, lambda x: x / (1 + apply(Op.EXP, -x))),
     "sigmoid": Row(REAL, 1, lambda x: 1 / (1 + apply(Op.EXP, -x))),
     "reciprocal": Row(REAL, 1, lambda x: 1 / x),
     "lerp": Row(REAL, 3, _lerp),
     "truediv": _primitive(REAL, Op.DIV),
-    "atan2": _primitive(REAL, Op.ATAN2),
-    "copysign": _primitive(REAL, Op.COPYSIGN),
-    "sqrt": _primitive(REAL, Op.SQRT),
-    "rsqrt": _primitive(REAL, Op.RSQRT),
-    "exp": _primitive(REAL, Op.EXP),
-    "exp2": _primitive(REAL, Op.EXP2),
-    "expm1": _primitive(REAL, Op.EXPM1),
-    "log": _primitive(REAL, Op.LOG),
-    "log2": _primitive(REAL, Op.LOG2),
-    "log10": _primitive(REAL, Op.LOG10),
-    "log1p": _primitive(REAL, Op.LOG1P),
-    "sin": _primitive(REAL, Op.SIN),
-    "cos": _primitive(REAL, Op.COS),
-    "tan": _primitive(REAL, Op.TAN),
-    "tanh": _primitive(REAL, Op.TANH),
-    "erf": _primitive(REAL, Op.ERF),
     "eq": _primitive(PREDICATE, Op.EQ, on_sizes=True),
     "ne": _primitive(PREDICATE, Op.NE, on_sizes=True),
     "lt": _primitive(PREDICATE, Op.LT, on_sizes=True),
@@ -170,12 +165,14 @@ ROWS: dict[str, Row] = {
     "gt": Row(PREDICATE, 2, lambda a, b: a > b, on_sizes=True),
     "ge": Row(PREDICATE, 2, lambda a, b: a >= b, on_sizes=True),
     "signbit": Row(PREDICATE, 1, _signbit),
+    "isreal": Row(PREDICATE, 1, lambda _: TRUE),
     "isnan": _float_test(lambda x: x.ne(x)),
     "isinf": _float_test(lambda x: apply(Op.ABS, x).eq(math.inf)),
     "isposinf": _float_test(lambda x: x.eq(math.inf)),
     "isneginf": _float_test(lambda x: x.eq(-math.inf)),
     "isfinite": _float_test(lambda x: apply(Op.ABS, x) < math.inf, of_integers=TRUE),
     "mod": _primitive(INTEGER, Op.TRUNCMOD, on_sizes=True),
+    "gcd": _primitive(INTEGER, Op.GCD),
     "bitwise_left_shift": _primitive(INTEGER, Op.SHL),
     "bitwise_right_shift": _primitive(INTEGER, Op.SHR),
     "logical_right_shift": _primitive(INTEGER, Op.LSHR),

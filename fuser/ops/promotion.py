@@ -32,24 +32,32 @@ def element_type(dtype: DataType) -> DataType:
         raise TypeError(f"expected a DataType, not {dtype!r}")
     if dtype is DataType.Null:
         raise DefinitionError("DataType.Null is not a type of values: name one, such as Float")
+    if dtype.is_refused:
+        raise DefinitionError(
+            f"DataType.{dtype.name} is not supported: fuser has no complex or 4-bit types. Keep "
+            "real and imaginary parts as two float tensors, and packed 4-bit values as UInt8"
+        )
     return DataType.Int if dtype is DataType.Index else dtype
 
 
 def as_value(operand: object) -> Value:
-    """`operand` itself, or for a Python number a Bool, Int or Double constant."""
+    """`operand` itself, or for a Python number a Bool, Int, UInt64 or Double constant."""
     match operand:
         case TensorView() | Node():
             return operand
         case bool() | np.bool_():
             return const(bool(operand), DataType.Bool)
         case int() | np.integer():
-            if not -(2**63) <= int(operand) < 2**63:
+            if not -(2**63) <= int(operand) < 2**64:
                 raise DefinitionError(f"{operand} does not fit in 64 bits: write it as a float")
-            return const(int(operand), DataType.Int)
+            return const(int(operand), DataType.Int if int(operand) < 2**63 else DataType.UInt64)
         case float() | np.floating():
             return const(float(operand), DataType.Double)
-        case complex():
-            raise DefinitionError(f"{operand} is complex, and complex types are not supported")
+        case complex() | np.complexfloating():
+            raise DefinitionError(
+                f"{operand} is complex, and complex types such as ComplexDouble are not "
+                "supported: keep the real and imaginary parts apart"
+            )
     raise TypeError(f"expected a tensor, a scalar or a number, not {type(operand).__name__}")
 
 
@@ -73,11 +81,11 @@ def wider(a: DataType, b: DataType) -> DataType:
     """The narrowest type of the higher category that holds both."""
     if category(a) != category(b):
         return max(a, b, key=category)
-    if {a, b} == {DataType.Half, DataType.BFloat16}:
-        return DataType.Float
-    if {a, b} == {DataType.Int8, DataType.UInt8}:
-        return DataType.Int16
-    return a if a.bits >= b.bits else b
+    fallback = DataType.Float if a.is_float else DataType.Int16
+    for dtype in (a, b, fallback):
+        if dtype.holds(a) and dtype.holds(b):
+            return dtype
+    raise DefinitionError(f"no type holds both {a.name} and {b.name}: cast one to the other")
 
 
 def promote(operands: Iterable[tuple[DataType, int]]) -> DataType:

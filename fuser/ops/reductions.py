@@ -44,7 +44,7 @@ def reduction(
             raise DefinitionError(f"{name} takes no dtype: cast {arg.name} first")
     elif dtype is not DataType.Null:
         arg = tensor_cast(fusion, arg, dtype)
-    elif not arg.dtype.is_float:
+    elif not arg.dtype.is_float and arg.dtype is not DataType.UInt64:
         arg = tensor_cast(fusion, arg, DataType.Int)
     return _kept(fusion, _fold(fusion, name, arg, axes), axes if keepdim else ())
 
@@ -58,7 +58,7 @@ def var(
 def var_mean(
     fusion: Fusion, arg: TensorView, dims: Dims = None, correction: float = 1, keepdim: bool = False
 ) -> tuple[TensorView, TensorView]:
-    if tensor_operand("var_mean", arg).dtype.is_half:
+    if tensor_operand("var_mean", arg).dtype.is_reduced:
         raise DefinitionError(
             f"var_mean: {arg.name} is {arg.dtype.name}, which is too narrow; cast it to Float"
         )

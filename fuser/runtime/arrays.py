@@ -14,12 +14,11 @@ import numpy as np
 
 from fuser.errors import InputError
 from fuser.runtime import private
-from fuser.symbolic import DataType
+from fuser.symbolic import ELEMENT_TYPES, DataType
 
 Library = Literal["numpy", "torch"]
 
-_ELEMENT_TYPES = [x for x in DataType if x not in (DataType.Index, DataType.Null)]
-_FROM_NUMPY = {x.numpy: x for x in _ELEMENT_TYPES}
+_FROM_NUMPY = {x.numpy: x for x in ELEMENT_TYPES}
 
 numpy_address = private.numpy_address_reader()
 
@@ -62,11 +61,12 @@ def torch_dtype(dtype: DataType) -> Any:
 
 @functools.cache
 def _from_torch() -> dict[Any, DataType]:
-    return {torch_dtype(x): x for x in _ELEMENT_TYPES}
+    torch = sys.modules["torch"]  # an older one lacks a Float8 type
+    return {torch_dtype(x): x for x in ELEMENT_TYPES if hasattr(torch, x.numpy.name)}
 
 
 def _unsupported(dtype: object) -> InputError:
-    names = ", ".join(x.numpy.name for x in _ELEMENT_TYPES)
+    names = ", ".join(x.numpy.name for x in ELEMENT_TYPES)
     return InputError(f"elements of type {dtype} are not supported: convert to one of {names}")
 
 

@@ -36,7 +36,8 @@ class CpuExecutable:
         self.code = load_llvm(source, kernel.name, target)
         self._entry = _Entry(self.code.address)
         self._processors = target.processors
-        scalars = "".join("d" if x.dtype.is_float else "q" for x in kernel.scalars)
+        types = [scalar.dtype for scalar in kernel.scalars]
+        scalars = "".join("d" if x.is_float else "q" if x.is_signed else "Q" for x in types)
         layout = struct.Struct("=qqq" + "Q" * len(kernel.buffers) + scalars)
         self._fill = layout.pack_into
         self._slots = ctypes.c_int64 * (layout.size // 8)

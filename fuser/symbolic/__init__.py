@@ -1,6 +1,6 @@
 """Scalar types and expressions, with the rewrite engine that simplifies them."""
 
-from fuser.symbolic.dtype import DataType
+from fuser.symbolic.dtype import ELEMENT_TYPES, DataType
 from fuser.symbolic.evaluate import evaluate
 from fuser.symbolic.node import (
     FALSE,
@@ -41,9 +41,11 @@ from fuser.symbolic.ranges import bounds
 from fuser.symbolic.rewrite import Rewriter, Rule, RuleSet, rewrite, rule
 from fuser.symbolic.rules import SIMPLIFY
 from fuser.symbolic.simplify import Substitution, simplify, substitute
-from fuser.symbolic.table import Kind, Op
+from fuser.symbolic.table import APPROXIMATE, Kind, Op
 
 __all__ = [
+    "APPROXIMATE",
+    "ELEMENT_TYPES",
     "FALSE",
     "NOTHING",
     "ONE",

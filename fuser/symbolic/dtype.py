@@ -14,6 +14,9 @@ class DataType(Enum):
 
     Integers wrap around, except `Index`: the type of extents, offsets and loop variables is
     the mathematical integers, and lowering picks a width that holds its values.
+
+    Floats narrower than Float have *reduced* precision: they are only cast, selected and moved.
+    Complex and 4-bit types have names so that they can be refused by them.
     """
 
     Bool = ("bool", np.bool_)
@@ -22,24 +25,61 @@ class DataType(Enum):
     Int16 = ("int", np.int16)
     Int32 = ("int", np.int32)
     Int = ("int", np.int64)
+    UInt64 = ("uint", np.uint64)
     Index = ("index", np.int64)
+    Float8_e4m3fn = ("float", ml_dtypes.float8_e4m3fn)  # no infinity
+    Float8_e5m2 = ("float", ml_dtypes.float8_e5m2)
+    Float8_e8m0fnu = ("float", ml_dtypes.float8_e8m0fnu)  # only the powers of two, and NaN
     Half = ("float", np.float16)
     BFloat16 = ("float", ml_dtypes.bfloat16)
     Float = ("float", np.float32)
     Double = ("float", np.float64)
+    ComplexFloat = ("refused", np.complex64)
+    ComplexDouble = ("refused", np.complex128)
+    Float4_e2m1fn = ("refused", ml_dtypes.float4_e2m1fn)
+    Float4_e2m1fn_x2 = ("refused", "V1")
     Null = ("none", np.void)  # unspecified, or the type of a statement
 
-    def __init__(self, kind: str, scalar_type: type) -> None:
+    def __init__(self, kind: str, scalar_type: type | str) -> None:
         self.numpy: np.dtype[Any] = np.dtype(scalar_type)
         self.itemsize: int = self.numpy.itemsize
         self.bits: int = 8 * self.itemsize
         self.is_float = kind == "float"
+        self.is_reduced = self.is_float and self.bits < 32
         self.is_half = self.is_float and self.bits == 16
+        self.is_float8 = self.is_float and self.bits == 8
         self.is_integer = kind in ("int", "uint", "index")
         self.is_signed = kind in ("int", "index", "float")
+        self.is_refused = kind == "refused"
+
+    @property
+    def finfo(self) -> Any:
+        """The format of a float type. NumPy's own `finfo` knows few of them."""
+        return ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
+
+    @property
+    def fraction_bits(self) -> int:
+        return int(self.finfo.nmant)
+
+    @property
+    def bias(self) -> int:
+        """What is added to an exponent to store it."""
+        return (1 << int(self.finfo.nexp) - 1) - 1
+
+    def holds(self, other: DataType) -> bool:
+        """Whether this type has every value of `other`. Both are floats, or both are integers."""
+        if self.is_float:
+            return self.fraction_bits >= other.fraction_bits and self.bias >= other.bias
+        return bool(np.can_cast(other.numpy, self.numpy))
 
     # Enum hashes its name in Python, which is slow for a key of every node.
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"DataType.{self.name}"
+
+
+# What a tensor can hold.
+ELEMENT_TYPES = tuple(
+    x for x in DataType if not x.is_refused and x not in (DataType.Index, DataType.Null)
+)

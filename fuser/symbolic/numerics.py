@@ -17,30 +17,42 @@ from fuser.symbolic.dtype import DataType
 
 Array = np.ndarray[Any, Any]
 
+_REDUCED = frozenset(dtype.numpy for dtype in DataType if dtype.is_reduced)
+
 
 def convert(values: Array, dtype: DataType) -> Array:
-    """What CAST does. The caller silences NumPy's warnings."""
+    """What CAST does. The caller silences NumPy's warnings.
+
+    Float8 types follow PyTorch. e4m3fn has no infinity, and saturates. e8m0fnu drops the sign,
+    rounds ties up, and gives its least value for zero and NaN for what is too large.
+    """
     if values.dtype == dtype.numpy:
         return values
-    if values.dtype in (DataType.Half.numpy, DataType.BFloat16.numpy):
+    if values.dtype in _REDUCED:
         values = values.astype(np.float32)
     if dtype.is_integer and values.dtype.kind == "f":
         return _saturate(values.astype(np.float64), dtype)
-    if dtype.is_half and values.dtype != np.float32:
-        wide = _integer_to_odd(values) if values.dtype == np.int64 else values.astype(np.float64)
+    if dtype.is_reduced and values.dtype != np.float32:
+        is_long = values.dtype in (np.int64, np.uint64)
+        wide = _integer_to_odd(values) if is_long else values.astype(np.float64)
         narrow = wide.astype(np.float32)
         values = _to_odd(narrow, wide - narrow)
-    return values.astype(dtype.numpy)
+    if dtype is DataType.Float8_e4m3fn:
+        values = np.clip(values, -448, 448)
+    elif dtype is DataType.Float8_e8m0fnu:
+        values = np.maximum(np.abs(values), np.float32(2.0**-127))
+    return np.asarray(values).astype(dtype.numpy)
 
 
 def round_number(value: float, dtype: DataType) -> float:
     """The value of float type `dtype` nearest to a Python number."""
-    # Small whole numbers, the commonest constants, are exact in every type.
-    if dtype is DataType.Double or (abs(value) <= 256 and value == int(value)):
+    # Small whole numbers, the commonest constants, are exact in 16 bits or more.
+    is_small = abs(value) <= 256 and value == int(value)
+    if dtype is DataType.Double or (is_small and not dtype.is_float8):
         return float(value)
-    is_int64 = isinstance(value, int) and abs(value) < 1 << 63
+    is_integer = isinstance(value, int) and -(1 << 63) <= value < 1 << 64
     with np.errstate(all="ignore"):
-        return float(convert(np.array(value, np.int64 if is_int64 else np.float64), dtype))
+        return float(convert(np.array(value, None if is_integer else np.float64), dtype))
 
 
 def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:

@@ -1,14 +1,17 @@
-"""The scalar op table: what each node means. A new pointwise op is one row here."""
+"""The scalar op table: what each node means.
+
+A new function of floats is one row here and one in each back end. `ops` offers it by its spelling.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
+from fuser.symbolic import special
 from fuser.symbolic.numerics import fused_multiply_add
 
 
@@ -17,14 +20,11 @@ class Kind(Enum):
 
     ARITHMETIC = auto()  # operands and result share any numeric type
     REAL = auto()  # operands and result share a float type
+    APPROXIMATE = auto()  # as REAL, with last bits that differ between implementations
     INTEGER = auto()  # operands and result share an integer type
     BITWISE = auto()  # as INTEGER, or Bool
     COMPARISON = auto()  # operands share a type, and the result is Bool
     SPECIAL = auto()  # described beside its row
-
-
-def _erf(x: Any) -> Any:
-    return np.vectorize(math.erf, otypes=[np.float64])(x)
 
 
 def _truncated_quotient(a: Any, b: Any) -> Any:
@@ -41,7 +41,7 @@ class Op(Enum):
 
     Every op is total. Integer division by zero and its remainder give 0, and the lowest value
     over -1 wraps. A shift by the type's width or more, or by a negative amount, shifts all
-    bits out. MIN and MAX propagate NaN. Half types are only cast, selected and moved.
+    bits out. MIN and MAX propagate NaN. Reduced floats are only cast, selected and moved.
     """
 
     NEG = ("neg", Kind.ARITHMETIC, 1, np.negative)
@@ -58,6 +58,7 @@ class Op(Enum):
     SHL = ("<<", Kind.INTEGER, 2, np.left_shift)
     SHR = (">>", Kind.INTEGER, 2, np.right_shift)  # keeps the sign
     LSHR = ("lshr", Kind.INTEGER, 2, _logical_shift)  # shifts zeros in
+    GCD = ("gcd", Kind.INTEGER, 2, np.gcd)  # of the magnitudes
     NOT = ("not", Kind.BITWISE, 1, np.invert)
     AND = ("&", Kind.BITWISE, 2, np.bitwise_and)
     OR = ("|", Kind.BITWISE, 2, np.bitwise_or)
@@ -68,31 +69,44 @@ class Op(Enum):
     NE = ("!=", Kind.COMPARISON, 2, np.not_equal)
     DIV = ("/", Kind.REAL, 2, np.divide)
     FMA = ("fma", Kind.REAL, 3, fused_multiply_add)  # a * b + c, rounded once
-    POW = ("pow", Kind.REAL, 2, np.power)
-    ATAN2 = ("atan2", Kind.REAL, 2, np.arctan2)
+    NEXTAFTER = ("nextafter", Kind.REAL, 2, np.nextafter)
     COPYSIGN = ("copysign", Kind.REAL, 2, np.copysign)
     FLOOR = ("floor", Kind.REAL, 1, np.floor)
     CEIL = ("ceil", Kind.REAL, 1, np.ceil)
     ROUND = ("round", Kind.REAL, 1, np.rint)  # ties to even
     TRUNC = ("trunc", Kind.REAL, 1, np.trunc)
     SQRT = ("sqrt", Kind.REAL, 1, np.sqrt)
-    RSQRT = ("rsqrt", Kind.REAL, 1, lambda x: 1 / np.sqrt(x))
-    EXP = ("exp", Kind.REAL, 1, np.exp)
-    EXP2 = ("exp2", Kind.REAL, 1, np.exp2)
-    EXPM1 = ("expm1", Kind.REAL, 1, np.expm1)
-    LOG = ("log", Kind.REAL, 1, np.log)
-    LOG2 = ("log2", Kind.REAL, 1, np.log2)
-    LOG10 = ("log10", Kind.REAL, 1, np.log10)
-    LOG1P = ("log1p", Kind.REAL, 1, np.log1p)
-    SIN = ("sin", Kind.REAL, 1, np.sin)
-    COS = ("cos", Kind.REAL, 1, np.cos)
-    TAN = ("tan", Kind.REAL, 1, np.tan)
-    TANH = ("tanh", Kind.REAL, 1, np.tanh)
-    ERF = ("erf", Kind.REAL, 1, _erf)
+    POW = ("pow", Kind.APPROXIMATE, 2, np.power)
+    ATAN2 = ("atan2", Kind.APPROXIMATE, 2, np.arctan2)
+    RSQRT = ("rsqrt", Kind.APPROXIMATE, 1, lambda x: 1 / np.sqrt(x))
+    EXP = ("exp", Kind.APPROXIMATE, 1, np.exp)
+    EXP2 = ("exp2", Kind.APPROXIMATE, 1, np.exp2)
+    EXPM1 = ("expm1", Kind.APPROXIMATE, 1, np.expm1)
+    LOG = ("log", Kind.APPROXIMATE, 1, np.log)
+    LOG2 = ("log2", Kind.APPROXIMATE, 1, np.log2)
+    LOG10 = ("log10", Kind.APPROXIMATE, 1, np.log10)
+    LOG1P = ("log1p", Kind.APPROXIMATE, 1, np.log1p)
+    SIN = ("sin", Kind.APPROXIMATE, 1, np.sin)
+    COS = ("cos", Kind.APPROXIMATE, 1, np.cos)
+    TAN = ("tan", Kind.APPROXIMATE, 1, np.tan)
+    ASIN = ("asin", Kind.APPROXIMATE, 1, np.arcsin)
+    ACOS = ("acos", Kind.APPROXIMATE, 1, np.arccos)
+    ATAN = ("atan", Kind.APPROXIMATE, 1, np.arctan)
+    SINH = ("sinh", Kind.APPROXIMATE, 1, np.sinh)
+    COSH = ("cosh", Kind.APPROXIMATE, 1, np.cosh)
+    TANH = ("tanh", Kind.APPROXIMATE, 1, np.tanh)
+    ASINH = ("asinh", Kind.APPROXIMATE, 1, np.arcsinh)
+    ACOSH = ("acosh", Kind.APPROXIMATE, 1, np.arccosh)
+    ATANH = ("atanh", Kind.APPROXIMATE, 1, np.arctanh)
+    ERF = ("erf", Kind.APPROXIMATE, 1, special.erf)
+    ERFC = ("erfc", Kind.APPROXIMATE, 1, special.erfc)
+    ERFINV = ("erfinv", Kind.APPROXIMATE, 1, special.erfinv)
+    ERFCINV = ("erfcinv", Kind.APPROXIMATE, 1, special.erfcinv)
+    LGAMMA = ("lgamma", Kind.APPROXIMATE, 1, special.lgamma)
 
     WHERE = ("where", Kind.SPECIAL, 3, np.where)  # (Bool, a, b); one Bool may select all lanes
     # Rounds to nearest even, lane by lane. Float to integer truncates and saturates, with NaN
-    # giving 0; anything to Bool is `!= 0`.
+    # giving 0; anything to Bool is `!= 0`. `numerics.convert` says how Float8 types overflow.
     CAST = ("cast", Kind.SPECIAL, 1, None)
     BITCAST = ("bitcast", Kind.SPECIAL, 1, None)  # between types of one width, lane by lane
 
@@ -144,8 +158,4 @@ class Op(Enum):
 COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.EQ, Op.NE, Op.AND, Op.OR, Op.XOR})
 POINTWISE = frozenset(op for op in Op if op.reference) | {Op.CAST, Op.BITCAST}
 BOUNDED = frozenset({Op.LOOP, Op.HARDWARE, Op.WITHIN})  # in [0, first operand)
-# Ops whose last bits differ between implementations.
-APPROXIMATE = frozenset(
-    {Op.POW, Op.ATAN2, Op.RSQRT, Op.EXP, Op.EXP2, Op.EXPM1, Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P}
-    | {Op.SIN, Op.COS, Op.TAN, Op.TANH, Op.ERF}
-)
+APPROXIMATE = frozenset(op for op in Op if op.kind is Kind.APPROXIMATE)

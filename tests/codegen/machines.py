@@ -14,10 +14,10 @@ from fuser.lower.linearize import linearize
 from fuser.lower.verify import verify
 from fuser.runtime.llvm import host_target, load_llvm
 from fuser.runtime.nvrtc import compile_cuda
-from fuser.symbolic import ONE, ZERO, DataType, Op, buffer, const, node
+from fuser.symbolic import ELEMENT_TYPES, ONE, ZERO, DataType, Op, buffer, const, node
 from fuser.target import H100
 
-DTYPES = [dtype for dtype in DataType if dtype not in (DataType.Index, DataType.Null)]
+DTYPES = [dtype for dtype in ELEMENT_TYPES if not dtype.is_float8]  # lowering expands those
 
 
 def hardware(name, extent):

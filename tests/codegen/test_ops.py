@@ -30,7 +30,6 @@ from tests.codegen.machines import DTYPES, Launch, assert_same, hardware, run_cu
 Bool, Half, BFloat16 = DataType.Bool, DataType.Half, DataType.BFloat16
 Float, Double, Int, Index = DataType.Float, DataType.Double, DataType.Int, DataType.Index
 COMPUTED = [dtype for dtype in DTYPES if not dtype.is_half]
-EXACT = {Op.DIV, Op.COPYSIGN, Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC, Op.SQRT, Op.FMA}
 SHIFTS, DIVISIONS = (Op.SHL, Op.SHR, Op.LSHR), (Op.TRUNCDIV, Op.TRUNCMOD)
 
 
@@ -83,14 +82,16 @@ def edges(dtype):
 def ops_of(dtype):
     if dtype is Bool:
         return [op for op in Op if op.kind in (Kind.BITWISE, Kind.COMPARISON)] + [Op.MIN, Op.MAX]
-    kinds = [Kind.REAL] if dtype.is_float else [Kind.INTEGER, Kind.BITWISE]
+    kinds = [Kind.REAL, Kind.APPROXIMATE] if dtype.is_float else [Kind.INTEGER, Kind.BITWISE]
     ops = [op for op in Op if op.kind in (Kind.ARITHMETIC, Kind.COMPARISON, *kinds)]
     return [op for op in ops if op not in (Op.FLOORDIV, Op.FLOORMOD, Op.FMA)]
 
 
 def assert_close(actual, expected, what):
     info = np.finfo(actual.dtype)
-    np.testing.assert_allclose(actual, expected, 4 * info.eps, info.tiny, err_msg=what)
+    # Near a zero of lgamma, CUDA's error and the reference's are bounded only absolutely.
+    floor = 4 * info.eps if what == "LGAMMA" else info.tiny
+    np.testing.assert_allclose(actual, expected, 4 * info.eps, floor, err_msg=what)
 
 
 @pytest.mark.parametrize("dtype", COMPUTED, ids=lambda dtype: dtype.name)
@@ -98,6 +99,8 @@ def test_ops_mean_what_the_table_says(table, dtype):
     a, b = np.array(list(itertools.product(edges(dtype), repeat=2)), dtype.numpy).T
     first, second = table.read(a, dtype), table.read(b, dtype)
     for op in ops_of(dtype):
+        if op in (Op.ERFINV, Op.ERFCINV) and not table.cuda:  # lowering expands them
+            continue
         right, y = b, second
         if op in SHIFTS:
             right = b % dtype.bits
@@ -106,7 +109,7 @@ def test_ops_mean_what_the_table_says(table, dtype):
         if right is not b:
             y = table.read(right, dtype)
         value = apply(op, *(first, y)[: op.arity])
-        if op.kind is Kind.REAL and op not in EXACT:
+        if op.kind is Kind.APPROXIMATE:
             wide = op.reference(*(x.astype(np.float64) for x in (a, b)[: op.arity]))
             table.expect(op.name, value, wide.astype(dtype.numpy), assert_close)
             continue
@@ -178,8 +181,10 @@ def test_casts_round_once_and_saturate(table, source):
     x = table.read(values, source)
     for dtype in DTYPES:
         native = {source, dtype} == {Half, Float} and host_target().has_half_casts
-        if table.cuda or native or not (source.is_half or dtype.is_half):
-            expected = np.array([converted(v, dtype) for v in as_python(values, source)])
+        on_gpu = table.cuda and not (source is DataType.UInt64 and dtype.is_half)
+        if on_gpu or native or not (source.is_half or dtype.is_half):
+            numbers = [converted(v, dtype) for v in as_python(values, source)]
+            expected = np.array(numbers, np.float64 if dtype.is_float else dtype.numpy)
             table.expect(f"to {dtype.name}", cast(x, dtype), expected.astype(dtype.numpy))
         if dtype.bits == source.bits and Bool not in (dtype, source):
             table.expect(f"as {dtype.name}", bitcast(x, dtype), values.view(dtype.numpy))

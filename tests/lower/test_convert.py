@@ -8,6 +8,7 @@ import pytest
 
 from fuser.lower.convert import conversion_rules
 from fuser.symbolic import (
+    ELEMENT_TYPES,
     DataType,
     Op,
     apply,
@@ -25,7 +26,7 @@ from fuser.target import H100, Target
 Half, BFloat16, Float, Double = DataType.Half, DataType.BFloat16, DataType.Float, DataType.Double
 Int32, Int, Index = DataType.Int32, DataType.Int, DataType.Index
 HALVES = [Half, BFloat16]
-INTEGERS = [DataType.Int8, DataType.UInt8, DataType.Int16, Int32, Int]
+INTEGERS = [DataType.Int8, DataType.UInt8, DataType.Int16, Int32, Int, DataType.UInt64]
 
 CPU = Target("cpu", vector_bytes=64)
 OLD_CPU = Target("old", vector_bytes=16, has_fma=False, has_half_casts=False)
@@ -83,18 +84,18 @@ def around_ties(half, ties, below, above):
 
 @each_target
 def test_only_native_half_casts_are_left(target):
-    dtypes = [dtype for dtype in DataType if dtype is not DataType.Null]
+    dtypes = [*ELEMENT_TYPES, Index]
     for source, result, lanes in itertools.product(dtypes, dtypes, (1, 8)):
         original = cast(splat(var("x", source), lanes), result)
         lowered = lower(original, target)
 
         assert (lowered.dtype, lowered.lanes) == (result, lanes)
         assert lower(lowered, target) is lowered
-        if {source, result} in NATIVE_CASTS[target] or not (source.is_half or result.is_half):
+        if {source, result} in NATIVE_CASTS[target] or not (source.is_reduced or result.is_reduced):
             assert lowered is original
         for each in walk([lowered]):
             ends = {each.dtype, *(operand.dtype for operand in each.operands)}
-            if each.op is Op.CAST and ends & {*HALVES}:
+            if each.op is Op.CAST and any(end.is_reduced for end in ends):
                 assert ends in NATIVE_CASTS[target]
 
 

@@ -25,13 +25,16 @@ TORCH = {
     "sub_alpha": lambda a, b, s: a - b * s,
     "addcmul": lambda a, b, c, s: a + b * (c * s),
     "div": lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "erfcinv": lambda y: 0 - torch.special.ndtri(y / 2) / math.sqrt(2),
     "logical_right_shift": lambda a, b: ((a.long() & 0xFFFFFFFF) >> b).int(),
     "mod": torch.fmod,
     "silu": torch.nn.functional.silu,
     "truediv": torch.true_divide,
 }
-ONLY_INTEGERS = [name for name in ROWS if name.startswith("bitwise") or "shift" in name] + ["mod"]
-ONLY_FLOATS = ["frac", "lerp", "silu"]
+ONLY_INTEGERS = [name for name in ROWS if name.startswith("bitwise") or "shift" in name]
+ONLY_INTEGERS += ["gcd", "mod"]
+ONLY_FLOATS = ["frac", "lerp", "nextafter", "silu"]
+NAMES = [name for name in ROWS if name != "imag"]
 DIVISIONS = ["div", "floor_divide", "fmod", "mod", "remainder"]
 
 
@@ -53,12 +56,12 @@ def compare_with_pytorch(name, values, dtype):
         assert_same(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
 
 
-@pytest.mark.parametrize("name", [name for name in ROWS if name not in ONLY_INTEGERS])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ONLY_INTEGERS])
 def test_floats_match_pytorch(name):
     compare_with_pytorch(name, FLOATS, np.float64)
 
 
-@pytest.mark.parametrize("name", [name for name in ROWS if name not in ONLY_FLOATS])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ONLY_FLOATS])
 def test_integers_match_pytorch(name):
     compare_with_pytorch(name, INTEGERS, np.int32)
 

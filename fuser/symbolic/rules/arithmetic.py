@@ -20,12 +20,6 @@ from fuser.symbolic.table import APPROXIMATE, COMMUTATIVE, POINTWISE, Op
 INTEGERS = frozenset(dtype for dtype in DataType if dtype.is_integer)
 EXACT = INTEGERS | {DataType.Bool}
 FLOATS = frozenset(dtype for dtype in DataType if dtype.is_float)
-_SIGNIFICANT_BITS = {
-    DataType.BFloat16: 8,
-    DataType.Half: 11,
-    DataType.Float: 24,
-    DataType.Double: 53,
-}
 
 anything = Pattern(name="x")
 integer = Pattern(dtype=INTEGERS, name="x")
@@ -41,7 +35,7 @@ def _fits(value: int, dtype: DataType) -> bool:
 @rule(Pattern(POINTWISE - APPROXIMATE, operands=Pattern(Op.CONST), name="root"))
 def fold_constants(root: Node) -> Node | None:
     """Approximate ops are left to the kernel, so that every copy of a value rounds alike."""
-    if any(x.dtype.is_integer and not _fits(x.arg, DataType.Int) for x in root.operands):
+    if any(x.dtype is DataType.Index and not _fits(x.arg, DataType.Int) for x in root.operands):
         return None
     value = evaluate(root).item()
     if root.op is Op.BITCAST and math.isnan(value):
@@ -219,10 +213,12 @@ def cast_there_and_back(root: Node, wide: Node, x: Node) -> Node | None:
 def _holds(dtype: DataType, x: Node) -> bool:
     """Whether every value of `x` is a value of `dtype`."""
     if x.dtype.is_float:
-        return dtype.is_float and dtype.bits > x.dtype.bits
+        return dtype.is_float and dtype.holds(x.dtype)
+    if dtype is DataType.Float8_e8m0fnu:
+        return False
     least, greatest = LIMITS[dtype]
     if dtype.is_float:
-        greatest = 1 << _SIGNIFICANT_BITS[dtype]
+        greatest = 2 << dtype.fraction_bits
         least = -greatest
     low, high = bounds(x)
     return least <= low and high <= greatest
