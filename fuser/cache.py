@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
-from fuser.ir import Fusion
+from fuser.ir import Fusion, TensorView
 from fuser.pipeline import compile_fusion
 from fuser.runtime import Program, describe, resolve_device
 
@@ -21,6 +21,7 @@ MAX_DEFINITIONS = 512
 
 Axes = Collection[tuple[int, int]]  # (position among the inputs, axis)
 Bind = Callable[[Axes], Fusion]
+_Key = tuple[int, int, int]  # position, rank and axis
 
 
 class ProgramCache:
@@ -29,8 +30,8 @@ class ProgramCache:
     def __init__(self) -> None:
         # Replaced and never edited, so that calls need no lock.
         self._entries: tuple[tuple[Any, Program], ...] = ()
-        self._first_sizes: dict[tuple[int, int, int], int] = {}  # by position, rank and axis
-        self._varying: set[tuple[int, int, int]] = set()
+        self._first_sizes: dict[_Key, int] = {}
+        self._varying: set[_Key] = set()
         self._compiling = threading.RLock()
 
     def run(self, inputs: Sequence[Any], device: Any, bind: Bind) -> list[Any]:
@@ -46,9 +47,7 @@ class ProgramCache:
             outputs = self._try(inputs, device)
             if outputs is not None:
                 return outputs
-            program = compile_fusion(
-                bind(self._symbolic_axes(inputs)), resolve_device(device, inputs)
-            )
+            program = self._compile(inputs, device, bind)
             self._entries = ((device, program), *self._entries[: MAX_PROGRAMS - 1])
         return program(*inputs)
 
@@ -67,16 +66,32 @@ class ProgramCache:
                 return outputs
         return None
 
-    def _symbolic_axes(self, inputs: Sequence[Any]) -> Axes:
-        axes = []
-        for position, array in enumerate(map(describe, inputs)):
-            for axis, size in enumerate(array.shape if array else ()):
-                key = (position, len(array.shape) if array else 0, axis)
-                if self._first_sizes.setdefault(key, size) != size:
-                    self._varying.add(key)
-                if key in self._varying:
-                    axes.append((position, axis))
-        return axes
+    def _compile(self, inputs: Sequence[Any], device: Any, bind: Bind) -> Program:
+        sizes = _sizes(inputs)
+        changed = {key for key, size in sizes.items() if self._first_sizes.get(key, size) != size}
+        varying = (self._varying | changed) & sizes.keys()
+        fusion = bind(sorted((position, axis) for position, _, axis in varying))
+        program = compile_fusion(fusion, resolve_device(device, inputs))
+
+        # Only a call that was accepted counts, and only the integers that served as sizes.
+        guarded = {x for guard in fusion.sizes.guards for x in guard.free}
+        for key, size in sizes.items():
+            declared = fusion.inputs[key[0]]
+            if isinstance(declared, TensorView) or declared in guarded:
+                self._first_sizes.setdefault(key, size)
+        self._varying |= changed
+        return program
+
+
+def _sizes(inputs: Sequence[Any]) -> dict[_Key, int]:
+    """The size of each axis of each tensor. An integer counts as the one axis of its argument."""
+    sizes = {}
+    for position, value in enumerate(inputs):
+        if array := describe(value):
+            sizes.update({(position, len(array.shape), at): n for at, n in enumerate(array.shape)})
+        elif type(value) is int:
+            sizes[position, 0, 0] = value
+    return sizes
 
 
 _definitions: OrderedDict[Hashable, ProgramCache] = OrderedDict()

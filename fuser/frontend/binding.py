@@ -1,7 +1,8 @@
 """Binding: making a Fusion's inputs from the arguments of one call.
 
 Every size and stride becomes a constant, except on the axes that the caller names as symbolic.
-Those become symbols whose examples are the arguments' sizes.
+Those become symbols whose examples are the arguments' sizes. So does an integer argument, as its
+axis 0; otherwise it is specialised wherever it serves as a size.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from fuser.symbolic import DataType, Node, const, simplify, var
 
 SymbolicAxes = Iterable[tuple[int, int]]  # (position among the inputs, axis)
 
+LARGEST_SIZE = 2**31 - 1  # of an integer that is kept as a size; products of two cannot wrap
 WIDEST_ACCESS = 16  # bytes; no kernel gains from a greater alignment
 
 
@@ -47,6 +49,9 @@ class Binder:
         self._symbolic: set[tuple[int, int]] = set()
         for position, axis in symbolic_axes:
             array = self.arrays[position] if 0 <= position < len(arguments) else None
+            if 0 <= position < len(arguments) and axis == 0 and type(arguments[position]) is int:
+                self._symbolic.add((position, 0))
+                continue
             if array is None or not -len(array.shape) <= axis < len(array.shape):
                 raise InputError(
                     f"symbolic_axes names axis {axis} of argument {position}, which does not "
@@ -100,8 +105,12 @@ class Binder:
             raise self._wrong_kind(position, f"a number that {dtype.name} can hold")
         if dtype.is_integer and const(int(value), dtype).arg != int(value):
             raise InputError(f"argument {position} is {value}, which {dtype.name} cannot hold")
-        scalar = ops.scalar_input(self.fusion, dtype)
-        self.fusion.sizes.examples[scalar] = const(value, dtype)
+        if dtype is DataType.Int and (position, 0) in self._symbolic and 1 < value <= LARGEST_SIZE:
+            scalar = var(f"s{position}", low=2, high=LARGEST_SIZE)
+            self.fusion.inputs.append(scalar)
+        else:
+            scalar = ops.scalar_input(self.fusion, dtype)
+        self.fusion.sizes.examples[scalar] = const(value, scalar.dtype)
         return scalar
 
     def _tensor(self, array: Array, expanded: Collection[int]) -> TensorView:

@@ -17,6 +17,7 @@ class Sizes:
 
     examples: dict[Node, Node] = field(default_factory=dict)  # VAR -> CONST
     guards: list[Node] = field(default_factory=list)
+    typicals: dict[Node, Node] = field(default_factory=dict)  # where an example would mislead
 
     def decide(self, condition: Node) -> bool | None:
         condition = simplify(condition)
@@ -37,8 +38,16 @@ class Sizes:
         return example
 
     def estimate(self, value: Node) -> int:
-        """The example of an extent, with no guard: for choices that only affect speed."""
+        """The example of an extent, with no guard."""
         if value.is_const:
             return int(value.arg)
         unknown = {x: const(1024, x.dtype) for x in value.free}
         return int(substitute(value, unknown | self.examples).arg)
+
+    def typical(self, value: Node) -> int:
+        """What an extent or a stride is taken to be, for choices that only affect speed."""
+        example = self.estimate(value)
+        if self.typicals.keys().isdisjoint(value.free):
+            return example
+        typical = self.estimate(substitute(value, self.typicals))
+        return typical if typical * example > 0 else example

@@ -70,6 +70,19 @@ class Indexer:
                 guarded += transform.inputs
             elif isinstance(transform, Resize):
                 guarded += transform.outputs
+        # An outer tile past its end is past the end of the axis that was split: test only that.
+        whole = {
+            t.outputs[0]: t.inputs[0]
+            for t, way in steps
+            if isinstance(t, Split) and way is Direction.backward
+        }
+        for at, x in enumerate(guarded):
+            while (
+                x in whole
+                and x not in tv.logical
+                and not any(x in t.inputs for t, _ in steps if isinstance(t, Resize))
+            ):
+                x = guarded[at] = whole[x]
         guard = self.in_bounds(guarded, indices)
         return Point(indices, conjunction([guard, *promoted_guards]), steps)
 

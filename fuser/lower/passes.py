@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from fuser.errors import ScheduleError
-from fuser.ir import ParallelType, TensorView
+from fuser.ir import ParallelType, Sizes, TensorView
 from fuser.lower.convert import conversion_rules
 from fuser.lower.kernel import Block, Buffer, Kernel, map_nodes, roots
 from fuser.lower.launch import assign_hardware
@@ -19,8 +19,10 @@ from fuser.lower.statements import build_statements
 from fuser.lower.unroll import unroll, unswitch
 from fuser.lower.vectorize import vectorize
 from fuser.scheduler import MaxPosCalculator
-from fuser.symbolic import ONE, DataType, Op, Rewriter, bounds, buffer, simplify, walk
+from fuser.symbolic import ONE, DataType, Op, Rewriter, bounds, buffer, simplify, var, walk
 from fuser.target import Target
+
+GROWTHS = (1 << 20, 4096, 256, 32)
 
 Pass = Callable[[Kernel], Kernel]
 
@@ -33,6 +35,7 @@ def lower_by_stages(
     Writing in place depends on the other kernels of a program, so that pass is the caller's.
     """
     expanded = [ParallelType.unroll, *([ParallelType.vectorize] if target.simt else [])]
+    sizes = calc.model.fusion.sizes
     legalize = Rewriter(math_rules(target) + conversion_rules(target))
     passes: dict[str, Pass] = {
         "simplify": _on_body(lambda body: map_nodes(body, simplify)),
@@ -43,7 +46,7 @@ def lower_by_stages(
         "write in place": write_in_place or (lambda kernel: kernel),
         "vectorize": lambda kernel: vectorize(kernel, target),
         "legalize": _on_body(lambda body: map_nodes(body, legalize)),
-        "narrow indices": lambda kernel: _narrow_indices(kernel) if target.simt else kernel,
+        "narrow indices": lambda kernel: _narrow_indices(kernel, sizes) if target.simt else kernel,
         "linearize": _on_body(linearize),
         "prefetch": lambda kernel: kernel if target.simt else prefetch(kernel),
     }
@@ -89,8 +92,21 @@ def _buffer(tv: TensorView, written: bool) -> Buffer:
     return Buffer(buffer(tv.name, tv.dtype), size, tv.layout.alignment, written)
 
 
-def _narrow_indices(kernel: Kernel) -> Kernel:
-    """Use 32-bit indices where ranges prove that every one fits: a GPU has no 64-bit adder."""
-    indices = (x for x in walk(roots(kernel.body)) if x.dtype is DataType.Index)
-    fits = all(low >= -(2**31) and high < 2**31 for low, high in map(bounds, indices))
-    return replace(kernel, index_bits=32) if fits else kernel
+def _narrow_indices(kernel: Kernel, sizes: Sizes) -> Kernel:
+    """Use 32-bit indices where ranges prove that every one fits: a GPU has no 64-bit adder.
+
+    Symbols are guarded to grow by no more than some factor, if a large one will do.
+    """
+    indices = [x for x in walk(roots(kernel.body)) if x.dtype is DataType.Index]
+    symbols = [x for x in kernel.scalars if x.dtype is DataType.Index]
+    for growth in GROWTHS if symbols else (1,):
+        limits = {x: sizes.estimate(x) * growth for x in symbols}
+        limited = {x: var(x.arg[0], low=x.arg[1], high=limit) for x, limit in limits.items()}
+        for x in indices if symbols else ():
+            limited.setdefault(x, x.with_operands(limited.get(y, y) for y in x.operands))
+        ranges = (bounds(limited.get(x, x)) for x in indices)
+        if all(low >= -(2**31) and high < 2**31 for low, high in ranges):
+            for x, limit in limits.items():
+                sizes.decide(x <= limit)
+            return replace(kernel, index_bits=32)
+    return kernel

@@ -11,8 +11,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from fuser.ir import GRID, ParallelType
-from fuser.lower.kernel import Block, For, If, Kernel, Stmt, map_nodes, roots
+from fuser.ir import BLOCK, GRID, TILE, ParallelType
+from fuser.lower.kernel import Block, For, If, Kernel, Stmt, loops_in, map_nodes, roots
 from fuser.symbolic import (
     FALSE,
     TRUE,
@@ -75,9 +75,14 @@ def peel_tails(kernel: Kernel) -> Kernel:
         return kernel
     serial = {x for x, parallel in kernel.folded.items() if parallel is ParallelType.serial}
     names = {x.arg for x in serial}
+    tile = kernel.folded.keys() - serial
+    tile |= {x.index for x in loops_in(kernel.body) if x.parallel in TILE + BLOCK}
 
     def peel(root: Node) -> Node | None:
-        return _peel(root) if root.operands[2].arg in names else None
+        if root.operands[2].arg not in names:
+            return None
+        peeled = _peel(root)
+        return _peel_at_run_time(root, tile) if peeled is None else peeled
 
     body = rewrite_reductions(kernel.body, peel)
     return replace(kernel, body=tuple(map(_specialize_whole_blocks, body)))
@@ -106,6 +111,35 @@ def _peel(root: Node) -> Node | None:
             initial = root.with_operands((initial, substitute(term, {index: shorter}), shorter))
         return _combine(root.arg, initial, substitute(term, {index: const(whole)}))
     return None
+
+
+def _peel_at_run_time(root: Node, tile: set[Node]) -> Node | None:
+    """The same where sizes are symbols: a loop of whole tiles, and then one of the rest."""
+    initial, term, index = root.operands
+    whole = partial = index.operands[0]
+    facts = []
+    for guard in _guards([term]):
+        is_symbolic = any(x.op is Op.VAR for x in guard.free)
+        rest, part = split_terms(guard.operands[0], index)
+        step = substitute(part, {index: const(1)})
+        if not (is_symbolic and guard.free <= term.free and step.is_const and step.arg > 0):
+            continue
+        outer = substitute(rest, dict.fromkeys(tile, const(0)))
+        inside = simplify(rest - outer)
+        is_linear = part is simplify(index * step) and inside.free <= tile
+        if is_linear and _is_identity(substitute(term, {guard: FALSE}), root):
+            lowest, highest = (guard.operands[1] - 1 - outer - x for x in bounds(inside))
+            whole = apply(Op.MIN, whole, highest // step + 1)
+            partial = apply(Op.MIN, partial, lowest // step + 1)
+            facts.append(guard)
+    if not facts:
+        return None
+    whole = apply(Op.MAX, whole, const(0))
+    first = simplify(loop(f"{index.arg}_whole", whole))
+    second = simplify(loop(f"{index.arg}_rest", apply(Op.MAX, partial - whole, const(0))))
+    unguarded = substitute(substitute(term, dict.fromkeys(facts, TRUE)), {index: first})
+    initial = root.with_operands((initial, unguarded, first))
+    return root.with_operands((initial, substitute(term, {index: whole + second}), second))
 
 
 def _is_identity(value: Node, reduction: Node) -> bool:

@@ -49,11 +49,14 @@ _IN_TURN = (ParallelType.serial, ParallelType.unroll)  # the loops that can add 
 
 
 class Declined(Exception):
-    """One kernel would be slow. `cuts` names the tensors to store first, each with the reason."""
+    """One kernel would be slow. `cuts` names the tensors to store first, each with the reason.
 
-    def __init__(self, cuts: dict[str, str]) -> None:
+    If `apart`, they are outputs already, and only need a kernel of their own.
+    """
+
+    def __init__(self, cuts: dict[str, str], apart: bool = False) -> None:
         super().__init__(cuts)
-        self.cuts = cuts
+        self.cuts, self.apart = cuts, apart
 
 
 @dataclass
@@ -80,6 +83,9 @@ def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalc
     nests = _adopt_followers(nests, graph, fusion, machine, modest)
     for nest in nests:
         _decline_if_starved(nest.survey, machine)
+        if len(nests) > 1 and machine.wastes_threads(nest.survey):
+            names = (tv.name for tv in nest.outputs + nest.followers)
+            raise Declined(dict.fromkeys(names, "its rows need a narrower block"), apart=True)
         _schedule_outputs(fusion, nest, machine)
 
     staged = set() if modest else {tv for nest in nests for tv in machine.staged(nest.survey)}

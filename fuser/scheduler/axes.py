@@ -71,7 +71,8 @@ class Survey:
     @property
     def has_rows(self) -> bool:
         """Whether lanes and threads go along what is reduced, and not along the results."""
-        normalized = bool(self.axes and self.axes[-1].level)
+        row = [axis for axis in self.axes if axis.level]
+        normalized = volume(row) > SHORT_AXIS and self.axes[-1].level > 0
         return normalized or any(reduction.is_inner for reduction in self.reductions.values())
 
 
@@ -92,7 +93,7 @@ def survey(outputs: Sequence[TensorView], graph: ValGraph, sizes: Sizes) -> Surv
     groups = {x: graph.group(x) for x in outputs[0].loop if not x.is_broadcast}
     own = _output_strides(outputs[0], sizes)
     strides = [_input_strides(tv, list(groups.values()), graph, sizes) for tv in inputs]
-    counts = {tv: math.prod(sizes.estimate(x.extent) for x in tv.logical) for tv in tvs}
+    counts = {tv: math.prod(sizes.typical(x.extent) for x in tv.logical) for tv in tvs}
     work = max(1, *(counts[tv] // counts[outputs[0]] for tv in (*reductions, outputs[0])))
     # A reduction that is cheap beside the rest of an element's work is simply done again.
     spans = {
@@ -103,7 +104,7 @@ def survey(outputs: Sequence[TensorView], graph: ValGraph, sizes: Sizes) -> Surv
     axes = [
         Axis(
             x,
-            sizes.estimate(x.extent),
+            sizes.typical(x.extent),
             (own[x], *(each.get(group, 0) for each in strides)),
             seams.get(group, 0),
             level=sum(group not in span for span in spans.values()),
@@ -130,13 +131,13 @@ def describe_reduction(
     strides = [_input_strides(x, list(groups.values()), graph, sizes) for x in inputs]
 
     def covered(each: Strides) -> int:
-        return math.prod(sizes.estimate(x.extent) for x, g in groups.items() if each.get(g, 0) != 0)
+        return math.prod(sizes.typical(x.extent) for x, g in groups.items() if each.get(g, 0) != 0)
 
     largest = max(strides, key=covered, default={})
     axes = [
         Axis(
             x,
-            sizes.estimate(x.extent),
+            sizes.typical(x.extent),
             tuple(each.get(group, 0) for each in (largest, *strides)),
             seams.get(group, 0) if seams else 0,
         )
@@ -166,11 +167,11 @@ def _forward(graph: ValGraph, sources: list[ValGroup], targets: list[ValGroup]) 
 def _output_strides(output: TensorView, sizes: Sizes) -> dict[IterDomain, int]:
     """By logical ID, and by the parts of those whose merge was cancelled."""
     assert output.layout
-    strides = dict(zip(output.axes, map(sizes.estimate, output.layout.strides)))
+    strides = dict(zip(output.axes, map(sizes.typical, output.layout.strides)))
     for transform in reversed(output.transforms):
         if isinstance(transform, Merge) and (step := strides.get(transform.outputs[0])):
             outer, inner = transform.inputs
-            strides.update({outer: step * sizes.estimate(inner.extent), inner: step})
+            strides.update({outer: step * sizes.typical(inner.extent), inner: step})
     return strides
 
 
@@ -179,7 +180,7 @@ def _input_strides(
 ) -> Strides:
     assert tv.layout
     strides: Strides = {
-        graph.group(x): sizes.estimate(stride)
+        graph.group(x): sizes.typical(stride)
         for x, stride in zip(tv.axes, tv.layout.strides)
         if not x.is_broadcast
     }
@@ -187,11 +188,11 @@ def _input_strides(
         transform = expr.members[0]
         steps = [strides.get(group, 0) for group in graph.inputs(expr)]
         if isinstance(transform, Split):
-            tile = sizes.estimate(transform.outputs[1].extent)
+            tile = sizes.typical(transform.outputs[1].extent)
             steps = [steps[0] and steps[0] * tile, steps[0]]
         elif isinstance(transform, Merge):
             outer, inner = steps
-            tile = sizes.estimate(transform.inputs[1].extent)
+            tile = sizes.typical(transform.inputs[1].extent)
             dense = inner is not None and outer == inner * tile
             steps = [outer if tile == 1 else inner if dense else None]
         strides = dict(zip(graph.outputs(expr), steps)) | strides

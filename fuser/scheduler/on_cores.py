@@ -85,6 +85,9 @@ class Cores:
             blocks < self.target.processors and volume(survey.axes) * survey.work >= PARALLEL_WORK
         )
 
+    def wastes_threads(self, survey: Survey) -> bool:
+        return False
+
     def can_share_chunks(self, survey: Survey) -> bool:
         row = [axis for axis in survey.axes if axis.level]
         return all(axis.is_constant for axis in row) and volume(row) <= 4 * ARRAY

@@ -42,15 +42,10 @@ _X, _Y = ParallelType.block_x, ParallelType.block_y
 class Threads:
     def __init__(self, target: Target, sizes: Sizes, surveys: Sequence[Survey]) -> None:
         self.target, self.sizes = target, sizes
-        rows = [
-            volume(reduction.reduced) // (_width(survey, target) * LOADS_IN_FLIGHT)
-            for survey in surveys
-            for reduction in survey.reductions.values()
-            if reduction.is_inner
-        ]
-        self.is_fixed = bool(rows) or len(surveys) > 1
+        wanted = [x for survey in surveys if (x := _threads_for_a_row(survey, target))]
+        self.is_fixed = bool(wanted) or len(surveys) > 1
         self.may_transpose = len(surveys) == 1 and not surveys[0].reductions
-        self.x = min(1 << (max(1, *rows) - 1).bit_length(), target.max_threads) if rows else THREADS
+        self.x = max(wanted, default=THREADS)
         self.y = max(1, THREADS // self.x)
         self._transposed: list[TensorView] = []
         self._shared_bytes = 0
@@ -102,6 +97,14 @@ class Threads:
         busy = independent >= THREADS * target.processors
         return not busy and length > MIN_CHUNK and volume(survey.axes) >= PARALLEL_WORK
 
+    def wastes_threads(self, survey: Survey) -> bool:
+        """Whether many short rows would each get the threads that another nest's long rows need."""
+        wanted = _threads_for_a_row(survey, self.target)
+        rows = volume(axis for axis in survey.axes if not axis.level)
+        return (
+            0 < wanted < self.x // 4 and rows * self.x > RESIDENT_THREADS * self.target.processors
+        )
+
     def can_share_chunks(self, survey: Survey) -> bool:
         """Each column's sum must stay with one thread, in a register."""
         row = [axis for axis in survey.axes if axis.level]
@@ -133,7 +136,7 @@ class Threads:
         while width > last.size or not (
             has_one_row or self.sizes.decide((last.id.extent % width).eq(0))
         ):
-            width //= 2
+            width = width // 2 if last.is_constant else 1  # each width would be another compile
         tiling.take_lanes(width)
 
     def _spread(self, axes: list[Axis], counts: dict[ParallelType, int]) -> list[Axis]:
@@ -171,6 +174,16 @@ def parts_for(reduction: Reduction, target: Target) -> int:
         return min(4 * target.processors // results, 4 * length // longest) if starved else 1
     lanes = target.vector_bytes // 2
     return min(lanes * RESIDENT_THREADS * target.processors // results, length // MIN_CHUNK)
+
+
+def _threads_for_a_row(survey: Survey, target: Target) -> int:
+    """A power of two, or 0 if any block shape will do."""
+    if not survey.has_rows:
+        return 0
+    lengths = [volume(each.reduced) for each in survey.reductions.values() if each.is_inner]
+    row = volume(axis for axis in survey.axes if axis.level == survey.row_level)
+    threads = max([row, *lengths]) // (_width(survey, target) * LOADS_IN_FLIGHT)
+    return min(1 << (max(1, threads) - 1).bit_length(), target.max_threads)
 
 
 def _width(survey: Survey, target: Target) -> int:

@@ -64,7 +64,7 @@ def divide_long_reductions(fusion: Fusion, target: Target) -> dict[TensorView, s
     for tv, reduction in described.items():
         parts = (on_threads if target.simt else on_cores).parts_for(reduction, target)
         if parts > 1 and (partial := _divide(tv, reduction, parts)):
-            count = math.prod(map(fusion.sizes.estimate, partial.shape)) // volume(reduction.kept)
+            count = math.prod(map(fusion.sizes.typical, partial.shape)) // volume(reduction.kept)
             cuts[partial] = (
                 f"{tv.name} reduces {volume(reduction.reduced)} values into each of only "
                 f"{volume(reduction.kept)}, so each goes through {count} partial results"
@@ -152,7 +152,7 @@ def recomputations(tv: TensorView, sizes: Sizes) -> int:
     outer, _ = outer_and_tile(kept)
     around = (x for x in kept if x.is_broadcast and (x in outer or x.parallel in GRID))
     clones = (x for x in tv.ids if x.stands_for and not x.is_broadcast)
-    return math.prod(sizes.estimate(origin(x).extent) for x in (*around, *clones))
+    return math.prod(sizes.typical(origin(x).extent) for x in (*around, *clones))
 
 
 def origin(x: IterDomain) -> IterDomain:

@@ -4,11 +4,13 @@ A tensor that is *cut* is stored by one kernel, and read by later ones as an inp
 the whole graph makes the cuts that are plain from its shape; in particular, resize propagation
 copies a tensor once for each way in which it is read, and k stacked rotations read their input in
 3^k ways. That leaves parts of bounded depth. Each is offered to the scheduler, and cut again where
-that declines, so the time taken is near linear in the graph.
+that declines, so the time taken is near linear in the graph. A delegated operation is cut off on
+both sides, and becomes a library call between the kernels.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
@@ -18,6 +20,7 @@ import networkx as nx
 from fuser.errors import InternalError
 from fuser.ir import (
     Copy,
+    Delegated,
     Fusion,
     Gather,
     Layout,
@@ -29,17 +32,25 @@ from fuser.ir import (
     replace_operand,
 )
 from fuser.scheduler.automatic import MAX_COPIES, Declined, schedule
+from fuser.scheduler.delegation import LibraryCall, plan_calls
 from fuser.scheduler.inline import MaxPosCalculator
 from fuser.scheduler.reductions import divide_long_reductions, narrow_accumulators
+from fuser.scheduler.size_classes import choose_size_classes
 from fuser.symbolic import ZERO, Op
 from fuser.target import Target
+
+Step = MaxPosCalculator | LibraryCall  # the first is a scheduled kernel
 
 
 @dataclass
 class Segments:
-    kernels: list[MaxPosCalculator] = field(default_factory=list)  # scheduled, in launch order
+    steps: list[Step] = field(default_factory=list)  # in launch order
     cuts: dict[str, str] = field(default_factory=dict)  # the reason for each, by name
     temporaries: list[TensorView] = field(default_factory=list)  # the cuts that are not outputs
+
+    @property
+    def kernels(self) -> list[MaxPosCalculator]:
+        return [step for step in self.steps if isinstance(step, MaxPosCalculator)]
 
 
 def partition(fusion: Fusion, target: Target) -> Segments:
@@ -47,7 +58,7 @@ def partition(fusion: Fusion, target: Target) -> Segments:
     segments = Segments()
     names = {tv.name for tv in fusion.outputs}
 
-    def cut(whole: Fusion, cuts: dict[TensorView, str]) -> list[Fusion]:
+    def cut(whole: Fusion, cuts: dict[TensorView, str]) -> list[Fusion | TensorView]:
         for tv, reason in cuts.items():
             if tv not in whole.outputs:
                 while tv.name in names:  # another part has its own copy
@@ -58,17 +69,27 @@ def partition(fusion: Fusion, target: Target) -> Segments:
             segments.cuts[tv.name] = reason
         return _split(whole, cuts)[::-1]
 
+    choose_size_classes(fusion, target)
     if target.simt:
         narrow_accumulators(fusion)
+    calls = plan_calls(fusion)
     pending = cut(fusion, _choose_cuts(fusion))
     while pending:
         part = pending.pop()
+        if isinstance(part, TensorView):
+            segments.steps.append(calls[part])
+            continue
         try:
             if not (cuts := divide_long_reductions(part, target)):
-                segments.kernels.append(_schedule_a_copy(part, target))
+                segments.steps.append(_schedule_a_copy(part, target))
         except Declined as declined:
             tvs = {name: tv for tv in part.tvs for name in (tv.name, f"{tv.name}_value")}
             cuts = {tvs[name]: reason for name, reason in declined.cuts.items()}
+            if declined.apart:
+                segments.cuts.update(declined.cuts)
+                rest = [tv for tv in part.outputs if tv not in cuts]
+                pending += (_extract(part, outputs, ()) for outputs in (list(cuts), rest))
+                continue
             if not any(part.consumers()[tv] for tv in cuts):
                 raise InternalError(f"no cut can help where {declined}, in\n{part}") from None
         if cuts:
@@ -85,8 +106,8 @@ def _schedule_a_copy(part: Fusion, target: Target) -> MaxPosCalculator:
         return schedule(_extract(part, part.outputs, ()), target, modest=True)
 
 
-def _split(fusion: Fusion, cuts: Collection[TensorView]) -> list[Fusion]:
-    """The parts between `cuts`, in an order in which they can run."""
+def _split(fusion: Fusion, cuts: Collection[TensorView]) -> list[Fusion | TensorView]:
+    """The parts between `cuts`, and the delegated tensors, in an order in which they can run."""
     # A part's stage is the longest chain of cuts before it.
     stage: dict[TensorView, int] = {}
     for tv in fusion.tvs:
@@ -97,9 +118,12 @@ def _split(fusion: Fusion, cuts: Collection[TensorView]) -> list[Fusion]:
             by_stage[stage[tv]].append(tv)
 
     # Tensors of a stage share a kernel if they read one input, or what one kernel wrote.
-    parts: list[Fusion] = []
+    parts: list[Fusion | TensorView] = []
     writer: dict[TensorView, int] = {}
     for _, stored in sorted(by_stage.items()):
+        # Library calls go first, so that a kernel may then overwrite what they read.
+        parts += (tv for tv in stored if isinstance(tv.definition, Delegated))
+        stored = [tv for tv in stored if not isinstance(tv.definition, Delegated)]
         sharing: nx.Graph[Hashable] = nx.Graph()
         for tv in stored:
             read = (x for x in ancestors([tv], cuts)[:-1] if x in cuts or not x.definition)
@@ -131,8 +155,14 @@ def _choose_cuts(fusion: Fusion) -> dict[TensorView, str]:
     cuts: dict[TensorView, str] = {}
     read = {x for tv in tvs for x in producers(tv)}
     gathered = {tv.definition.operands[0] for tv in tvs if isinstance(tv.definition, Gather)}
+    delegated = [tv.definition for tv in tvs if isinstance(tv.definition, Delegated)]
+    handed_over = {tv: expr.name for expr in delegated for tv in expr.producers}
     for tv in reversed(tvs):
-        if tv.definition and tv.definition.name == "segment_set" and tv in read:
+        if isinstance(tv.definition, Delegated):
+            cuts[tv] = f"the delegated {tv.definition.name} writes it"
+        elif tv.definition and tv in handed_over:
+            cuts[tv] = f"the delegated {handed_over[tv]} reads it"
+        elif tv.definition and tv.definition.name == "segment_set" and tv in read:
             cuts[tv] = "segment_set asks for it"
         elif tv.definition and tv in gathered:
             cuts[tv] = "a gather reads it by value, which only memory allows"
@@ -183,10 +213,13 @@ def _extract(fusion: Fusion, outputs: list[TensorView], cuts: Collection[TensorV
 
 
 def explain(segments: Segments) -> str:
-    """The kernels with their schedules, and the reason for each cut."""
-    lines = []
-    for number, calc in enumerate(segments.kernels):
-        part = calc.model.fusion
+    """The kernels with their schedules, the library calls, and the reason for each cut."""
+    lines, numbers = [], itertools.count()
+    for step in segments.steps:
+        if isinstance(step, LibraryCall):
+            lines.append(str(step))
+            continue
+        number, part = next(numbers), step.model.fusion
         reads = ", ".join(x.name for x in part.inputs if isinstance(x, TensorView)) or "nothing"
         lines.append(f"kernel {number} reads {reads} and writes, by these loops:")
         for tv in part.outputs:

@@ -76,6 +76,10 @@ class Tiling:
         """Move the axes that reductions are broadcast along, and static repeats, inside."""
         normalized = [axis for axis in self.outer if axis.level]
         self.outer = [axis for axis in self.outer if not axis.level]
+        if volume(normalized) <= SHORT_AXIS and all(
+            self.can_unroll(x, volume(normalized)) for x in normalized
+        ):
+            self.unrolled, normalized = self.unrolled + normalized, []
         self.unroll_short_axes()
         for axis in self.outer[-2::-1]:
             if axis.is_repeat and axis.is_constant and volume([axis, *self.repeats]) <= MAX_REPEAT:
