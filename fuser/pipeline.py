@@ -13,46 +13,41 @@ from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel
 from fuser.ir import Fusion, Sizes
 from fuser.lower.count import count
-from fuser.lower.inplace import Overwrites
+from fuser.lower.inplace import lower_program
 from fuser.lower.kernel import Kernel
 from fuser.ops.strides import explain_views, find_views
 from fuser.runtime import CompiledKernel, Device, Program
-from fuser.scheduler import MaxPosCalculator, explain, partition
+from fuser.scheduler import MaxPosCalculator, Segments, explain, partition
+from fuser.scheduler.delegation import LibraryCall, refuse_delegated
 
 
 def compile_fusion(fusion: Fusion, device: Device) -> Program:
     """Compile a fusion whose inputs are bound."""
-    views, overwrites = find_views(fusion), Overwrites(fusion)
+    views, target = find_views(fusion), device.target
     stored = [tv for tv in fusion.outputs if tv not in views]
-    while True:
-        segments = partition(fusion.computing(stored), device.target)
-        lowered = overwrites.lower(segments.kernels, device.target)
-        if not overwrites.compact():
-            break
-    lowered += overwrites.copy_back(device.target)
-    kernels = [compile_kernel(kernel, fusion.sizes, device) for kernel in lowered]
-    notes = [explain(segments) if stored else "no kernels", *overwrites.explain()]
-    explanation = "\n".join(notes + explain_views(views))
-    temporaries = [*segments.temporaries, *overwrites.staged]
-    return Program(fusion, kernels, temporaries, device, explanation, views)
+    lowered = lower_program(fusion, lambda: partition(fusion.computing(stored), target), target)
+    steps = [compile_step(step, fusion.sizes, device) for step in lowered.steps]
+    schedules = explain(lowered.segments) if stored else "no kernels"
+    explanation = "\n".join([schedules, *lowered.notes, *explain_views(views)])
+    return Program(fusion, steps, lowered.temporaries, device, explanation, views)
 
 
 def compile_scheduled(fusion: Fusion, device: Device) -> Program:
     """Compile, as one kernel, a bound fusion that the caller has scheduled and inlined."""
-    calc = MaxPosCalculator(fusion, IdModel(fusion, pair_inputs=False))
-    overwrites = Overwrites(fusion)
-    while True:
-        lowered = overwrites.lower([calc], device.target)
-        if not overwrites.compact():
-            break
-    lowered += overwrites.copy_back(device.target)
-    kernels = [compile_kernel(kernel, fusion.sizes, device) for kernel in lowered]
-    explanation = "\n".join([repr(fusion), *overwrites.explain()])
-    return Program(fusion, kernels, overwrites.staged, device, explanation)
+    refuse_delegated(fusion)
+    calc = MaxPosCalculator(fusion, IdModel(fusion, pair_inputs=False, allow_self_mapping=True))
+    lowered = lower_program(fusion, lambda: Segments([calc]), device.target)
+    steps = [compile_step(step, fusion.sizes, device) for step in lowered.steps]
+    explanation = "\n".join([repr(fusion), *lowered.notes])
+    return Program(fusion, steps, lowered.temporaries, device, explanation)
 
 
-def compile_kernel(kernel: Kernel, sizes: Sizes, device: Device) -> CompiledKernel:
-    target = device.target
+def compile_step(
+    step: Kernel | LibraryCall, sizes: Sizes, device: Device
+) -> CompiledKernel | LibraryCall:
+    if isinstance(step, LibraryCall):
+        return step
+    kernel, target = step, device.target
     source = emit_cuda(kernel, target) if target.simt else emit_llvm(kernel, target)
     executable = device.load(kernel, source)
     _statistics.count_compile()

@@ -396,3 +396,10 @@ def test_a_bad_gather_index_raises_and_leaves_inputs_untouched(device):
     np.testing.assert_array_equal(x, whole(300, 8))
     program(x, table, index)
     np.testing.assert_array_equal(x, whole(300, 8) + table[index])
+
+
+def test_an_updated_buffer_moves_twice(device):
+    x, y = whole(64), whole(64, seed=1)
+    (update,) = compiled(lambda f, x, y: [ops.add(f, x, y), None], [x, y], device).kernels
+    (fill,) = compiled(lambda f, x, y: [ops.neg(f, y), None], [x, y], device).kernels
+    assert (update.bytes_moved, fill.bytes_moved) == (3 * x.nbytes, 2 * x.nbytes)

@@ -5,6 +5,7 @@ Where elements move is said by the output's root-to-logical transforms, so few k
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fuser.ir.domain import IterDomain
@@ -116,3 +117,16 @@ class Gather(TensorExpr):
         if producer is self.operands[0]:
             del pairs[self.axis]
         return pairs
+
+
+@dataclass(eq=False, repr=False)
+class Delegated(TensorExpr):
+    """What the routine `name` of the arrays' own library makes of the operands, all tensors.
+
+    No axis is paired, so the operands and the result must be in memory.
+    """
+
+    options: Mapping[str, int]
+
+    def pairs(self, producer: TensorView) -> list[tuple[IterDomain, IterDomain]]:
+        return []

@@ -10,7 +10,7 @@ from fuser.ir.domain import IterDomain
 from fuser.ir.exprs import TensorExpr, Value
 from fuser.ir.sizes import Sizes
 from fuser.ir.tensor import TensorView
-from fuser.symbolic import DataType
+from fuser.symbolic import DataType, Node
 
 
 class Fusion:
@@ -18,6 +18,7 @@ class Fusion:
 
     def __init__(self, sizes: Sizes | None = None) -> None:
         self.inputs: list[Value] = []  # tensors, and VAR nodes for scalars
+        self.seeds: list[Node] = []  # hidden scalar inputs, which each call draws at random
         self.outputs: list[TensorView] = []  # what is stored
         self.aliases: dict[TensorView, TensorView] = {}  # outputs, with the input each overwrites
         self.sizes = sizes or Sizes()

@@ -25,7 +25,7 @@ class Counts:
 
     flops: Node  # one for each lane of arithmetic, and two for a multiply-add
     bytes_accessed: Node  # by loads and stores, other than of local arrays
-    distinct_bytes: Node  # the least that memory must move: each buffer once
+    distinct_bytes: Node  # the least that memory must move: each buffer once each way
 
 
 def count(kernel: Kernel, with_addressing: bool = True) -> Counts:
@@ -48,7 +48,11 @@ def count(kernel: Kernel, with_addressing: bool = True) -> Counts:
 
     launch = {f"blockIdx.{axis}": (ZERO, size) for axis, size in zip("xyz", kernel.grid)}
     launch |= {f"threadIdx.{axis}": (ZERO, const(size)) for axis, size in zip("xyz", kernel.block)}
-    sizes = (buffer.size * buffer.node.dtype.itemsize for buffer in kernel.buffers)
+    loaded = {buffer_of(x.operands[0]) for x in roots(kernel.body) if x.op is Op.LOAD}
+    sizes = (
+        x.size * x.node.dtype.itemsize * (2 if x.written and x.node in loaded else 1)
+        for x in kernel.buffers
+    )
     return Counts(
         flops=simplify(_total(kernel.body, [launch], flops)),
         bytes_accessed=simplify(_total(kernel.body, [launch], accessed)),

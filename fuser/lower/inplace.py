@@ -2,7 +2,7 @@
 
 A kernel stores straight into the input only where that is proved safe:
 
-- no later kernel reads the input, and no gather index remains to be checked;
+- no later kernel or library call reads the input, and no index remains to be checked;
 - each element is stored by one trip of one thread;
 - only that trip loads it: every load has the offset and guards of a store in its own scope.
 
@@ -12,21 +12,47 @@ other such output is *staged*: it goes to a temporary, which one last kernel cop
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fuser.idmodel import IdModel
-from fuser.ir import CheckIndex, Copy, Fusion, Layout, ParallelType, TensorView, define
+from fuser.ir import CheckIndex, Copy, Delegated, Fusion, Layout, ParallelType, TensorView, define
 from fuser.lower.kernel import Block, For, If, Kernel, map_nodes
 from fuser.lower.passes import lower
 from fuser.ops.extents import new_axis
-from fuser.scheduler import MaxPosCalculator, schedule
+from fuser.scheduler import MaxPosCalculator, Segments, schedule
+from fuser.scheduler.delegation import LibraryCall
+from fuser.scheduler.segment import Step
 from fuser.symbolic import ONE, Node, Op, Substitution, buffer, conjuncts, walk
 from fuser.target import Target
 
 
-class Overwrites:
+@dataclass(frozen=True)
+class Lowered:
+    segments: Segments
+    steps: list[Kernel | LibraryCall]  # in launch order
+    temporaries: list[TensorView]
+    notes: list[str]  # what was decided for each alias, and why
+
+
+def lower_program(fusion: Fusion, segment: Callable[[], Segments], target: Target) -> Lowered:
+    """Lower the steps that `segment` makes of `fusion`.
+
+    Only lowering tells which outputs must be staged. Staging may change an output's layout,
+    on which its schedule depends, so the work is then redone: at most once for each alias.
+    """
+    overwrites = _Overwrites(fusion)
+    steps = overwrites.lower(segments := segment(), target)
+    while overwrites.compact():
+        steps = overwrites.lower(segments := segment(), target)
+    steps += overwrites.copy_back(target)
+    temporaries = [*segments.temporaries, *overwrites.staged]
+    return Lowered(segments, steps, temporaries, overwrites.explain())
+
+
+class _Overwrites:
     """Lowers the kernels of `fusion`, and keeps what was decided for each of its aliases.
 
     Kernels hold copies of the fusion's tensors, so those are matched by name.
@@ -35,17 +61,25 @@ class Overwrites:
     def __init__(self, fusion: Fusion) -> None:
         self._fusion = fusion
         self._reasons: dict[TensorView, str] = {}  # why each staged output is staged
+        for tv in fusion.aliases:
+            if isinstance(tv.definition, Delegated):
+                tv.layout = Layout.dense(tv.shape, range(tv.ndim))
+                self._reasons[tv] = "a library call writes only fresh memory"
 
     @property
     def staged(self) -> list[TensorView]:
         return [tv for tv in self._fusion.aliases if tv in self._reasons]
 
-    def lower(self, scheduled: Sequence[MaxPosCalculator], target: Target) -> list[Kernel]:
-        """A kernel for each of `scheduled`, which are in launch order."""
-        return [
-            lower(calc, target, f"fused{at}", partial(self._write_in_place, scheduled[at:]))
-            for at, calc in enumerate(scheduled)
-        ]
+    def lower(self, segments: Segments, target: Target) -> list[Kernel | LibraryCall]:
+        lowered: list[Kernel | LibraryCall] = []
+        names = (f"fused{number}" for number in itertools.count())
+        for at, step in enumerate(segments.steps):
+            if isinstance(step, LibraryCall):
+                lowered.append(step)
+            else:
+                in_place = partial(self._write_in_place, step, segments.steps[at + 1 :])
+                lowered.append(lower(step, target, next(names), in_place))
+        return lowered
 
     def compact(self) -> bool:
         """Make the temporaries dense. If that changes any, their kernels must be lowered again."""
@@ -77,13 +111,15 @@ class Overwrites:
             for tv, old in self._fusion.aliases.items()
         ]
 
-    def _write_in_place(self, remaining: Sequence[MaxPosCalculator], kernel: Kernel) -> Kernel:
-        """`kernel`, the first of `remaining`, storing into all the inputs that it safely can."""
-        stored = {tv.name: tv for tv in remaining[0].model.fusion.outputs}
+    def _write_in_place(
+        self, calc: MaxPosCalculator, later: Sequence[Step], kernel: Kernel
+    ) -> Kernel:
+        """`kernel`, which `calc` schedules, storing into all the inputs that it safely can."""
+        stored = {tv.name: tv for tv in calc.model.fusion.outputs}
         merged = {}
         for tv, old in self._fusion.aliases.items():
             if tv.name in stored and tv not in self._reasons:
-                if reason := _hazard(stored[tv.name], old, kernel, remaining):
+                if reason := _hazard(stored[tv.name], old, kernel, calc.model, later):
                     self._reasons[tv] = reason
                 else:
                     merged[_memory(old)] = _memory(tv)
@@ -94,16 +130,19 @@ class Overwrites:
 
 
 def _hazard(
-    new: TensorView, old: TensorView, kernel: Kernel, remaining: Sequence[MaxPosCalculator]
+    new: TensorView, old: TensorView, kernel: Kernel, model: IdModel, later: Sequence[Step]
 ) -> str | None:
     """Why `kernel` may not store `new` in the memory of `old`, or None if it may."""
     if new.layout != old.layout:
         return f"its layout differs from that of {old.name}"
-    parts = [calc.model.fusion for calc in remaining]
-    if any(isinstance(expr, CheckIndex) for part in parts for expr in part.exprs):
+    parts = [step.model.fusion for step in later if isinstance(step, MaxPosCalculator)]
+    if any(isinstance(expr, CheckIndex) for part in (model.fusion, *parts) for expr in part.exprs):
         return f"a bad gather index must leave {old.name} as it was"
-    if any(tv.name == old.name for part in parts[1:] for tv in part.tvs):
+    if any(tv.name == old.name for part in parts for tv in part.tvs):
         return f"a later kernel reads {old.name}"
+    for step in later:
+        if isinstance(step, LibraryCall) and any(x.name == old.name for x in step.operands):
+            return f"a later {step.routine} reads {old.name}"
 
     for scope in _scopes(kernel.body):
         stores = [x for x in scope if x.op is Op.STORE and x.operands[0] is _memory(new)]
@@ -114,7 +153,7 @@ def _hazard(
                 return (
                     f"an element of {old.name} is read by a thread or trip that does not store it"
                 )
-            if not _visits_once(new, remaining[0].model):
+            if not _visits_once(new, model):
                 return f"an element of {old.name} is read and stored by several threads or trips"
     return None
 

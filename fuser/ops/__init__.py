@@ -1,7 +1,7 @@
 """The tensor operations, as plain functions that take a Fusion first and add IR to it.
 
-Shape and type rules are nvFuser's. Each row of `formulas.ROWS` and of `reductions.FOLDS` is a
-function here too: `ops.add(fusion, a, b)`, `ops.sum(fusion, x, [0])` and so on.
+Shape and type rules are nvFuser's. Each row of `formulas.ROWS`, `reductions.FOLDS` and
+`delegated.SCANS` is a function here too: `ops.add(fusion, a, b)` and so on.
 """
 
 from collections.abc import Callable
@@ -9,10 +9,24 @@ from functools import partial
 from typing import Any
 
 from fuser.ops.boundary import input, output, scalar_input
+from fuser.ops.composites import at, batch_norm, embedding_fwd, select, tensor_sizes, triu
+from fuser.ops.delegated import (
+    HARDWARE_SPECIFIC,
+    SCANS,
+    argsort,
+    index_put_accumulate,
+    linear,
+    matmul,
+    refuse,
+    scan,
+    scatter,
+    topk,
+)
 from fuser.ops.elementwise import cast, clamp, pointwise, threshold, where
 from fuser.ops.extents import shape, size
 from fuser.ops.formulas import ROWS
 from fuser.ops.gathers import gather, index_select, iota, take_along_axis
+from fuser.ops.random import normal, rand_like, randn_like, uniform
 from fuser.ops.reductions import FOLDS, reduction, var, var_mean, welford
 from fuser.ops.reference import evaluate
 from fuser.ops.reshapes import reshape
@@ -30,22 +44,29 @@ from fuser.ops.views import (
 )
 
 __all__ = [
-    "OPERATIONS", "broadcast", "broadcast_in_dim", "cast", "cat", "clamp", "evaluate", "expand",
-    "full", "gather", "index_select", "input", "iota", "output", "pad", "permute", "reshape",
-    "scalar_input", "segment_set", "set", "shape", "size", "slice", "squeeze", "stride_order",
-    "take_along_axis", "threshold", "var", "var_mean", "welford", "where",
+    "OPERATIONS", "argsort", "at", "batch_norm", "broadcast", "broadcast_in_dim", "cast", "cat",
+    "clamp", "embedding_fwd", "evaluate", "expand", "full", "gather", "index_put_accumulate",
+    "index_select", "input", "iota", "linear", "matmul", "normal", "output", "pad", "permute",
+    "rand_like", "randn_like", "reshape", "scalar_input", "scatter", "segment_set", "select", "set",
+    "shape", "size", "slice", "squeeze", "stride_order", "take_along_axis", "tensor_sizes",
+    "threshold", "topk", "triu", "uniform", "var", "var_mean", "welford", "where",
 ]  # fmt: skip
 
 _FUNCTIONS: tuple[Callable[..., Any], ...] = (
     broadcast, broadcast_in_dim, cast, cat, clamp, expand, full, gather, index_select, iota, pad,
     permute, reshape, segment_set, set, size, slice, squeeze, stride_order, take_along_axis,
     threshold, var, var_mean, welford, where,
+    at, batch_norm, embedding_fwd, select, tensor_sizes, triu,
+    normal, rand_like, randn_like, uniform,
+    argsort, index_put_accumulate, linear, matmul, scatter, topk,
 )  # fmt: skip
 
 # By name, everything that makes tensors or scalars from others.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(pointwise, name) for name in ROWS},
     **{name: partial(reduction, name) for name in FOLDS},
+    **{name: partial(scan, name) for name in SCANS},
+    **{name: partial(refuse, name) for name in HARDWARE_SPECIFIC},
     **{function.__name__: function for function in _FUNCTIONS},
 }
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from fuser.errors import DefinitionError
 from fuser.ir import (
     Copy,
+    Delegated,
     Fusion,
     Gather,
     IterDomain,
@@ -171,7 +172,7 @@ def _inherited_order(
     expr: TensorExpr, orders: dict[TensorView, list[IterDomain]]
 ) -> list[IterDomain] | None:
     """The order of the operand with the most concrete axes, if the output can be a view of it."""
-    if not expr.producers or isinstance(expr, Gather):
+    if not expr.producers or isinstance(expr, Gather | Delegated):
         return None
     leader = max(expr.producers, key=lambda tv: sum(not x.is_broadcast for x in tv.axes))
     paired = dict(expr.pairs(leader))

@@ -57,7 +57,7 @@ def iota(
     else:
         result = define(Iota("iota", fusion.tensor(DataType.Int, [IterDomain(extent)]), ()))
     if dtype.is_float:
-        result = tensor_cast(fusion, result, DataType.Float if dtype.is_half else dtype)
+        result = tensor_cast(fusion, result, DataType.Float if dtype.is_reduced else dtype)
     for name, operand in (("mul", step), ("add", start)):
         if operand is None:
             continue
@@ -73,7 +73,7 @@ def iota(
 
 def gather(fusion: Fusion, arg: TensorView, index: TensorView, dim: int) -> TensorView:
     """`arg` at `index` along `dim`, in the shape of `index`, which may cover only a corner."""
-    axis = _gathered_axis("gather", arg, index, dim)
+    axis = indexed_axis("gather", arg, index, dim)
     ends = [*index.shape[:axis], arg.shape[axis], *index.shape[axis + 1 :]]
     if any(less(fusion, size, end) for size, end in zip(arg.shape, ends)):
         raise DefinitionError(
@@ -88,7 +88,7 @@ def gather(fusion: Fusion, arg: TensorView, index: TensorView, dim: int) -> Tens
 
 def take_along_axis(fusion: Fusion, arg: TensorView, index: TensorView, dim: int) -> TensorView:
     """`arg` at `index` along `dim`. Their other axes broadcast against each other."""
-    axis = _gathered_axis("take_along_axis", arg, index, dim)
+    axis = indexed_axis("take_along_axis", arg, index, dim)
     return _take(fusion, "take_along_axis", arg, index, axis)
 
 
@@ -105,7 +105,7 @@ def index_select(fusion: Fusion, arg: TensorView, index: TensorView, dim: int) -
     return _take(fusion, name, arg, views.broadcast(fusion, index, added), axis)
 
 
-def _gathered_axis(name: str, arg: TensorView, index: TensorView, dim: int) -> int:
+def indexed_axis(name: str, arg: TensorView, index: TensorView, dim: int) -> int:
     if tensor_operand(name, arg).ndim != tensor_operand(name, index).ndim:
         raise DefinitionError(
             f"{name}: {arg.name} has {arg.ndim} axes and the index has {index.ndim}; broadcast "
@@ -114,29 +114,33 @@ def _gathered_axis(name: str, arg: TensorView, index: TensorView, dim: int) -> i
     return axis_number(name, dim, arg.ndim)
 
 
-def _take(fusion: Fusion, name: str, arg: TensorView, index: TensorView, axis: int) -> TensorView:
+def checked(fusion: Fusion, name: str, arg: TensorView, index: TensorView, axis: int) -> TensorView:
+    """`index` as Ints, of which any that lies outside `axis` of `arg` makes the call raise."""
     if not index.dtype.is_integer:
         raise DefinitionError(
             f"{name}: the index {index.name} is {index.dtype.name}; cast it to an integer type"
         )
-    shape = [x.size for x in common_root(fusion, name, [arg, index], indexed=axis)]
     extent = arg.shape[axis]
     if extent is ZERO and ZERO not in index.shape:
         raise DefinitionError(
             f"{name}: axis {axis} of {arg.name} is empty, so no index is in range; pass an "
             "empty index"
         )
+    index = tensor_cast(fusion, index, DataType.Int)
+    output = fusion.tensor(DataType.Int, views.clones(index))
+    return define(CheckIndex("check_index", output, (index,), extent))
+
+
+def _take(fusion: Fusion, name: str, arg: TensorView, index: TensorView, axis: int) -> TensorView:
+    shape = [x.size for x in common_root(fusion, name, [arg, index], indexed=axis)]
+    index = checked(fusion, name, arg, index, axis)
     if ZERO in shape:
         return views.empty(fusion, shape, arg.dtype)
-    index = tensor_cast(fusion, index, DataType.Int)
-    checked = fusion.tensor(DataType.Int, views.clones(index))
-    define(CheckIndex("check_index", checked, (index,), extent))
-
-    mover = _Mover(fusion, name, checked, axis)
+    mover = _Mover(fusion, name, index, axis)
     result = mover.gathered(arg)
     if not mover.indices:
         # No value depends on the index, but a bad one must still raise.
-        always = tensor_op("ge", fusion, checked, 0)
+        always = tensor_op("ge", fusion, index, 0)
         result = emit(fusion, name, Op.WHERE, result.dtype, [always, result, result])
     return views.expand(fusion, result, shape)
 

@@ -17,6 +17,7 @@ from fuser.errors import InputError
 from fuser.ir import (
     Cat,
     CheckIndex,
+    Delegated,
     Fusion,
     Gather,
     Iota,
@@ -28,6 +29,8 @@ from fuser.ir import (
     TensorView,
     Value,
 )
+from fuser.ops.random import fresh_seed
+from fuser.ops.routines import ROUTINES
 from fuser.symbolic import node, var
 
 Array = NDArray[Any]
@@ -37,11 +40,12 @@ Values = dict[Value, Array]
 def evaluate(fusion: Fusion, inputs: Sequence[Any]) -> list[Array]:
     """The results for NumPy arrays and numbers, one for each of `fusion.inputs`.
 
-    As in a compiled program, an output that aliases an input is written into it.
+    As in a compiled program, an output that aliases an input is written into it, and unseeded
+    random operations draw their seeds from the global generator.
     """
     if len(inputs) != len(fusion.inputs):
         raise InputError(f"the fusion takes {len(fusion.inputs)} inputs, but got {len(inputs)}")
-    values: Values = {}
+    values: Values = {seed: np.array(fresh_seed()) for seed in fusion.seeds}
     with np.errstate(all="ignore"):
         for declared, given in zip(fusion.inputs, inputs):
             values[declared] = np.asarray(given).astype(declared.dtype.numpy)
@@ -72,6 +76,10 @@ def _compute(expr: TensorExpr, shape: list[int], values: Values) -> Array:
         return _checked(operands[0], int(_value(expr.extent, values)))
     if isinstance(expr, Gather):
         return np.take_along_axis(operands[0], operands[1], expr.axis)
+    if isinstance(expr, Delegated):
+        result = np.empty(shape, expr.output.dtype.numpy)
+        ROUTINES[expr.name].numpy(result, *operands, **expr.options)
+        return result
     if not expr.producers:
         return operands[0]
     coordinates = np.indices(shape, sparse=True)
@@ -107,7 +115,7 @@ def _checked(index: Array, extent: int) -> Array:
     outside = index[(index < 0) | (index >= extent)]
     if outside.size:
         raise InputError(
-            f"the index {outside[0]} is out of range for a gathered axis of size {extent}: "
+            f"the index {outside[0]} is out of range for an axis of size {extent}: "
             "indices start at 0 and do not wrap"
         )
     return index

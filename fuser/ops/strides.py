@@ -8,7 +8,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fuser.ir import Copy, Fusion, IterDomain, Layout, Merge, Resize, Split, TensorView, ancestors
+from fuser.ir import (
+    Copy,
+    Delegated,
+    Fusion,
+    IterDomain,
+    Layout,
+    Merge,
+    Resize,
+    Split,
+    TensorView,
+    ancestors,
+)
 from fuser.ops.extents import equal
 from fuser.ops.views import Arrange
 from fuser.symbolic import ONE, ZERO, Node, simplify
@@ -21,7 +32,7 @@ VIEWING = frozenset(
 
 @dataclass(frozen=True)
 class View:
-    """Where a tensor's elements lie, counted in elements from the first of the input `source`."""
+    """Where a tensor's elements lie, counted in elements from the first of `source`."""
 
     source: TensorView
     strides: tuple[Node, ...]
@@ -29,8 +40,9 @@ class View:
 
     @staticmethod
     def whole(source: TensorView) -> View:
-        assert source.layout
-        return View(source, source.layout.strides)
+        """All of `source`, which is stored in row-major order unless it has a layout."""
+        layout = source.layout or Layout.dense(source.shape, range(source.ndim))
+        return View(source, layout.strides)
 
 
 def find_views(fusion: Fusion) -> dict[TensorView, View]:
@@ -46,6 +58,24 @@ def find_views(fusion: Fusion) -> dict[TensorView, View]:
             if operand and (view := _through(fusion, expr, operand)):
                 views[tv] = view
     return {tv: views[tv] for tv in fusion.outputs if tv in views and tv not in fusion.aliases}
+
+
+def view_behind(fusion: Fusion, tv: TensorView) -> View:
+    """`tv` as a view of the tensor that is cheapest to have in memory, which may be itself."""
+    chain: list[Copy] = []
+    source = tv
+    while source.layout is None and isinstance(expr := source.definition, Copy):
+        if expr.name not in VIEWING or not expr.producers:
+            break
+        chain.append(expr)
+        (source,) = expr.producers
+    is_stored = source.layout or isinstance(source.definition, Delegated)
+    if not is_stored and any(expr.name == "slice" for expr in chain):
+        return View.whole(tv)  # less than all of the source need be computed
+    view = View.whole(source)
+    for expr in reversed(chain):
+        view = _through(fusion, expr, view) or View.whole(expr.output)
+    return view
 
 
 def _through(fusion: Fusion, expr: Copy, operand: View) -> View | None:

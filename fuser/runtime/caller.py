@@ -14,8 +14,8 @@ argument types gets a function with no loops. Abridged, for a NumPy array of sha
         if n: launch((n, 1, 1), (in0, out0), (in0_at, out0_at), (n,), n * 1024)
         return [out0]
 
-Every check of the arguments comes before the first allocation or launch. Gather indices alone
-are checked later, by the kernels that read them.
+Every check of the arguments comes before the first allocation or launch. Indices in tensors
+alone are checked later, by the kernels that read them.
 """
 
 from __future__ import annotations
@@ -23,18 +23,23 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fuser.errors import DeviceError, InputError
 from fuser.lower.kernel import BAD_INDEX
+from fuser.ops.random import fresh_seed
+from fuser.ops.routines import ROUTINES
 from fuser.runtime.arrays import Library, describe, numpy_address, torch_dtype
 from fuser.runtime.device import Device
+from fuser.runtime.memory import Allocator, host_allocator
 from fuser.runtime.misfits import Misfit
-from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, ViewSpec
+from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, ViewSpec, accesses
 from fuser.runtime.script import Script, tuple_of
-from fuser.runtime.sharing import VIEWERS, find_clashes, separate
+from fuser.runtime.sharing import VIEWERS, find_clashes, numpy_window, separate
+from fuser.scheduler.delegation import LibraryCall, Window
 from fuser.symbolic import ONE, ZERO, DataType, Node, Op, apply, const, simplify
 
 Caller = Callable[..., list[Any] | Misfit]
@@ -78,13 +83,18 @@ def write_caller(plan: Plan, device: Device, examples: Sequence[object]) -> Call
     names = {spec.name: f"in{position}" for position, spec in tensors.items()}
     names |= {name: f"in{position}" for name, position in plan.overwritten.items()}
     library: Library = "torch" if "torch" in libraries.values() else "numpy"
+    # NumPy can look at any host memory, so it also serves a mixture of libraries.
+    delegate: Library = "torch" if {*libraries.values()} == {"torch"} else "numpy"
     for position, result in enumerate(plan.results):
         if isinstance(result, TensorSpec):
             names[result.name] = f"out{position}"
-            _allocate(script, f"out{position}", result, device, library)
+            _allocate(script, f"out{position}", result, _allocator(plan, device, result, library))
         else:
             _view(script, f"out{position}", result, libraries[result.position])
-    _launch_all(script, plan, device, names)
+    for seed in plan.seeds:
+        script.variables[seed] = seed.arg[0]
+        script.line(f"{seed.arg[0]} = {script.refer(fresh_seed, 'fresh_seed')}()")
+    _run_steps(script, plan, device, names, delegate)
     _tell_autograd(script, [position for position in written if libraries[position] == "torch"])
     script.line(f"return [{', '.join(f'out{at}' for at in range(len(plan.results)))}]")
     return script.compile("call", [f"in{position}" for position in range(len(plan.inputs))])
@@ -229,10 +239,15 @@ def _view(script: Script, name: str, spec: ViewSpec, library: Library) -> None:
     script.line(f"{name} = {view}(in{spec.position}, {', '.join(layout)})")
 
 
-def _allocate(
-    script: Script, name: str, spec: TensorSpec, device: Device, library: Library
-) -> None:
-    allocate = script.refer(device.allocator(library, spec.dtype, spec.alignment), "allocate")
+def _allocator(plan: Plan, device: Device, spec: TensorSpec, library: Library) -> Allocator:
+    """Memory comes from whoever fills it: the simulator tracks only what its kernels write."""
+    if any(isinstance(x, LibraryCall) and x.result.name == spec.name for x in plan.steps):
+        return host_allocator(library, spec.dtype, spec.alignment)
+    return device.allocator(library, spec.dtype, spec.alignment)
+
+
+def _allocate(script: Script, name: str, spec: TensorSpec, allocator: Allocator) -> None:
+    allocate = script.refer(allocator, "allocate")
     shape, strides = script.values(spec.shape), script.values(spec.strides)
     script.line(
         f"try: {name}, {name}_at = {allocate}({shape}, {strides})",
@@ -248,23 +263,51 @@ def _refuse(spec: TensorSpec, shape: tuple[int, ...], cause: Exception) -> None:
     ) from cause
 
 
-def _launch_all(script: Script, plan: Plan, device: Device, names: dict[str, str]) -> None:
-    """A temporary lives from the first kernel that uses it to the last."""
+def _run_steps(
+    script: Script, plan: Plan, device: Device, names: dict[str, str], delegate: Library
+) -> None:
+    """A temporary lives from the first step that uses it to the last.
+
+    But none is allocated once an input has been overwritten, since that might fail.
+    """
     temporaries = {spec.name: spec for spec in plan.temporaries}
-    last_use = {x.node.arg: kernel for kernel in plan.kernels for x in kernel.ir.buffers}
+    last_use = {name: step for step in plan.steps for name in accesses(step)}
+    shown = {name for x in plan.steps if isinstance(x, LibraryCall) for name in accesses(x)}
     if any(kernel.checks_indices for kernel in plan.kernels):
         names[BAD_INDEX.arg] = "flag"
         script.line(f"flag, flag_at = {script.refer(_new_flag, 'new_flag')}()")
-    for kernel in plan.kernels:
-        used = [x.node.arg for x in kernel.ir.buffers if x.node.arg in temporaries]
-        for name in used:
+    for step in plan.steps:
+        used = [name for name in accesses(step) if name in temporaries]
+        overwrites = any(accesses(step).get(name) for name in plan.overwritten)
+        for name in temporaries if overwrites else used:
             if name not in names:
-                names[name] = f"temporary{len(names)}"
-                _allocate(script, names[name], temporaries[name], device, "numpy")
-        _launch(script, kernel, names)
-        if kernel.checks_indices:
-            script.line(f"if flag[0]: raise {script.refer(_bad_index, 'bad_index')}()")
-        script.line(*(f"del {names[name]}" for name in used if last_use[name] is kernel))
+                names[name], spec = f"temporary{len(names)}", temporaries[name]
+                library = delegate if name in shown else "numpy"
+                _allocate(script, names[name], spec, _allocator(plan, device, spec, library))
+        if isinstance(step, LibraryCall):
+            _call_library(script, step, names, delegate)
+        else:
+            _launch(script, step, names)
+        script.line(*(f"del {names[name]}" for name in used if last_use[name] is step))
+
+
+def _call_library(
+    script: Script, call: LibraryCall, names: dict[str, str], library: Library
+) -> None:
+    def array(window: Window) -> str:
+        name, offset = names[window.name], script.value(window.offset)
+        layout = f"{script.values(window.shape)}, {script.values(window.strides)}"
+        if library == "torch":
+            return f"{script.refer(VIEWERS[library], 'view')}({name}, {layout}, {offset})"
+        address = f"{name}_at + {offset} * {window.dtype.itemsize}"
+        dtype = script.refer(window.dtype, "dtype")
+        return f"{script.refer(numpy_window, 'window')}({address}, {dtype}, {layout})"
+
+    routine = ROUTINES[call.routine]
+    # Kernels overflow and make NaNs in silence, and NumPy should too.
+    function = routine.torch if library == "torch" else np.errstate(all="ignore")(routine.numpy)
+    arrays = ", ".join(map(array, (call.result, *call.operands)))
+    script.line(f"{script.refer(partial(function, **call.options), call.routine)}({arrays})")
 
 
 def _new_flag() -> tuple[Any, int]:
@@ -275,8 +318,8 @@ def _new_flag() -> tuple[Any, int]:
 
 def _bad_index() -> InputError:
     return InputError(
-        "a gather index is out of range: each must be at least 0 and less than the size of the "
-        "axis that it selects from, so clamp or mask the indices first"
+        "a gather index is out of range, or a scatter index: each must be at least 0 and less than "
+        "the size of the axis that it indexes, so clamp or mask the indices first"
     )
 
 
@@ -293,3 +336,5 @@ def _launch(script: Script, kernel: CompiledKernel, names: dict[str, str]) -> No
     )
     launch = script.refer(kernel.executable.launch, "launch")
     script.line(f"if {_filled(script, ir.grid)}: {launch}({', '.join(arguments)})")
+    if kernel.checks_indices:
+        script.line(f"if flag[0]: raise {script.refer(_bad_index, 'bad_index')}()")

@@ -10,6 +10,7 @@ from fuser.ir import Fusion, TensorView
 from fuser.lower.kernel import BAD_INDEX, Kernel
 from fuser.ops.strides import View
 from fuser.runtime.device import Executable
+from fuser.scheduler.delegation import LibraryCall
 from fuser.symbolic import DataType, Node
 
 
@@ -28,6 +29,16 @@ class CompiledKernel:
     @property
     def checks_indices(self) -> bool:
         return any(x.node is BAD_INDEX for x in self.ir.buffers)
+
+
+Step = CompiledKernel | LibraryCall
+
+
+def accesses(step: Step) -> dict[str, bool]:
+    """The names of the tensors that `step` uses, each with whether it writes them."""
+    if isinstance(step, LibraryCall):
+        return {x.name: x is step.result for x in (*step.operands, step.result)}
+    return {x.node.arg: x.written for x in step.ir.buffers}
 
 
 @dataclass(frozen=True)
@@ -59,19 +70,24 @@ class ViewSpec:
 
 @dataclass(frozen=True)
 class Plan:
-    """Its symbols are the scalar inputs, and the VARs that appear bare in the inputs' shapes."""
+    """Its symbols are the scalar inputs, the seeds, and the VARs that are sizes of inputs."""
 
     inputs: tuple[TensorSpec | Node, ...]
+    seeds: tuple[Node, ...]
     guards: tuple[Node, ...]
     results: tuple[TensorSpec | ViewSpec, ...]  # a TensorSpec is allocated
     temporaries: tuple[TensorSpec, ...]
     overwritten: dict[str, int]  # the names under which kernels store to inputs, with positions
-    kernels: tuple[CompiledKernel, ...]
+    steps: tuple[Step, ...]
+
+    @property
+    def kernels(self) -> list[CompiledKernel]:
+        return [step for step in self.steps if isinstance(step, CompiledKernel)]
 
     @staticmethod
     def of(
         fusion: Fusion,
-        kernels: Sequence[CompiledKernel],
+        steps: Sequence[Step],
         temporaries: Sequence[TensorView],
         views: Mapping[TensorView, View],
     ) -> Plan:
@@ -90,25 +106,27 @@ class Plan:
 
         return Plan(
             tuple(x if isinstance(x, Node) else TensorSpec.of(x) for x in fusion.inputs),
+            tuple(fusion.seeds),
             tuple(fusion.sizes.guards),
             tuple(map(result, fusion.results)),
             tuple(map(TensorSpec.of, temporaries)),
             overwritten,
-            tuple(kernels),
+            tuple(steps),
         )
 
     def __post_init__(self) -> None:
-        """Kernels find their buffers by name, and write only fresh or overwritten ones."""
+        """Steps find their buffers by name, and write only fresh or overwritten ones."""
         given = [x.name for x in self.inputs if isinstance(x, TensorSpec)]
         fresh = [x.name for x in (*self.results, *self.temporaries) if isinstance(x, TensorSpec)]
         if len({*given, *fresh}) != len(given) + len(fresh):
             raise InternalError(f"tensors share a name: {given + fresh}")
         writable = {*fresh, *self.overwritten, BAD_INDEX.arg}
         readable = writable.union(given)
-        for kernel in self.kernels:
-            for buffer in kernel.ir.buffers:
-                if buffer.node.arg not in (writable if buffer.written else readable):
+        for step in self.steps:
+            label = step.routine if isinstance(step, LibraryCall) else step.ir.name
+            for name, written in accesses(step).items():
+                if name not in (writable if written else readable):
                     raise InternalError(
-                        f"{kernel.ir.name} {'writes' if buffer.written else 'reads'} "
-                        f"{buffer.node}, which the program does not allocate"
+                        f"{label} {'writes' if written else 'reads'} {name}, which the program "
+                        "does not allocate"
                     )

@@ -10,11 +10,11 @@ from fuser.ops.strides import View
 from fuser.runtime.caller import Caller, write_caller
 from fuser.runtime.device import Device
 from fuser.runtime.misfits import Misfit, check_kinds
-from fuser.runtime.plan import CompiledKernel, Plan
+from fuser.runtime.plan import CompiledKernel, Plan, Step
 
 
 class Program:
-    """A list of launches. Several threads may call one program at once.
+    """A list of launches and library calls. Several threads may call one program at once.
 
     A result that lies in an argument's memory is of that argument's kind. The others are fresh:
     PyTorch tensors if any input is one, and otherwise NumPy arrays.
@@ -23,24 +23,24 @@ class Program:
     def __init__(
         self,
         fusion: Fusion,
-        kernels: Sequence[CompiledKernel],
+        steps: Sequence[Step],
         temporaries: Sequence[TensorView],
         device: Device,
         explanation: str,
         views: Mapping[TensorView, View] | None = None,
     ) -> None:
         self.device = device
-        self._plan = Plan.of(fusion, kernels, temporaries, views or {})
+        self._plan = Plan.of(fusion, steps, temporaries, views or {})
         self._explanation = explanation
         self._callers: dict[tuple[type, ...], Caller] = {}
 
     @property
     def kernels(self) -> list[CompiledKernel]:
         """The generated kernels, in launch order."""
-        return list(self._plan.kernels)
+        return self._plan.kernels
 
     def explain(self) -> str:
-        """The kernels and their schedules, the views, and the reasons for cuts and copies."""
+        """Kernels with their schedules, library calls, views, and why cuts and copies are made."""
         return self._explanation
 
     def __call__(self, *inputs: object) -> list[Any]:

@@ -16,6 +16,7 @@ import numpy as np
 from fuser.errors import InputError
 from fuser.runtime.arrays import Array, describe, numpy_address
 from fuser.runtime.memory import Allocation, Ints, host_allocator
+from fuser.symbolic import DataType
 
 _ALIGNMENT = 64  # bytes; no layout asks more of an input
 _MAX_WORK = 1 << 16  # whether strided arrays share an element is NP-complete in general
@@ -36,6 +37,11 @@ def torch_view(tensor: Any, shape: Ints, strides: Ints, offset: int) -> Any:
 
 
 VIEWERS = {"numpy": numpy_view, "torch": torch_view}
+
+
+def numpy_window(address: int, dtype: DataType, shape: Ints, strides: Ints) -> Any:
+    """Any host memory as a NumPy array, for as long as its owner lives."""
+    return _elements(address, shape, strides, dtype.itemsize, False, None).view(dtype.numpy)
 
 
 def _elements(

@@ -51,7 +51,9 @@ class SimExecutable:
     ) -> None:
         kernel, memory = self._kernel, sim.Memory()
         for buffer, value in zip(kernel.buffers, arrays, strict=True):
-            memory.map(*_span(value), buffer.node.arg, buffer.written, _unfilled.get(id(value)))
+            array = describe(value)
+            assert array
+            memory.map(*array.span, buffer.node.arg, buffer.written, _unfilled.get(id(value)))
         arguments = [np.uint64(address).tobytes() for address in addresses]
         for scalar, number in zip(kernel.scalars, scalars, strict=True):
             arguments.append(np.array(number, scalar.dtype.numpy).tobytes())
@@ -76,19 +78,8 @@ class SimDevice:
         def allocate_poisoned(shape: Ints, strides: Ints) -> Allocation:
             array, address = allocate(shape, strides)
             ctypes.memset(address, poison, array.nbytes)
-            _unfilled[id(array)] = np.zeros(_span(array)[1], bool)
+            _unfilled[id(array)] = np.zeros(array.nbytes, bool)
             weakref.finalize(array, _unfilled.pop, id(array), None)
             return array, address
 
         return allocate_poisoned
-
-
-def _span(value: Any) -> tuple[int, int]:
-    """The lowest address of an element, and the bytes from there to the end of the highest."""
-    array = describe(value)
-    assert array is not None
-    if 0 in array.shape:
-        return array.address, 0
-    itemsize = array.dtype.itemsize
-    reaches = [(size - 1) * stride * itemsize for size, stride in zip(array.shape, array.strides)]
-    return array.address + sum(x for x in reaches if x < 0), sum(map(abs, reaches)) + itemsize

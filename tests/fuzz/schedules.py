@@ -281,7 +281,7 @@ def check(seed, device=None):
         full = FullyPromoted(fusion, allow_self_mapping=True, pair_inputs=False)
         stages = lower_by_stages(MaxPosCalculator(fusion, full), target, "fuzzed")
         check_kernel(case, next(x for name, x in stages if name == "assign hardware"), full)
-    if device and not any(map(model.has_self_mapping, fusion.tvs)):
+    if device:
         results = compile_scheduled(fusion, resolve_device(device))(*case.inputs)
         for result, expected in zip(results, case.expected, strict=True):
             np.testing.assert_array_equal(result, expected)

@@ -1,6 +1,6 @@
 """What later stages may assume of the IR that the operations build."""
 
-from fuser.ir import CheckIndex, Gather, Pointwise, Reduce, TensorView
+from fuser.ir import CheckIndex, Delegated, Gather, Pointwise, Reduce, TensorView
 from fuser.symbolic import ONE, ZERO, DataType, Kind, Op, simplify
 
 
@@ -26,6 +26,9 @@ def check_invariants(fusion):
             _check_pointwise(expr)
         elif isinstance(expr, Gather):
             _check_gather(expr)
+        elif isinstance(expr, Delegated):
+            assert all(isinstance(x, TensorView) for x in expr.operands)
+            assert ZERO not in expr.output.shape
         else:
             assert all(x.dtype is expr.output.dtype for x in expr.operands)
         if isinstance(expr, Reduce):

@@ -1,0 +1,263 @@
+"""Matrix products, sorts, scans and scatters: the operations that a library computes.
+
+They are not memory-bound, or not parallel by element, and the library that owns the arrays does
+them well. Only the core of each is a `Delegated`. Casts, index checks and the like are ordinary
+expressions around it, which fuse with their neighbours. No `Delegated` touches an empty tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+from fuser.errors import DefinitionError
+from fuser.ir import Delegated, Fusion, TensorView, define
+from fuser.ops import gathers, resizes, views
+from fuser.ops.elementwise import tensor_cast, tensor_op
+from fuser.ops.extents import (
+    Size,
+    as_index,
+    axis_number,
+    common_extent,
+    equal,
+    less,
+    new_axis,
+    settle,
+    tensor_operand,
+)
+from fuser.ops.promotion import Operand, as_scalar, cast_scalar
+from fuser.symbolic import ONE, ZERO, DataType, Node
+
+# Each scan, with the pointwise operation that it repeats.
+SCANS = {"cumsum": "add", "cumprod": "mul", "cummin": "minimum", "cummax": "maximum"}
+
+# nvFuser's operations that stand for one GPU's instructions, each with what to write instead.
+HARDWARE_SPECIFIC = {
+    "sdpfa_fwd": "matmul and a softmax",
+    "sdpfa_bwd": "matmul and the gradient of a softmax",
+    "scaled_mm": "cast, mul and matmul",
+    "grouped_mm": "slice and matmul",
+    "cutlass_nvfp4_grouped_mm": "slice and matmul",
+    "preprocess_grouped_matmul_input_sf": "pad, reshape and permute",
+    "nv_block_quantize": "reshape, max, div and cast",
+    "nv_grouped_block_quantize": "reshape, max, div and cast",
+}
+
+
+def refuse(name: str, fusion: Fusion, *arguments: object, **keywords: object) -> NoReturn:
+    raise DefinitionError(
+        f"{name} is specific to one kind of hardware, and is not supported: write it with "
+        f"{HARDWARE_SPECIFIC[name]}, or call PyTorch between two fusions"
+    )
+
+
+def matmul(fusion: Fusion, arg: TensorView, arg2: TensorView) -> TensorView:
+    """The matrix product, in the operands' type. Vectors and batch axes are as in NumPy."""
+    _check_factors("matmul", arg, arg2)
+    _agree(fusion, "matmul", arg, -1, arg2, -min(arg2.ndim, 2))
+    batch = []
+    for axis in range(-max(arg.ndim, arg2.ndim), -2):
+        a, b = (tv.shape[axis] if -axis <= tv.ndim else ONE for tv in (arg, arg2))
+        if ONE in (a, b):
+            batch.append(b if a is ONE else a)
+        else:
+            batch.append(_agree(fusion, "matmul", arg, axis, arg2, axis))
+    shape = [*batch, *arg.shape[-2:-1], *(arg2.shape[-1:] if arg2.ndim > 1 else ())]
+    if arg.shape[-1] is ZERO:
+        return views.full(fusion, shape, 0, arg.dtype)
+    return _delegate(fusion, "matmul", shape, arg.dtype, arg, arg2)
+
+
+def linear(
+    fusion: Fusion, arg: TensorView, arg2: TensorView, bias: TensorView | None = None
+) -> TensorView:
+    """`arg` times the transpose of the weights `arg2`, plus `bias`, rounded once."""
+    biases = [] if bias is None else [bias]
+    _check_factors("linear", arg, arg2)
+    if arg2.ndim > 2:
+        raise DefinitionError(
+            f"linear: the weights {arg2.name} have {arg2.ndim} axes, but may have at most two; "
+            "for a batch of weights, use matmul"
+        )
+    _agree(fusion, "linear", arg, -1, arg2, -1)
+    shape = [*arg.shape[:-1], *arg2.shape[:-1]]
+    if bias is not None:
+        _check_one_type("linear", arg, bias)
+        if bias.ndim >= arg2.ndim:
+            raise DefinitionError(
+                f"linear: the bias has shape {list(bias.shape)} and the weights have "
+                f"{list(arg2.shape)}; give one bias for each row of the weights"
+            )
+        if bias.ndim and bias.shape[0] is not ONE:
+            _agree(fusion, "linear", bias, 0, arg2, 0)
+    if arg.shape[-1] is ZERO:
+        zeros = views.full(fusion, [], 0, arg.dtype)
+        return views.expand(
+            fusion, zeros if bias is None else views.copy(fusion, "set", bias), shape
+        )
+    weights = views.with_rank(fusion, arg2, 2)
+    return _delegate(fusion, "linear", shape, arg.dtype, arg, weights, *biases)
+
+
+def argsort(
+    fusion: Fusion, arg: TensorView, dim: int, descending: bool = False, stable: bool = False
+) -> TensorView:
+    """The indices that sort `arg` along `dim`, with NaN largest. The sort is always stable."""
+    axis = axis_number("argsort", dim, max(tensor_operand("argsort", arg).ndim, 1))
+    if not arg.ndim:
+        return views.full(fusion, [], 0, DataType.Int)
+    return _order(fusion, "argsort", arg, arg.shape, axis, descending)
+
+
+def topk(
+    fusion: Fusion,
+    arg: TensorView,
+    k: Size,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = False,
+) -> tuple[TensorView, TensorView]:
+    """The `k` largest or smallest values along `dim`, always sorted, and their indices."""
+    axis = axis_number("topk", dim, tensor_operand("topk", arg).ndim)
+    shape = list(arg.shape)
+    shape[axis] = settle(fusion, "topk", as_index(fusion, k))
+    if less(fusion, arg.shape[axis], shape[axis]):
+        raise DefinitionError(
+            f"topk: k is {shape[axis]}, but axis {axis} of {arg.name} has only "
+            f"{arg.shape[axis]} elements; ask for fewer"
+        )
+    indices = _order(fusion, "topk", arg, shape, axis, largest)
+    return gathers.take_along_axis(fusion, arg, indices, axis), indices
+
+
+def scan(
+    name: str, fusion: Fusion, arg: TensorView, dim: int, init: Operand | None = None
+) -> TensorView:
+    """The inclusive scan `name` of `SCANS`, starting from `init`, in `arg`'s own type."""
+    axis = axis_number(name, dim, max(tensor_operand(name, arg).ndim, 1))
+    result = _computable(fusion, name, arg)
+    if arg.ndim:
+        result = _delegate(fusion, name, arg.shape, result.dtype, result, axis=axis)
+    if init is not None:
+        start = cast_scalar(as_scalar(name, init), arg.dtype)
+        result = tensor_op(SCANS[name], fusion, result, start)
+    return tensor_cast(fusion, result, arg.dtype)
+
+
+def scatter(
+    fusion: Fusion, arg: TensorView, index: TensorView, src: Operand, dim: int
+) -> TensorView:
+    """`arg`, with `src` put at `index` along `dim`. Of the values for one place, any may stay."""
+    name = "scatter"
+    axis = gathers.indexed_axis(name, arg, index, dim)
+    if not isinstance(src, TensorView):
+        src = views.expand(fusion, views.full(fusion, [], src, arg.dtype), index.shape)
+    _check_one_type(name, arg, src)
+    gathers.indexed_axis(name, src, index, dim)
+    for at, size in enumerate(index.shape):
+        if less(fusion, src.shape[at], size) or (at != axis and less(fusion, arg.shape[at], size)):
+            raise DefinitionError(
+                f"{name}: the index has shape {list(index.shape)}, the values {list(src.shape)} "
+                f"and {arg.name} {list(arg.shape)}; the index must fit in the values, and in "
+                f"{arg.name} except along axis {axis}"
+            )
+    if not all(equal(fusion, *sizes) for sizes in zip(src.shape, index.shape)):
+        src = resizes.slice(fusion, src, [ZERO] * src.ndim, index.shape)
+    return _put(fusion, name, arg, gathers.checked(fusion, name, arg, index, axis), src, axis=axis)
+
+
+def index_put_accumulate(
+    fusion: Fusion, acc: TensorView, index: TensorView, value: TensorView
+) -> TensorView:
+    """`acc`, with `value[i]` added to `acc[index[i]]` for every i."""
+    name = "index_put_accumulate"
+    _check_one_type(name, acc, value)
+    if tensor_operand(name, index).ndim != 1 or not 0 < acc.ndim == value.ndim:
+        raise DefinitionError(
+            f"{name}: the index has shape {list(index.shape)}, the values {list(value.shape)} and "
+            f"{acc.name} {list(acc.shape)}; give an index of one axis, and a row for each entry"
+        )
+    for axis in range(acc.ndim):
+        _agree(fusion, name, value, axis, acc if axis else index, axis)
+    return _put(fusion, name, acc, gathers.checked(fusion, name, acc, index, 0), value)
+
+
+def _delegate(
+    fusion: Fusion,
+    name: str,
+    shape: Sequence[Node],
+    dtype: DataType,
+    *operands: TensorView,
+    **options: int,
+) -> TensorView:
+    if ZERO in shape:
+        return views.empty(fusion, shape, dtype)
+    output = fusion.tensor(dtype, [new_axis(size) for size in shape])
+    return define(Delegated(name, output, operands, options))
+
+
+def _order(
+    fusion: Fusion, name: str, arg: TensorView, shape: Sequence[Node], axis: int, descending: bool
+) -> TensorView:
+    keys = _computable(fusion, name, arg)
+    return _delegate(
+        fusion, name, shape, DataType.Int, keys, axis=axis, descending=bool(descending)
+    )
+
+
+def _put(
+    fusion: Fusion,
+    name: str,
+    arg: TensorView,
+    index: TensorView,
+    values: TensorView,
+    **options: int,
+) -> TensorView:
+    if ZERO in index.shape:
+        return views.copy(fusion, name, arg)
+    old, values = _computable(fusion, name, arg), _computable(fusion, name, values)
+    new = _delegate(fusion, name, arg.shape, old.dtype, old, index, values, **options)
+    return tensor_cast(fusion, new, arg.dtype)
+
+
+def _is_computable(dtype: DataType) -> bool:
+    """Whether both libraries have arithmetic for `dtype`."""
+    return not dtype.is_float8 and dtype not in (DataType.Bool, DataType.UInt64)
+
+
+def _computable(fusion: Fusion, name: str, arg: TensorView) -> TensorView:
+    """`arg` in a type that holds its values, and that the libraries compute in."""
+    if _is_computable(arg.dtype):
+        return arg
+    if arg.dtype is DataType.UInt64:
+        raise DefinitionError(f"{name} cannot take {arg.name}, which is UInt64: cast it to Int")
+    return tensor_cast(fusion, arg, DataType.Float if arg.dtype.is_float else DataType.Int32)
+
+
+def _check_one_type(name: str, a: TensorView, b: TensorView) -> None:
+    if tensor_operand(name, a).dtype is not tensor_operand(name, b).dtype:
+        raise DefinitionError(
+            f"{name}: {a.name} is {a.dtype.name} and {b.name} is {b.dtype.name}, but they must "
+            "have one type; cast one of them"
+        )
+
+
+def _check_factors(name: str, a: TensorView, b: TensorView) -> None:
+    _check_one_type(name, a, b)
+    if not _is_computable(a.dtype):
+        raise DefinitionError(f"{name} cannot multiply {a.dtype.name} tensors: cast them first")
+    if not (a.ndim and b.ndim):
+        raise DefinitionError(f"{name}: a zero-dim tensor has no axis to sum over; use mul")
+
+
+def _agree(
+    fusion: Fusion, name: str, a: TensorView, a_axis: int, b: TensorView, b_axis: int
+) -> Node:
+    """The size of two axes that must have the same."""
+    size = common_extent(fusion, a.shape[a_axis], b.shape[b_axis])
+    if size is None:
+        raise DefinitionError(
+            f"{name}: {a.name} has shape {list(a.shape)} and {b.name} has {list(b.shape)}, but "
+            f"axis {a_axis % a.ndim} of one must be as long as axis {b_axis % b.ndim} of the other"
+        )
+    return size
