@@ -7,7 +7,7 @@ whether two IDs are equivalent. An ID has at most one defining transform.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
 
 from fuser.errors import ScheduleError
@@ -34,6 +34,7 @@ class ParallelType(Enum):
     block_x = "threadIdx.x"
     block_y = "threadIdx.y"
     block_z = "threadIdx.z"
+    unswitch = "serial"  # lowering takes guards out of every loop that it can
 
 
 GRID = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
@@ -109,6 +110,13 @@ class Transform:
                 )
         for output in outputs:
             output.definition = self
+
+    def replace_parameters(self, equal: Callable[[Node], Node]) -> None:
+        """Spell the factor or the amounts another way, which must have the same value."""
+        self.key = tuple(equal(x) if isinstance(x, Node) else x for x in self.key)
+        for name in type(self).__slots__:
+            if isinstance(value := getattr(self, name), Node):
+                setattr(self, name, equal(value))
 
     def replay(self, inputs: Sequence[IterDomain]) -> Transform:
         """An alike transform of `inputs`, with new outputs."""

@@ -31,6 +31,7 @@ class Nest:
 def find_loops(model: IdModel, target: Target) -> dict[TensorView, list[Loop]]:
     """The loops around each computed tensor, outermost first. Inlined tensors share theirs."""
     made: dict[ValGroup, Loop] = {}
+    storing = {model.loop.group(x) for tv in model.fusion.outputs for x in tv.loop}
 
     def loop_of(x: IterDomain, depth: int) -> Loop:
         group = model.loop.group(x)
@@ -38,7 +39,11 @@ def find_loops(model: IdModel, target: Target) -> dict[TensorView, list[Loop]]:
             promotion = model.promotion(x)
             # Naming by depth makes a producer's unrolled indices the very nodes of its reader's.
             parallel = _parallel_type(group, target)
-            name = f"{'i' if parallel is ParallelType.serial else parallel.name}{depth}"
+            kind = "i" if parallel is ParallelType.serial else parallel.name
+            # A reduction's loop may run inside another at its depth, and under that one's branches.
+            if kind == "i" and group not in storing and any(y.is_reduction for y in group.members):
+                kind = "r"
+            name = f"{kind}{depth}"
             index = ZERO if promotion.extent is ONE else loop(name, promotion.extent)
             made[group] = Loop(promotion, index, parallel)
         return made[group]

@@ -10,7 +10,17 @@ from __future__ import annotations
 import math
 
 from fuser.ir import Fusion, Reduce
-from fuser.symbolic import ONE, Op, const
+from fuser.symbolic import (
+    ONE,
+    DataType,
+    Node,
+    Op,
+    Substitution,
+    const,
+    simplify,
+    split_terms,
+    substitute,
+)
 from fuser.target import Target
 
 TYPICAL = 192
@@ -20,6 +30,7 @@ CLASS_RATIO = 32
 
 def choose_size_classes(fusion: Fusion, target: Target) -> None:
     sizes = fusion.sizes
+    _unify_equal_sizes(fusion)
     symbols = {x for tv in fusion.tvs for size in tv.shape for x in size.free if x.op is Op.VAR}
     if not symbols:
         return
@@ -34,3 +45,24 @@ def choose_size_classes(fusion: Fusion, target: Target) -> None:
             rows = math.prod(tv.shape, start=ONE)
             if limit > SHORTEST_CLASS * CLASS_RATIO and sizes.decide(rows < target.processors):
                 sizes.typicals.update((x, sizes.examples[x]) for x in rows.free)
+
+
+def _unify_equal_sizes(fusion: Fusion) -> None:
+    """Use the guards that equate a symbol with other sizes, so that paired extents are one node."""
+    known: dict[Node, Node] = {}
+    for guard in fusion.sizes.guards:
+        if guard.op is not Op.EQ or guard.operands[0].dtype is not DataType.Index:
+            continue
+        difference = substitute(guard.operands[0] - guard.operands[1], known)
+        for symbol in sorted(difference.free, key=lambda x: x.order):
+            rest, part = split_terms(difference, symbol)
+            if part is symbol or part is simplify(-symbol):
+                value = {symbol: simplify(-rest if part is symbol else rest)}
+                known = {old: substitute(new, value) for old, new in known.items()} | value
+                break
+    replace = Substitution(known)
+    for tv in fusion.tvs if known else ():
+        for x in tv.ids:
+            x.extent = replace(x.extent)
+        for transform in tv.transforms:
+            transform.replace_parameters(replace)

@@ -10,9 +10,9 @@ from fuser import ops
 from tests.fuzz.graphs import Graph
 
 
-def check(graph, device):
+def check(graph, device, all_symbolic):
     if device != "reference":
-        return graph.run(device)
+        return graph.run(device, all_symbolic)
     fusion = graph.fd.bind(graph.inputs[0], graph.symbolic_axes)
     return graph.check(ops.evaluate(fusion, graph.inputs[0]))
 
@@ -22,6 +22,7 @@ def main():
     parser.add_argument("--count", type=int, default=500, help="how many seeds to run")
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--device", default="cpu", help="cpu, sim, or reference for ops.evaluate")
+    parser.add_argument("--symbolic", action="store_true", help="make every free size a symbol")
     arguments = parser.parse_args()
 
     began, failed, reuse = time.perf_counter(), [], Counter()
@@ -29,7 +30,7 @@ def main():
         graph = None
         try:
             graph = Graph(seed)
-            reuse[check(graph, arguments.device)] += 1
+            reuse[check(graph, arguments.device, arguments.symbolic)] += 1
         except Exception:
             failed.append(seed)
             print(f"seed {seed} failed\n{traceback.format_exc(limit=-4)}{graph}\n", flush=True)

@@ -60,6 +60,7 @@ class Graph:
         self.outer = tuple(self.rng.sample(SYMBOLIC_SIZES, 2)) if symbolic else None
         self.worlds = range(2 if symbolic else 1)
         self.inputs = [[] for _ in self.worlds]
+        self.free_axes = []  # all that are declared with any size
         self.symbolic_axes = []
         self.values, self.used, self.outputs = [], set(), []
         self.positions = {}  # the input tensors, with their places among the arguments
@@ -167,6 +168,7 @@ class Graph:
         handle = self.fd.define_tensor(declared, contiguity, self.data_type(dtype))
         position = len(self.inputs[0])
         self.symbolic_axes += [(position, at) for at, dim in enumerate(dims) if dim == self.outer]
+        self.free_axes += [(position, at) for at, size in enumerate(declared) if size == -1]
         for inputs, array in zip(self.inputs, arrays):
             inputs.append(array)
         self.values.append(Value(handle, [array.copy() for array in arrays]))
@@ -219,9 +221,10 @@ class Graph:
         for value in self.aliases:
             self.inputs[world][self.positions[value]][...] = value.arrays[world]
 
-    def run(self, device):
+    def run(self, device, all_symbolic=False):
         """Compile and check. Returns whether one program served both worlds, if there are two."""
-        program = self.fd.compile(self.inputs[0], device, symbolic_axes=self.symbolic_axes)
+        axes = self.free_axes if all_symbolic else self.symbolic_axes
+        program = self.fd.compile(self.inputs[0], device, symbolic_axes=axes)
         self.check(program(*self.inputs[0]))
         if not self.outer:
             return None

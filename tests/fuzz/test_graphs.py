@@ -32,6 +32,11 @@ def test_random_graphs_on_the_simulator(seed):
     Graph(seed).run("sim")
 
 
+@pytest.mark.parametrize("seed", range(3000, 3020))
+def test_random_graphs_with_every_free_size_a_symbol(seed, device):
+    Graph(seed).run(device, all_symbolic=True)
+
+
 def test_symbolic_programs_usually_serve_a_second_size():
     graphs = [graph for graph in map(Graph, range(2000, 2070)) if graph.outer]
     assert sum(graph.run("cpu") for graph in graphs) > 0.5 * len(graphs)

@@ -194,3 +194,13 @@ def test_a_long_chain_of_norms_is_cut_into_parts_of_bounded_size():
 
     torch.testing.assert_close(program(x)[0], chain(x))
     assert 1 < len(program.kernels) <= 10
+
+
+def test_a_reduction_is_not_covered_with_the_loads_of_a_branch_around_it():
+    """Only inside the branch for whole tiles do the loads after the last element exist."""
+    function = fuser.jit(lambda x: x.long() - x.long().sum())
+
+    for size in (6, 10, 254, 258):
+        x = torch.ones(2 * size - 1, dtype=torch.bool)[::2]
+        (result,) = function.compile(x, device="sim", symbolic_axes=[(0, 0)])(x)
+        assert result.tolist() == [1 - size] * size
