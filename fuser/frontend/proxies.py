@@ -2,38 +2,45 @@
 
 A proxy's operators and methods are the functions of `translation`. Where Python needs the actual
 value of a number, as `if` and `range` do, it gets the example's and the program gets a guard.
+
+A change in place gives a proxy a new value, and passes up to the tensor that it was indexed
+from. Any other view of the same storage is then stale, and using it is an error.
 """
 
 from __future__ import annotations
 
 import builtins
 import operator
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial, partialmethod
+from functools import cache, partial, partialmethod
 from typing import Any, NoReturn
 
-from fuser import ops
+import numpy as np
+
 from fuser.errors import DefinitionError
 from fuser.frontend.binding import number_type
 from fuser.frontend.operators import Operators
-from fuser.frontend.translation import FUNCTIONS, Typed, example
+from fuser.frontend.translation import (
+    FUNCTIONS,
+    Typed,
+    example,
+    holds,
+    numbers,
+    shares_storage,
+    updates,
+)
 from fuser.ir import Fusion
 from fuser.ops.extents import axis_number, product
-from fuser.ops.promotion import as_scalar, cast_scalar
+from fuser.ops.promotion import cast_scalar
 from fuser.runtime.arrays import Library, torch_dtype
 from fuser.symbolic import DataType, Node, Number
 
-_PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
-    "pow": operator.pow,
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "bitwise_not": operator.invert,
-    "bitwise_left_shift": operator.lshift,
-    "bitwise_right_shift": operator.rshift,
-}
+_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+_WITHOUT_EFFECT = {"device", "non_blocking", "pin_memory"}  # a program runs on one device
 
 
 @dataclass(frozen=True)
@@ -43,19 +50,22 @@ class Trace:
     fusion: Fusion
     library: Library  # whose dtypes the proxies show
 
-    def run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def run(self, function: Callable[..., Any], args: Any, keywords: Any) -> Any:
         token = _running.set(self)
         try:
-            return function(*self.wrap(arguments))
+            with _torch_mode()() if self.library == "torch" else nullcontext():
+                return function(*args, **keywords)
         finally:
             _running.reset(token)
 
-    def wrap(self, value: Any) -> Any:
+    def wrap(self, value: Any, storage: Storage | None = None) -> Any:
         """`value` as the traced function sees it: a constant is an ordinary number."""
         if isinstance(value, tuple):
-            return tuple(map(self.wrap, value))
+            return getattr(value, "_make", tuple)(self.wrap(x, storage) for x in value)
         if isinstance(value, Typed):
-            return TensorProxy(self, value)
+            return TensorProxy(self, value, storage or Storage())
+        if not isinstance(value, Node):
+            return value
         return value.arg if value.is_const else NumberProxy(self, value)
 
     def unwrap(self, value: Any) -> Any:
@@ -68,23 +78,66 @@ class Trace:
             return value
         if value.trace is not self:
             raise DefinitionError(
-                f"{value} was kept from another call of a jit function: pass it as an argument"
+                f"{value!r} was kept from another call of a jit function: pass it as an argument"
             )
         return value.value
 
 
 # A function such as `fuser.arange` has no proxy among its arguments to say where it belongs.
 _running: ContextVar[Trace | None] = ContextVar("trace", default=None)
+running = _running.get
+
+
+@cache
+def _torch_mode() -> Any:
+    """A context in which `torch.arange` and its like are traced, though they take no tensor."""
+    torch = sys.modules["torch"]
+
+    def dispatch(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = (*args, *(kwargs or {}).values())
+        is_real = any(isinstance(x, torch.Tensor) for x in operands)
+        if first_proxy(operands) is None and (is_real or function.__name__ not in FUNCTIONS):
+            return function(*args, **(kwargs or {}))
+        return TensorProxy.__torch_function__(function, types, args, kwargs)
+
+    return type("Tracing", (torch.overrides.TorchFunctionMode,), {"__torch_function__": dispatch})
+
+
+@cache
+def _symbolic_type(kind: type) -> type:
+    """PyTorch's argument parser passes its own symbolic numbers on without asking their value."""
+    torch = sys.modules["torch"]
+    return type(kind.__name__, (kind, torch.SymInt if kind is int else torch.SymFloat), {})
 
 
 def call(name: str, /, *args: Any, **keywords: Any) -> Any:
     """Apply the translation of PyTorch's function `name` to proxies."""
+    if name.endswith("_") or keywords.pop("inplace", False):
+        return args[0].update(name.removesuffix("_"), *args[1:], **keywords)
     proxy = first_proxy((*args, *keywords.values()))
-    trace = _running.get() if proxy is None else proxy.trace
+    trace = running() if proxy is None else proxy.trace
     if trace is None:
         raise TypeError(f"fuser.{name} works on the tensors inside a function under fuser.jit")
-    keywords = {keyword: trace.unwrap(value) for keyword, value in keywords.items()}
-    return trace.wrap(FUNCTIONS[name](trace.fusion, *trace.unwrap(args), **keywords))
+    if keywords.pop("out", None) is not None or keywords.pop("requires_grad", False):
+        raise DefinitionError(f"{name} takes no out or requires_grad under fuser.jit")
+    given = {
+        _SYNONYMS.get(keyword, keyword): trace.unwrap(value)
+        for keyword, value in keywords.items()
+        if keyword not in _WITHOUT_EFFECT
+    }
+    try:
+        result = FUNCTIONS[name](trace.fusion, *trace.unwrap(args), **given)
+    except TypeError as error:
+        raise TypeError(f"{name} under fuser.jit: {error}") from error
+    if not isinstance(proxy, TensorProxy):
+        return trace.wrap(result)
+    if not shares_storage(name, proxy.value, result, trace.unwrap(args[1:]), given):
+        return trace.wrap(result)
+    return proxy if result is proxy.value else trace.wrap(result, proxy.storage)
+
+
+def _is_known(name: str) -> bool:
+    return name.removesuffix("_") in FUNCTIONS
 
 
 def first_proxy(arguments: tuple[Any, ...]) -> Proxy | None:
@@ -96,33 +149,47 @@ def first_proxy(arguments: tuple[Any, ...]) -> Proxy | None:
 
 
 class Proxy(Operators):
-    def __init__(self, trace: Trace, value: Any) -> None:
-        self.trace, self.value = trace, value
+    trace: Trace
+    value: Any
+
+    def __pos__(self) -> Any:
+        return self
 
 
 class NumberProxy(Proxy):
     """A scalar argument or a symbolic size, with Python's arithmetic in 64 bits."""
 
-    value: Node
+    def __init__(self, trace: Trace, value: Node) -> None:
+        self.trace, self.value = trace, value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(n, int)` takes the path that it would for the number."""
+        if self.value.dtype is DataType.Bool:
+            return bool
+        kind = float if self.value.dtype.is_float else int
+        return _symbolic_type(kind) if self.trace.library == "torch" else kind
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self.item(), dtype)
+
+    def __array_ufunc__(  # type: ignore[override]
+        self, function: Any, method: str, *operands: Any, **keywords: Any
+    ) -> Any:
+        values = (x.item() if isinstance(x, NumberProxy) else x for x in operands)
+        return getattr(function, method)(*values, **keywords)
 
     def _operate(self, name: str, *operands: Any) -> Any:
-        if not all(isinstance(x, NumberProxy) or number_type(x) for x in operands):
+        if not all(map(number_type, operands)):
             return NotImplemented
-        if name in _PYTHON_OPERATORS:  # Python's meaning depends on the values
-            numbers = (x.item() if isinstance(x, NumberProxy) else x for x in operands)
-            return _PYTHON_OPERATORS[name](*numbers)
-        nodes = [as_scalar(name, x) for x in self.trace.unwrap(operands)]
-        if name == "div":
-            nodes = [cast_scalar(x, DataType.Double) for x in nodes]
-        nodes = [cast_scalar(x, DataType.Int) if x.dtype is DataType.Bool else x for x in nodes]
-        operation = ops.OPERATIONS["remainder" if name == "mod" else name]
-        return self.trace.wrap(operation(self.trace.fusion, *nodes))
+        result = numbers.operate(name, self.trace.fusion, *self.trace.unwrap(operands))
+        return self.trace.wrap(result)
 
     def item(self) -> Number:
         return example(self.trace.fusion, self.value)
 
     def __bool__(self) -> bool:
-        return bool(self.trace.fusion.sizes.decide(cast_scalar(self.value, DataType.Bool)))
+        return holds(self.trace.fusion, cast_scalar(self.value, DataType.Bool))
 
     def __index__(self) -> int:
         return operator.index(self.item())  # type: ignore[arg-type]
@@ -133,48 +200,122 @@ class NumberProxy(Proxy):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
     def __hash__(self) -> int:
         return hash(self.item())
+
+    def __format__(self, style: str) -> str:
+        return format(self.item(), style)
+
+    def __str__(self) -> str:
+        return str(self.item())
 
     def __repr__(self) -> str:
         return repr(self.value)
 
 
+@dataclass(eq=False)
+class Storage:
+    """What a tensor shares with its views."""
+
+    writes: int = 0
+
+
+class Unsupported(DefinitionError, AttributeError):
+    """An AttributeError too, so that `hasattr` works."""
+
+
+def _augmented(name: str) -> Callable[..., Any]:
+    return lambda self, other: self.update(name, other)
+
+
 class TensorProxy(Proxy):
-    value: Typed
+    requires_grad = False
 
-    def _operate(self, name: str, *operands: Any) -> Any:
-        return call("remainder" if name == "mod" else name, *operands)
+    def __init__(self, trace: Trace, value: Typed, storage: Storage) -> None:
+        self.trace, self.storage = trace, storage
+        self._value, self._writes = value, storage.writes
+        self._origin: tuple[TensorProxy, Any] | None = None  # the tensor and key of a subscript
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in FUNCTIONS:
-            raise AttributeError(f"tensors under fuser.jit have no attribute {name!r}")
-        return partial(call, name, self)
+    @property
+    def value(self) -> Typed:
+        if self._writes != self.storage.writes:
+            raise DefinitionError(
+                f"{self} may share memory with a tensor that was since changed in place, which "
+                "fuser.jit cannot follow: write y = y + z for y += z, or take the view afterwards"
+            )
+        return self._value
+
+    def update(self, name: str, /, *args: Any, **keywords: Any) -> TensorProxy:
+        """PyTorch's in-place form of the function `name`."""
+        result = call(name, self, *args, **keywords).value
+        self.assign(updates.overwrite(self.trace.fusion, name, self.value, result))
+        return self
+
+    def assign(self, value: Typed) -> None:
+        chain = [(self, value)]
+        while origin := chain[-1][0]._origin:
+            whole, key = origin
+            chain.append(
+                (whole, updates.setitem(self.trace.fusion, whole.value, key, chain[-1][1]))
+            )
+        self.storage.writes += 1
+        for proxy, new in chain:
+            proxy._value, proxy._writes = new, self.storage.writes
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         """PyTorch hands over its own functions, such as `torch.cat`, when given a proxy."""
-        if function.__name__ not in FUNCTIONS:
+        if not _is_known(function.__name__):
             raise DefinitionError(
                 f"fuser.jit cannot trace PyTorch's {function.__name__}: call it outside the "
                 "function, and pass the result in"
             )
         return call(function.__name__, *args, **(kwargs or {}))
 
+    def _operate(self, name: str, *operands: Any) -> Any:
+        if name in ("eq", "ne") and any(x is None or isinstance(x, str) for x in operands):
+            return NotImplemented
+        return call("remainder" if name == "mod" else name, *operands)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if not _is_known(name):
+            raise Unsupported(
+                f"fuser.jit cannot trace a tensor's {name}: use it outside the function, and "
+                "pass the result in"
+            )
+        return partial(call, name, self)
+
+    @property
+    def device(self) -> Any:
+        return sys.modules["torch"].device("cpu") if self.trace.library == "torch" else "cpu"
+
+    @property
+    def data(self) -> TensorProxy:
+        return self
+
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(self.trace.wrap, self.value.tv.shape))
+        return tuple(map(self.trace.wrap, self._value.tv.shape))
 
     @property
     def ndim(self) -> builtins.int:
-        return self.value.tv.ndim
+        return self._value.tv.ndim
 
     @property
     def dtype(self) -> Any:
         """PyTorch's dtype if the function was given any of its tensors, and otherwise NumPy's."""
-        dtype = self.value.dtype
+        dtype = self._value.dtype
         return torch_dtype(dtype) if self.trace.library == "torch" else dtype.numpy
 
     @property
@@ -192,36 +333,49 @@ class TensorProxy(Proxy):
         return self.shape if dim is None else self.shape[axis_number("size", dim, self.ndim)]
 
     def numel(self) -> Any:
-        return self.trace.wrap(product(self.value.tv.shape))
+        return self.trace.wrap(product(self._value.tv.shape))
+
+    def is_floating_point(self) -> builtins.bool:
+        return self._value.dtype.is_float
 
     def where(self, condition: Any, other: Any) -> Any:
         return call("where", condition, self, other)
 
-    def to(self, dtype: Any) -> Any:
-        return call("to", self, dtype)
+    def to(self, *args: Any, **keywords: Any) -> Any:
+        return call("to", self, *args, **keywords)
 
-    astype = type_as = to
+    astype = type = type_as = to
     double = partialmethod(to, DataType.Double)
     float = partialmethod(to, DataType.Float)
     half = partialmethod(to, DataType.Half)
     bfloat16 = partialmethod(to, DataType.BFloat16)
     long = partialmethod(to, DataType.Int)
     int = partialmethod(to, DataType.Int32)
+    short = partialmethod(to, DataType.Int16)
+    char = partialmethod(to, DataType.Int8)
+    byte = partialmethod(to, DataType.UInt8)
     bool = partialmethod(to, DataType.Bool)
 
     def __getitem__(self, key: Any) -> Any:
-        return call("getitem", self, key)
+        part = call("getitem", self, key)
+        if part is not self and part.storage is self.storage:
+            part._origin = self, self.trace.unwrap(key)
+        return part
 
-    def _refuse_in_place(self, *operands: Any) -> NoReturn:
-        # Left to Python, `x += y` would rebind x, where PyTorch also changes every view of it.
-        raise DefinitionError(
-            f"{self} cannot be changed in place under fuser.jit: write x = x + y, or build the "
-            "result with fuser.where or fuser.cat"
-        )
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.assign(call("setitem", self, key, value).value)
 
-    __setitem__ = __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = _refuse_in_place
-    __imod__ = __ipow__ = __iand__ = __ior__ = __ixor__ = _refuse_in_place
-    __ilshift__ = __irshift__ = _refuse_in_place
+    def __matmul__(self, other: Any) -> Any:
+        return call("matmul", self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return call("matmul", other, self)
+
+    __iadd__, __isub__, __imul__ = map(_augmented, ("add", "sub", "mul"))
+    __itruediv__, __ifloordiv__ = map(_augmented, ("div", "floor_divide"))
+    __imod__, __ipow__ = map(_augmented, ("remainder", "pow"))
+    __iand__, __ior__, __ixor__ = map(_augmented, ("bitwise_and", "bitwise_or", "bitwise_xor"))
+    __ilshift__, __irshift__ = map(_augmented, ("bitwise_left_shift", "bitwise_right_shift"))
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.unbind()
@@ -229,10 +383,14 @@ class TensorProxy(Proxy):
     def __len__(self) -> builtins.int:
         return operator.index(self.size(0))
 
-    def __bool__(self) -> builtins.bool:
+    def _refuse_value(self) -> NoReturn:
         raise DefinitionError(
-            f"{self} has no value while the function is traced: select with fuser.where"
+            f"{self} has no value while the function is traced: keep it a tensor, and select "
+            "with fuser.where"
         )
 
+    __bool__ = __int__ = __float__ = item = tolist = numpy = _refuse_value
+
     def __repr__(self) -> str:
-        return f"{self.value.tv.name}<{self.value.dtype.name}>{list(self.value.tv.shape)}"
+        tv = self._value.tv
+        return f"{tv.name}<{self._value.dtype.name}>{list(tv.shape)}"

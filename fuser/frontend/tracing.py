@@ -1,86 +1,266 @@
 """`jit`: compile a function that is written as for PyTorch, by running it on proxies.
 
-The function is traced again for each new combination of types, shapes and strides. Whatever it
-reads besides its arguments is fixed in each program as it was when that was traced.
+A call's *signature* is the structure of its arguments and the types of their leaves. Each has
+its own programs, and the function is traced again when none of them accepts the leaves. Globals
+and closures are fixed in each program as they were when it was traced.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+import sys
+import threading
+from collections.abc import Callable, Collection, Hashable, Sequence
+from types import MethodType
 from typing import Any, overload
+
+import numpy as np
 
 from fuser import ops, pipeline
 from fuser.cache import ProgramCache
-from fuser.errors import DefinitionError
-from fuser.frontend.binding import Binder, SymbolicAxes
-from fuser.frontend.proxies import Proxy, TensorProxy, Trace
-from fuser.frontend.translation import Typed, stored
+from fuser.errors import DefinitionError, InputError
+from fuser.frontend import trees
+from fuser.frontend.binding import Binder, SymbolicAxes, number_type
+from fuser.frontend.proxies import Proxy, TensorProxy, Trace, running
+from fuser.frontend.translation import Typed, as_operand, stored
+from fuser.frontend.trees import Structure
 from fuser.idmodel import IdModel
 from fuser.ir import Fusion, TensorView
-from fuser.runtime import Program, resolve_device
+from fuser.ops.promotion import as_scalar
+from fuser.ops.views import copy
+from fuser.runtime import Program, describe, resolve_device
+from fuser.runtime.sharing import find_clashes, numpy_window
+from fuser.symbolic import DataType
 
 Function = Callable[..., Any]
+Packer = Callable[[list[Any]], Any]  # from a program's results to what the function returns
+
+MAX_SIGNATURES = 256  # for one function
 
 
 class Jitted:
-    """A function that takes tensors and numbers, and returns a tensor, a tuple or a list."""
+    """A function or a method of tensors, numbers and static values, nested in any way."""
 
     def __init__(self, function: Function, device: object = None) -> None:
-        functools.update_wrapper(self, function)
-        self._function, self._device = function, device
-        # A program would take an int for a float, but the function may tell them apart.
-        self._programs: dict[tuple[type, ...], ProgramCache] = {}
-        self._containers: dict[int, type] = {}  # what holds the results, by their number
+        functools.update_wrapper(self, function, updated=())
+        self._bound: tuple[object, ...] = ()  # an object whose attributes are arguments too
+        if isinstance(function, MethodType):
+            self._bound, function = (function.__self__,), function.__func__
+        elif hasattr(function, "forward"):  # a module
+            self._bound, function = (function,), operator.call
+        self._function: Function = function
+        self._device = device
+        self._attributes: dict[type, tuple[str, ...]] = {}
+        self._signatures: dict[Hashable, _Signature] = {}
+        self._lock = threading.Lock()
 
-    def __call__(self, *args: Any) -> Any:
-        types = tuple(map(type, args))
-        programs = self._programs.get(types)
-        if programs is None:
-            if any(isinstance(x, Proxy) for x in args):  # one jit function calls another
-                return self._function(*args)
-            programs = self._programs[types] = ProgramCache()
-        results = programs.run(args, self._device, lambda axes: self.bind(args, axes))
-        container = self._containers[len(results)]
-        return results[0] if container is TensorProxy else container(results)
+    def __get__(self, owner: object, kind: type | None = None) -> Any:
+        return self if owner is None else MethodType(self, owner)
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if running() is not None:  # one jit function calls another
+            return self._function(*self._bound, *args, **keywords)
+        signature = self._signatures.get(tuple(map(type, args)))
+        if signature is not None and not keywords:
+            return signature.run(args)
+        return self._with_leaves(args, keywords, _Signature.run)
 
     def compile(
-        self, *args: Any, device: object = None, symbolic_axes: SymbolicAxes = ()
+        self, *args: Any, device: object = None, symbolic_axes: SymbolicAxes = (), **keywords: Any
     ) -> Program:
-        """A program for arguments like these, and of other sizes along `symbolic_axes`."""
-        resolved = resolve_device(self._device if device is None else device, args)
-        return pipeline.compile_fusion(self.bind(args, symbolic_axes), resolved)
+        """A program for arguments like these, and of other sizes along `symbolic_axes`.
 
-    def id_model(self, *args: Any, scheduled: bool = False) -> IdModel:
+        It takes and returns tensors and numbers in flat lists, in which the axes count too.
+        """
+
+        def compiled(signature: _Signature, leaves: Sequence[Any]) -> Program:
+            resolved = resolve_device(self._device if device is None else device, leaves)
+            return pipeline.compile_fusion(signature.bind(leaves, symbolic_axes), resolved)
+
+        program: Program = self._with_leaves(args, keywords, compiled)
+        return program
+
+    def id_model(self, *args: Any, scheduled: bool = False, **keywords: Any) -> IdModel:
         """The ID graphs for these arguments, before or after scheduling."""
-        return pipeline.id_model(self.bind(args), resolve_device(self._device, args), scheduled)
+
+        def modelled(signature: _Signature, leaves: Sequence[Any]) -> IdModel:
+            device = resolve_device(self._device, leaves)
+            return pipeline.id_model(signature.bind(leaves), device, scheduled)
+
+        model: IdModel = self._with_leaves(args, keywords, modelled)
+        return model
 
     def bind(self, args: Sequence[Any], symbolic_axes: SymbolicAxes = ()) -> Fusion:
         """New, unscheduled IR for these arguments."""
-        binder = Binder(args, symbolic_axes)
-        has_torch = any(array and array.library == "torch" for array in binder.arrays)
-        trace = Trace(binder.fusion, "torch" if has_torch else "numpy")
-        inputs = [binder.undeclared() for _ in args]
-        typed = tuple(Typed(x, x.dtype) if isinstance(x, TensorView) else x for x in inputs)
-        for result in self._unpacked(trace.run(self._function, typed)):
-            ops.output(trace.fusion, stored(trace.fusion, trace.unwrap(result)))
-        return trace.fusion
+        bind = functools.partial(_Signature.bind, symbolic_axes=symbolic_axes)
+        fusion: Fusion = self._with_leaves(args, {}, bind)
+        return fusion
 
-    def _unpacked(self, returned: Any) -> Sequence[TensorProxy]:
-        container = type(returned)
-        results = returned if container in (list, tuple) else [returned]
-        if not results or not all(isinstance(x, TensorProxy) for x in results):
+    def _with_leaves(self, args: Sequence[Any], keywords: dict[str, Any], action: Function) -> Any:
+        """`action(signature, leaves)`, once the leaves include every attribute that is read."""
+        tree = (*self._bound, *args), keywords
+        while True:
+            leaves, structure = trees.flatten(tree, _is_argument, self._attributes)
+            # A program would take an int for a float, but the function may tell them apart.
+            types = tuple(map(type, leaves))
+            is_plain = not keywords and not self._bound and _is_flat(structure[3])
+            key = types if is_plain else (structure, types)
+            try:
+                return action(
+                    self._signatures.get(key) or self._add(key, structure, leaves), leaves
+                )
+            except trees.Unread as unread:
+                with self._lock:
+                    known = self._attributes.get(unread.owner, ())
+                    self._attributes[unread.owner] = tuple(dict.fromkeys((*known, unread.name)))
+                    self._signatures.pop(key, None)
+
+    def _add(self, key: Hashable, structure: Structure, leaves: Sequence[Any]) -> _Signature:
+        with self._lock:
+            if len(self._signatures) >= MAX_SIGNATURES:
+                del self._signatures[next(iter(self._signatures))]
+            signature = _Signature(self._function, self._device, structure, leaves)
+            return self._signatures.setdefault(key, signature)
+
+
+def _is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _is_argument(value: object) -> bool:
+    """Whether a program takes `value` at run time. Python tests Bools by identity, so not those."""
+    if type(value) in (int, float) or isinstance(value, np.ndarray) or _is_tensor(value):
+        return True
+    if isinstance(value, Proxy):
+        raise DefinitionError(f"{value!r} was kept from a call of a jit function that has ended")
+    return isinstance(value, np.generic) and number_type(value) is not None
+
+
+def _is_result(value: object) -> bool:
+    return isinstance(value, Proxy | np.ndarray) or _is_argument(value)
+
+
+def _is_flat(structure: Structure) -> bool:
+    return all(child is trees.LEAF for child in structure[3:])
+
+
+class _Signature:
+    """The programs for arguments of one structure, whose leaves have the same types."""
+
+    def __init__(
+        self, function: Function, device: object, structure: Structure, leaves: Sequence[Any]
+    ) -> None:
+        self._function, self._device, self._structure = function, device, structure
+        self._programs = ProgramCache()
+        self._tensors = [at for at, leaf in enumerate(leaves) if _is_tensor(leaf)]
+        self._written: frozenset[int] = frozenset()  # by any of the programs
+        # How to pack a program's results is known from their number.
+        self._layouts: dict[int, Hashable] = {}
+        self._packers: dict[int, Packer] = {}
+
+    def run(self, leaves: Sequence[Any]) -> Any:
+        for position in self._tensors:
+            if leaves[position].requires_grad and sys.modules["torch"].is_grad_enabled():
+                raise InputError(
+                    f"a tensor of shape {list(leaves[position].shape)} requires grad, and "
+                    'fuser.jit computes no gradients: use torch.compile(f, backend="fuser"), or '
+                    "call it under torch.no_grad()"
+                )
+        if self._written:
+            _check_apart(leaves, self._written)
+        results = self._programs.run(leaves, self._device, lambda axes: self.bind(leaves, axes))
+        return self._packers[len(results)](results)
+
+    def bind(self, leaves: Sequence[Any], symbolic_axes: SymbolicAxes = ()) -> Fusion:
+        binder = Binder(leaves, symbolic_axes)
+        fusion = binder.fusion
+        trace = Trace(fusion, "torch" if self._tensors else "numpy")
+        inputs = [binder.undeclared() for _ in leaves]
+        proxies = [
+            trace.wrap(Typed(x, x.dtype) if isinstance(x, TensorView) else x) for x in inputs
+        ]
+        args, keywords = trees.unflatten(self._structure, iter(proxies))
+        with trees.frozen((args, keywords)):
+            returned = trace.run(self._function, args, keywords)
+        written = _write_back(fusion, proxies)
+        _check_apart(leaves, written)
+        self._written |= written
+        self._return(trace, returned)
+        if not fusion.outputs:
             raise TypeError(
-                "a function under fuser.jit must return a tensor computed from its arguments, or "
-                f"a tuple or list of them, not {returned!r}"
+                "a function under fuser.jit must return a tensor or a number, or change an "
+                f"argument in place, but this one returned {returned!r}"
             )
-        earlier = self._containers.setdefault(len(results), container)
-        if earlier is not container:
-            raise DefinitionError(
-                f"a function under fuser.jit returned a {earlier.__name__} before and a "
-                f"{container.__name__} now: hold its results in the same way in every call"
+        return fusion
+
+    def _return(self, trace: Trace, returned: Any) -> None:
+        """Make outputs of the leaves of `returned`. A number travels as a zero-dim tensor."""
+        fusion = trace.fusion
+        leaves, structure = trees.flatten(returned, _is_result, {})
+        for form, kind in trees.forms(structure):
+            if form == "object":
+                raise TypeError(
+                    f"a function under fuser.jit cannot return a {kind.__name__}: return a tuple, "
+                    "a list, a namedtuple or a dict"
+                )
+        values = [trace.unwrap(leaf) for leaf in leaves]
+        numbers = tuple(at for at, value in enumerate(values) if not isinstance(value, Typed))
+        for value in values:
+            if isinstance(value, Typed):
+                ops.output(fusion, stored(fusion, value))
+            else:
+                scalar = as_scalar("a result", as_operand(value))
+                ops.output(fusion, ops.full(fusion, [], scalar, scalar.dtype))
+        # If another program packs as many results differently, empty ones tell the two apart.
+        count, layout = len(values), (structure, numbers)
+        while self._layouts.setdefault(count, layout) != layout:
+            ops.output(fusion, ops.full(fusion, [0], False, DataType.Bool))
+            count += 1
+        self._packers[count] = _packer(structure, numbers, exact=count == len(values))
+
+
+def _packer(structure: Structure, numbers: Sequence[int], exact: bool) -> Packer:
+    if structure is trees.LEAF and not numbers:
+        return operator.itemgetter(0)
+    if structure[1] in (tuple, list) and _is_flat(structure) and exact and not numbers:
+        container: Packer = structure[1]
+        return container
+
+    def pack(results: list[Any]) -> Any:
+        for position in numbers:
+            results[position] = results[position].item()
+        return trees.unflatten(structure, iter(results))
+
+    return pack
+
+
+def _write_back(fusion: Fusion, arguments: Sequence[Any]) -> frozenset[int]:
+    """Store the arguments that were changed in place, and return their positions."""
+    written = []
+    for position, (proxy, target) in enumerate(zip(arguments, fusion.inputs)):
+        if isinstance(proxy, TensorProxy) and proxy.value.tv is not target:
+            assert isinstance(target, TensorView)
+            # A copy, so that no other result with these values lies in the argument's memory.
+            final = copy(fusion, "clone", stored(fusion, proxy.value))
+            proxy.assign(proxy.value.moved(final))
+            ops.output(fusion, final, alias_input=target)
+            written.append(position)
+    return frozenset(written)
+
+
+def _check_apart(leaves: Sequence[Any], written: Collection[int]) -> None:
+    """A trace cannot see that a write to one argument changes another."""
+    arrays = {at: x for at, x in enumerate(map(describe, leaves)) if x and x.span[1]}
+    spans = [(x.span[0], sum(x.span), at) for at, x in arrays.items()]
+    for target, other in find_clashes(spans, written):
+        pair = arrays[target], arrays[other]
+        if np.shares_memory(*(numpy_window(x.address, x.dtype, x.shape, x.strides) for x in pair)):
+            raise InputError(
+                f"argument {target} is changed in place, and shares memory with argument {other}: "
+                "pass a clone of one of them"
             )
-        return results
 
 
 @overload
@@ -88,7 +268,7 @@ def jit(function: Function, *, device: object = None) -> Jitted: ...
 @overload
 def jit(*, device: object = None) -> Callable[[Function], Jitted]: ...
 def jit(function: Function | None = None, *, device: object = None) -> Any:
-    """Decorate a function with `@jit`, or with `@jit(device="sim")`."""
+    """Decorate a function or a method with `@jit`, or with `@jit(device="sim")`."""
     return (
         functools.partial(Jitted, device=device) if function is None else Jitted(function, device)
     )

@@ -22,6 +22,8 @@ from tests.frontend.interpreting import (
     to_numpy,
 )
 
+OUTSIDE = torch.ones(4)
+
 
 @pytest.mark.parametrize("function", [operator.add, operator.truediv, operator.lt, torch.maximum])
 def test_promotion_between_tensors(function):
@@ -33,7 +35,8 @@ def test_promotion_between_tensors(function):
 def test_promotion_with_numbers(function):
     for dtype, number in itertools.product(DTYPES, [True, 4, 0.5]):
         x = torch.tensor([0, 1, 6]).to(dtype)
-        check(function, x, number)
+        if number is not True:  # a Bool is never a program's argument
+            check(function, x, number)
         check(lambda x, number=number: function(x, number), x)
 
 
@@ -75,6 +78,15 @@ def test_division_is_pythons(dtype):
         lambda x: (x.clamp(min=0), x.int().clamp(-0.5, 0.5), x.masked_fill(x < 0, -math.inf)),
         lambda x: (x.to(torch.float64), x.bool(), x.bfloat16().to(x.dtype), x.half().type_as(x)),
         lambda x: (~(x > 0) | (x == x), abs(x) ** 2, torch.zeros_like(x), x * len(x) * x.numel()),
+        lambda x: (x.flip(1), x.flip([0, -1]), torch.flip(x[:1], dims=(0, 2)), x[0, 0, 0].flip(0)),
+        lambda x: (x.roll(1), x.roll(-9, 1), torch.roll(x, (3, 2), (0, 2)), x[:0].roll(1, 0)),
+        lambda x: (x.tril(), x.triu(1), torch.tril(x > 0, diagonal=-2), x[0].int().triu(-1)),
+        lambda x: (x.narrow(1, -3, 2), x.select(2, -1), x.movedim(0, -1), x.tile(2), x.view_as(x)),
+        lambda x: (x.add(x, alpha=2), torch.outer(x[0, 0], x[1, 1]), x.clamp_min(0), +x),
+        lambda x: (x.new_zeros(2, 3), x.new_full([2], 3), torch.eye(2, 3), torch.tensor([1, 2.5])),
+        lambda x: ((x.half() / (x > 0)).nan_to_num(), (x - x).div(0).nan_to_num(3.0)),
+        lambda x: (x.to(x.device), x.to("cpu", torch.half), x.to(dtype=torch.int8, copy=True)),
+        lambda x: x.to(torch.float8_e4m3fn).float(),
     ],
 )
 def test_methods_and_indexing(function):
@@ -90,6 +102,11 @@ def test_methods_and_indexing(function):
         (fuser.sigmoid, torch.sigmoid),
         (fuser.exp, torch.exp),
         (fuser.tanh, torch.tanh),
+        (lambda x: fuser.softplus(x, 4), lambda x: functional.softplus(x, 4)),
+        *[
+            (getattr(functional, name),) * 2
+            for name in ("logsigmoid", "mish", "leaky_relu", "elu", "hardtanh", "relu6", "glu")
+        ],
     ],
 )
 def test_activations(ours, theirs):
@@ -123,17 +140,12 @@ def test_numbers_stay_arguments_until_python_needs_their_value():
         check(function, noise(6), number)
         return fuser.jit(function).bind([noise(6), number]).sizes.guards
 
-    assert not guards(lambda x, scale: x * (1 / scale + 2), 3.0)
+    assert not guards(lambda x, scale: x * (scale / 3 + 2), 3.0)
     assert not guards(lambda x, n: x + (n // 2 - n % 4) / 3, -7)
     assert guards(lambda x, scale: x * math.sqrt(scale), 3.0)
     assert guards(lambda x, n: x * n**-1, 4)
     assert guards(lambda x, n: x[:n], -2)
-    assert guards(lambda x, flip: -x if flip else x, True)
-
-
-def double_in_place(x):
-    x *= 2
-    return x
+    assert guards(lambda x, flip: -x if flip else x, 1)
 
 
 @pytest.mark.parametrize(
@@ -142,15 +154,22 @@ def double_in_place(x):
         (lambda x: x[4], DefinitionError, "out of range"),
         (lambda x: x[0, 0], DefinitionError, "cannot index 1 axes"),
         (lambda x: x[::-1], DefinitionError, "at least 1"),
-        (lambda x: x[x > 0], DefinitionError, "indexing by tensors"),
+        (lambda x: x[x > 0], DefinitionError, "use masked_fill"),
         (lambda x: x if x[0] > 0 else -x, DefinitionError, "fuser.where"),
         (lambda x: -(x > 0), DefinitionError, "Bool"),
         (lambda x: x.split([1, 2]), DefinitionError, "add up to 4"),
         (lambda x: x.to(torch.complex64), DefinitionError, "complex64"),
-        (lambda x: torch.sort(x), DefinitionError, "sort"),
-        (double_in_place, DefinitionError, "in place"),
-        (lambda x: x + torch.ones(4), TypeError, "pass it in"),
-        (lambda x: x.shape, TypeError, "must return a tensor"),
+        (lambda x: torch.unique(x), DefinitionError, "unique"),
+        (lambda x: x.nonzero(), DefinitionError, "nonzero"),
+        (lambda x: x * x.sum().item(), DefinitionError, "has no value"),
+        (lambda x: x.view(torch.int32), DefinitionError, "reinterpret"),
+        (lambda x: torch.add(x, x, out=x), DefinitionError, "no out"),
+        (lambda x: x.round(decimals=1), TypeError, "round under fuser.jit.*decimals"),
+        (lambda x: x.narrow(0, 2, 3), DefinitionError, "narrow"),
+        (lambda x: functional.one_hot(x.long()), DefinitionError, "num_classes"),
+        (lambda x: functional.dropout(x, 1.5), (DefinitionError, ValueError), "between 0 and 1"),
+        (lambda x: x + OUTSIDE, TypeError, "pass it in"),
+        (lambda x: None, TypeError, "must return a tensor"),
     ],
 )
 def test_refusals(function, error, message):

@@ -1,13 +1,15 @@
-"""Results under jit share an argument's memory where PyTorch's do, and nowhere else."""
+"""Results under jit share memory where PyTorch's do, and changes in place mean the same."""
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 import fuser
-from tests.frontend.interpreting import assert_close, noise
+from fuser.errors import DefinitionError, InputError
+from tests.frontend.interpreting import assert_close, check, noise
 
 
 def shares(a, b):
@@ -55,3 +57,78 @@ def test_a_clone_of_a_result_has_its_own_memory():
 
     results = fuser.jit(function)(noise(3, 4))
     assert not any(shares(*pair) for pair in itertools.combinations(results, 2))
+
+
+def assigned(key, value):
+    def function(x):
+        y = x * 2
+        y[key] = value(y[key]) if callable(value) else value
+        return y
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "key",
+    [1, (-1, 2), np.s_[:, 1::2], np.s_[::2, ..., -5:-1:3], np.s_[None, :, -99:2], np.s_[2:1], ...],
+)
+def test_assignment(key):
+    for value in (7, lambda old: (old + 1).flip(-1).long(), lambda old: -old[..., :1]):
+        check(assigned(key, value), noise(3, 4, 6))
+
+
+def test_a_change_is_seen_under_every_name_and_by_the_whole():
+    def function(x):
+        y = x.double()
+        same, before = y.to(torch.float64), y.clone()
+        y += 1
+        y[0][1:] *= 3
+        functional.relu(y, inplace=True)
+        return same, before, y[1]
+
+    check(function, noise(3, 4))
+
+
+def test_arguments_change_in_place(device):
+    def function(x, y):
+        old, new = x.clone(), x + y
+        x.copy_(new)
+        y[1:] -= 1
+        return old, new, x
+
+    ours, theirs = ([noise(5), noise(5, seed=1)] for _ in range(2))
+    results = fuser.jit(function, device=device)(*ours)
+    assert_close([*results, *ours], [*function(*theirs), *theirs])
+    assert [shares(x, ours[0]) for x in results] == [False, False, True]
+
+
+def test_a_written_argument_may_not_overlap_another():
+    jitted, x = fuser.jit(lambda a, b: a.add_(1) + b), torch.zeros(8)
+    for _ in range(2):  # before there is a program, and after
+        with pytest.raises(InputError, match="shares memory"):
+            jitted(x[::2], x[::2])
+        jitted(x[::2], x[1::2])
+    assert x.tolist() == [2, 0] * 4
+
+
+def stale(x):
+    y = x + 1
+    flat = y.view(-1)
+    y *= 2
+    return flat
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (stale, "since changed in place"),
+        (lambda x: x.view(-1).add_(1), "since changed in place"),
+        (lambda x: x.long().div_(2), "cannot be stored in place"),
+        (lambda x: x[0].add_(x), "cannot be stored in place"),
+        (lambda x: x.t_(), "t_ is not supported"),
+        (assigned([0], 1), "assignment takes"),
+    ],
+)
+def test_changes_that_are_refused(function, message):
+    with pytest.raises(DefinitionError, match=message):
+        fuser.jit(function)(noise(2, 2))

@@ -44,6 +44,14 @@ def test_types_of_reductions(dtype):
         lambda x: (x.logsumexp(1), torch.logsumexp(x, (0, 2), keepdim=True)),
         lambda x: (functional.layer_norm(x, [6]), functional.layer_norm(x, (4, 6), x[0], x[1], 1)),
         lambda x: (functional.rms_norm(x, [6]), functional.rms_norm(x, (4, 6), x[0], eps=0.5)),
+        lambda x: (x.norm(), x.norm(1, 1), x.norm(p=3, dim=-1, keepdim=True), x.norm(math.inf)),
+        lambda x: (torch.linalg.norm(x, dim=1), torch.linalg.vector_norm(x.relu(), 0, (0, 1))),
+        lambda x: (functional.normalize(x), functional.cosine_similarity(x, x[:1, :1], dim=-1)),
+        lambda x: (*x.sort(1), *x.topk(2, largest=False), x.argsort(0, True), x.cumsum(1)),
+        lambda x: (x @ x.mT, x[0, 0] @ x[1].T, functional.linear(x, x[0], x[1, :, 0])),
+        lambda x: (functional.mse_loss(x, -x), functional.l1_loss(x, x * x, reduction="sum")),
+        lambda x: functional.binary_cross_entropy_with_logits(x * 30, x.sigmoid()),
+        lambda x: functional.cross_entropy(x, x.softmax(1), label_smoothing=0.2),
         lambda x: (x[0, 0, 0].sum(0), x[0, 0, 0].softmax(-1), x[0, 0, 0].logsumexp(0)),
         lambda x: (x[:, :0].sum(1), x[:, :0].mean(1), x[:, :0].logsumexp(1), x[:, :0].all(1)),
         lambda x: (x[:, :0].softmax(1), x[:, :0].amax(0), x[:, :1].expand(3, 5, 6).sum(1)),
@@ -78,6 +86,11 @@ def test_half_types_accumulate_in_float(function):
         lambda x, i: (x.take_along_dim(i[:1] - 2, 1), torch.take_along_dim(x, i * 3)),
         lambda x, i: (x.index_select(1, i[0]), torch.index_select(x, 1, i[0, 0].int())),
         lambda x, i: (x[0].gather(0, i[0, 0]), x[0, 0].index_select(0, i[0, :1] * 0)),
+        lambda x, i: (x[:, i], x[:, i - 4], x[i[0, 1]], x[[2, 0]], x[1, i], x[None, ..., i[0]]),
+        lambda x, i: (x[i % 3, i], x[i[:, :1] % 3, i[0] - 4], x[:, None, :][i % 3, :, i]),
+        lambda x, i: (x.expand(2, 3, 4)[1, :, i], x[:, i[:0]], functional.embedding(i, x.T)),
+        lambda x, i: (x.scatter(1, i[:, :1], 2.0), x.index_add(1, i[0, :4], x, alpha=2)),
+        lambda x, i: (functional.one_hot(i, 5), functional.nll_loss(x, i[:, 0], ignore_index=1)),
         lambda x, i: -x.log_softmax(-1).gather(-1, i[:, :1]),
     ],
 )
@@ -104,6 +117,19 @@ def test_tensors_made_from_numbers(make):
     assert_close(interpret(fuser.jit(lambda: make(fuser))), make(torch))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, BF16, torch.int32])
+def test_the_first_extreme_is_found(dtype):
+    def function(x):
+        whole = x.argmax(), x.argmin(keepdim=True), x[0, 0].argmax(0)
+        return *whole, *x.max(1), *torch.min(x, dim=0, keepdim=True), x.max(-1).indices
+
+    x = torch.tensor([[1, 7, 7, -2], [3, 3, 3, 3], [-2, 0, 7, -2]]).to(dtype)
+    check(function, x)
+    if dtype.is_floating_point:
+        x[0, 2], x[0, 3], x[1], x[2, 1] = math.nan, math.nan, -math.inf, math.inf
+        check(function, x)
+
+
 def test_a_count_of_a_symbolic_size_stays_symbolic():
     def centred(x, library=fuser):
         return x - x.mean() + library.arange(x.shape[0])
@@ -117,8 +143,13 @@ def test_a_count_of_a_symbolic_size_stays_symbolic():
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
-        (lambda x: x.max(0), DefinitionError, "use amax"),
-        (lambda x: x.min(dim=0), DefinitionError, "use amin"),
+        (lambda x: x[:0].argmax(), DefinitionError, "is empty"),
+        (lambda x: torch.linalg.norm(x[None], 2), DefinitionError, "matrix norms"),
+        (lambda x: functional.cross_entropy(x, x, weight=x), DefinitionError, "weight"),
+        (lambda x: x[[4]], InputError, "out of range"),
+        (lambda x: x.view(2, 2)[[0], [2]], InputError, "out of range"),
+        (lambda x: x.view(2, 2)[[1], [-3]], InputError, "out of range"),
+        (lambda x: functional.one_hot(torch.arange(3), 2), InputError, "out of range"),
         (lambda x: x[:0].amax(0), DefinitionError, "is empty"),
         (lambda x: x.int().mean(), DefinitionError, "takes floats"),
         (lambda x: functional.softmax(x), DefinitionError, "name the axis"),

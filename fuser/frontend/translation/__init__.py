@@ -7,14 +7,39 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fuser.frontend.translation import arithmetic, indexing, movement, reductions
-from fuser.frontend.translation.aliasing import VIEWS, fresh
-from fuser.frontend.translation.typed import Typed, as_dtype, example, stored
+from fuser.frontend.translation import (
+    activations,
+    arithmetic,
+    creation,
+    delegated,
+    indexing,
+    losses,
+    movement,
+    random,
+    reductions,
+    updates,
+)
+from fuser.frontend.translation.aliasing import VIEWS, fresh, shares_storage
+from fuser.frontend.translation.typed import Typed, as_dtype, as_operand, example, holds, stored
 
-__all__ = ["FUNCTIONS", "Typed", "as_dtype", "example", "stored"]
+__all__ = [
+    "FUNCTIONS",
+    "Typed",
+    "as_dtype",
+    "as_operand",
+    "example",
+    "holds",
+    "shares_storage",
+    "stored",
+]
+
+_MODULES = (
+    activations, arithmetic, creation, delegated, indexing, losses, movement, random, reductions,
+    updates,
+)  # fmt: skip
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     name: function if name in VIEWS else partial(fresh, function)
-    for module in (arithmetic, indexing, movement, reductions)
+    for module in _MODULES
     for name, function in module.FUNCTIONS.items()
 }

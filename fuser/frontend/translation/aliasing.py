@@ -6,7 +6,7 @@ integer. The IR then holds only views, and would hand the caller's own memory ba
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fuser.frontend.translation.typed import Typed
@@ -16,20 +16,41 @@ from fuser.ops.views import copy
 
 # In PyTorch these return their first operand, or views of it, at least for some operands.
 VIEWS = frozenset({
-    "chunk", "contiguous", "expand", "expand_as", "flatten", "getitem", "permute", "reshape",
-    "split", "squeeze", "t", "to", "transpose", "unbind", "unflatten", "unsqueeze", "view",
+    "broadcast_to", "chunk", "contiguous", "cpu", "detach", "dropout", "expand", "expand_as",
+    "flatten", "getitem", "movedim", "narrow", "permute", "reshape", "reshape_as", "select",
+    "split", "squeeze", "swapaxes", "t", "to", "transpose", "unbind", "unflatten", "unsqueeze",
+    "view", "view_as",
 })  # fmt: skip
+
+
+def shares_storage(
+    name: str, operand: Typed, result: Any, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> bool:
+    """Whether PyTorch may share the memory of `operand`, given the function's other arguments."""
+    if name == "to":
+        return bool(result.dtype is operand.dtype and not keywords.get("copy"))
+    if name == "dropout":
+        return result is operand
+    if name == "getitem":
+        return is_basic(args[0])
+    return name in VIEWS
+
+
+def is_basic(key: Any) -> bool:
+    """Whether a subscript holds only integers, slices, None and Ellipsis."""
+    entries = key if isinstance(key, tuple) else (key,)
+    return not any(isinstance(entry, Typed | Sequence | bool) for entry in entries)
 
 
 def fresh(function: Callable[..., Any], fusion: Fusion, /, *args: Any, **keywords: Any) -> Any:
     """Call `function`, and copy any result that could be a view of an input."""
     result = function(fusion, *args, **keywords)
     if isinstance(result, tuple):
-        return tuple(_unshared(fusion, x) for x in result)
-    return _unshared(fusion, result)
+        return getattr(result, "_make", tuple)(unshared(fusion, x) for x in result)
+    return unshared(fusion, result)
 
 
-def _unshared(fusion: Fusion, tensor: Typed) -> Typed:
+def unshared(fusion: Fusion, tensor: Typed) -> Typed:
     return tensor.moved(copy(fusion, "clone", tensor.tv)) if _views_input(tensor.tv) else tensor
 
 

@@ -1,14 +1,16 @@
-"""PyTorch's pointwise operations: its promotion, true division and activations."""
+"""PyTorch's pointwise operations: its promotion, casts and true division."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import ml_dtypes
+
 from fuser import ops
 from fuser.errors import DefinitionError
+from fuser.frontend.translation.aliasing import unshared
 from fuser.frontend.translation.typed import (
     Operand,
     Typed,
@@ -18,6 +20,7 @@ from fuser.frontend.translation.typed import (
     converted,
     result_type,
     stored,
+    tensor,
 )
 from fuser.ir import Fusion, TensorView, Value
 from fuser.ops.formulas import ROWS, TypeRule
@@ -32,7 +35,7 @@ def pointwise(name: str, fusion: Fusion, *arguments: Operand) -> Typed:
         raise DefinitionError(f"{name} does not take Bool tensors: use ~ or ^")
     if rule in (TypeRule.REAL, TypeRule.KEEP_REAL) and not dtype.is_float:
         dtype = DataType.Float
-    working = DataType.Float if dtype.is_half else dtype
+    working = DataType.Float if dtype.is_reduced else dtype
 
     def prepared(operand: Typed | Node) -> Value:
         # A scalar meets a half tensor at full precision, unless the two are compared.
@@ -50,10 +53,47 @@ def _typed(fusion: Fusion, value: Value, dtype: DataType) -> Typed:
     return Typed(tv, dtype)
 
 
-def to(fusion: Fusion, input: Typed, dtype: Any) -> Typed:
+def to(fusion: Fusion, input: Typed, *targets: Any, dtype: Any = None, copy: bool = False) -> Typed:
     """An explicit cast, to a type or to that of another tensor. It really rounds."""
-    wanted = dtype.dtype if isinstance(dtype, Typed) else as_dtype(dtype)
-    return Typed(stored(fusion, input, wanted), wanted)
+    for target in targets:
+        if not _is_device(target):
+            dtype = target
+    if dtype is not None:
+        wanted = dtype.dtype if isinstance(dtype, Typed) else as_dtype(dtype)
+        if (input.dtype, input.tv.dtype) != (wanted, wanted):
+            input = Typed(stored(fusion, input, wanted), wanted)
+    return unshared(fusion, input) if copy else input
+
+
+def _is_device(target: Any) -> bool:
+    is_named = isinstance(target, str) and target.startswith(("cpu", "cuda"))
+    return is_named or type(target).__name__ == "device"
+
+
+def _binary(name: str, fusion: Fusion, input: Operand, other: Operand) -> Typed:
+    return pointwise(name, fusion, input, other)
+
+
+def _sum(name: str, fusion: Fusion, input: Operand, other: Operand, *, alpha: Any = None) -> Typed:
+    scaled = other if alpha is None else pointwise("mul", fusion, other, alpha)
+    return pointwise(name, fusion, input, scaled)
+
+
+def _add_scaled(
+    name: str, fusion: Fusion, input: Typed, tensor1: Typed, tensor2: Typed, *, value: Any = None
+) -> Typed:
+    scaled = tensor1 if value is None else pointwise("mul", fusion, tensor1, value)
+    return pointwise("add", fusion, input, pointwise(name, fusion, scaled, tensor2))
+
+
+def power(fusion: Fusion, input: Operand, exponent: Operand) -> Typed:
+    """Like PyTorch, this takes the cheap way for the exponents that have one."""
+    cheap = {0.5: "sqrt", -0.5: "rsqrt"}.get(exponent) if isinstance(exponent, float) else None
+    return pointwise(cheap, fusion, input) if cheap else pointwise("pow", fusion, input, exponent)
+
+
+def lerp(fusion: Fusion, input: Typed, end: Typed, weight: Operand) -> Typed:
+    return pointwise("lerp", fusion, input, end, weight)
 
 
 def div(fusion: Fusion, input: Operand, other: Operand, rounding_mode: str | None = None) -> Typed:
@@ -75,8 +115,8 @@ def where(fusion: Fusion, condition: Operand, input: Operand, other: Operand) ->
 
 
 def masked_fill(fusion: Fusion, input: Typed, mask: Typed, value: Operand) -> Typed:
-    fill = converted(fusion, as_operand(value), input.dtype)
-    return _typed(fusion, ops.where(fusion, mask.tv, fill, input.tv), input.dtype)
+    branches = alike(fusion, [as_operand(value), input], input.dtype)
+    return _typed(fusion, ops.where(fusion, tensor(mask).tv, *branches), input.dtype)
 
 
 def clamp(
@@ -92,45 +132,48 @@ def square(fusion: Fusion, input: Typed) -> Typed:
     return pointwise("pow", fusion, input, 2)
 
 
-def gelu(fusion: Fusion, input: Typed, approximate: str = "none") -> Typed:
-    def op(name: str, *operands: Operand) -> Typed:
-        return pointwise(name, fusion, *operands)
-
-    if approximate == "none":
-        step = op("erf", op("mul", input, math.sqrt(0.5)))
-    elif approximate == "tanh":
-        cubic = op("add", input, op("mul", op("pow", input, 3), 0.044715))
-        step = op("tanh", op("mul", cubic, math.sqrt(2 / math.pi)))
-    else:
-        raise DefinitionError(f'gelu: approximate is {approximate!r}; use "none" or "tanh"')
-    return op("mul", op("mul", input, 0.5), op("add", step, 1))
+def clamp_max(fusion: Fusion, input: Typed, max: Operand) -> Typed:
+    return clamp(fusion, input, max=max)
 
 
-def _activation(name: str, fusion: Fusion, input: Typed, inplace: bool = False) -> Typed:
-    if inplace:
-        raise DefinitionError(f"{name}: nothing can be changed in place; use the result")
-    return pointwise(name, fusion, input)
+def nan_to_num(
+    fusion: Fusion, input: Typed, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Typed:
+    if not input.dtype.is_float:
+        return input
+    largest = float(ml_dtypes.finfo(input.dtype.numpy).max)  # type: ignore[no-untyped-call]
+    result = input = to(fusion, input, input.dtype)  # what overflows its type is infinite
+    cases = ("isnan", nan, 0.0), ("isposinf", posinf, largest), ("isneginf", neginf, -largest)
+    for test, given, usual in cases:
+        found = pointwise(test, fusion, input)
+        result = masked_fill(fusion, result, found, usual if given is None else given)
+    return result
 
 
-def full_like(fusion: Fusion, input: Typed, fill_value: Any, dtype: Any = None) -> Typed:
-    wanted = input.dtype if dtype is None else as_dtype(dtype)
-    return Typed(ops.full(fusion, input.tv.shape, fill_value, wanted), wanted)
-
-
-_NOT_IN_PYTORCH = {"addcmul", "add_alpha", "sub_alpha", "logical_right_shift", "mod", "truediv"}
+_NOT_IN_PYTORCH = {
+    "add_alpha", "imag", "logical_right_shift", "mod", "real", "sub_alpha", "truediv",
+}  # fmt: skip
+_SYNONYMS = {
+    "absolute": "abs", "clip": "clamp", "divide": "div", "multiply": "mul", "negative": "neg",
+    "special_erf": "erf", "special_erfc": "erfc", "special_erfinv": "erfinv",
+    "special_expit": "sigmoid", "subtract": "sub",
+}  # fmt: skip
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: partial(pointwise, name) for name in ROWS if name not in _NOT_IN_PYTORCH},
-    "clamp": clamp,
-    "div": div,
-    "full_like": full_like,
-    "gelu": gelu,
-    "masked_fill": masked_fill,
-    "ones_like": partial(full_like, fill_value=1),
-    "relu": partial(_activation, "relu"),
-    "silu": partial(_activation, "silu"),
-    "square": square,
+    **{
+        name: partial(_binary if row.arity == 2 else pointwise, name)
+        for name, row in ROWS.items()
+        if name not in _NOT_IN_PYTORCH
+    },
+    **{x.__name__: x for x in (clamp, clamp_max, div, lerp, masked_fill, nan_to_num, square)},
+    "add": partial(_sum, "add"),
+    "addcdiv": partial(_add_scaled, "truediv"),
+    "addcmul": partial(_add_scaled, "mul"),
+    "clamp_min": clamp,
+    "pow": power,
+    "sub": partial(_sum, "sub"),
     "to": to,
+    "true_divide": partial(_binary, "truediv"),
     "where": where,
-    "zeros_like": partial(full_like, fill_value=0),
 }
+FUNCTIONS |= {synonym: FUNCTIONS[name] for synonym, name in _SYNONYMS.items()}

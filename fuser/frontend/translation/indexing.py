@@ -1,20 +1,21 @@
-"""PyTorch's gathers, and the tensors that it makes from numbers alone."""
+"""PyTorch's gathers and indexing by tensors, and the functions of an element's position."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from fuser import ops
 from fuser.errors import DefinitionError
-from fuser.frontend.translation.arithmetic import pointwise, to, where
+from fuser.frontend.translation import creation, movement
+from fuser.frontend.translation.aliasing import is_basic, unshared
+from fuser.frontend.translation.arithmetic import masked_fill, pointwise, to, where
+from fuser.frontend.translation.creation import positions
 from fuser.frontend.translation.movement import flatten, integer, listed, reshape
-from fuser.frontend.translation.typed import Typed, as_dtype, example, result_type
+from fuser.frontend.translation.typed import Typed, tensor
 from fuser.ir import Fusion
-from fuser.ops.extents import Size, as_index, axis_number, less
-from fuser.ops.promotion import Operand, as_scalar, cast_scalar
+from fuser.ops.extents import Size, as_index, axis_number, axis_numbers, less
 from fuser.symbolic import ZERO, DataType, Node
 
 
@@ -30,9 +31,13 @@ def take_along_dim(fusion: Fusion, input: Typed, indices: Typed, dim: Size | Non
     if dim is None:
         return gather(fusion, flatten(fusion, input), 0, flatten(fusion, indices))
     axis = axis_number("take_along_dim", integer(fusion, dim), input.tv.ndim)
-    wrapped = pointwise("add", fusion, indices, input.tv.shape[axis])
-    indices = where(fusion, pointwise("lt", fusion, indices, 0), wrapped, indices)
+    indices = _wrapped(fusion, indices, input.tv.shape[axis])
     return input.moved(ops.take_along_axis(fusion, input.tv, indices.tv, axis))
+
+
+def _wrapped(fusion: Fusion, index: Typed, size: Node) -> Typed:
+    from_end = pointwise("add", fusion, index, size)
+    return where(fusion, pointwise("lt", fusion, index, 0), from_end, index)
 
 
 def index_select(fusion: Fusion, input: Typed, dim: Size, index: Typed) -> Typed:
@@ -41,58 +46,110 @@ def index_select(fusion: Fusion, input: Typed, dim: Size, index: Typed) -> Typed
     return input.moved(ops.index_select(fusion, input.tv, index.tv, integer(fusion, dim)))
 
 
-def full(fusion: Fusion, size: Sequence[Size], fill_value: Operand, dtype: Any = None) -> Typed:
-    value = as_scalar("full", fill_value)
-    wanted = result_type([value]) if dtype is None else as_dtype(dtype)
-    return Typed(ops.full(fusion, size, value, wanted), wanted)
+def _looked_up(fusion: Fusion, table: Typed, axis: int, index: Typed) -> Typed:
+    """`table`, with the axes of `index` in place of `axis`."""
+    shape = table.tv.shape
+    rows = index_select(fusion, table, axis, flatten(fusion, index))
+    return reshape(fusion, rows, [*shape[:axis], *index.tv.shape, *shape[axis + 1 :]])
 
 
-def _constant(value: float, fusion: Fusion, *size: Any, dtype: Any = None) -> Typed:
-    return full(fusion, listed(size), value, dtype)
-
-
-def arange(
+def embedding(
     fusion: Fusion,
-    start: Operand = 0,
-    end: Operand | None = None,
-    step: Operand = 1,
-    dtype: Any = None,
+    input: Typed,
+    weight: Typed,
+    padding_idx: Any = None,
+    max_norm: Any = None,
+    *for_gradients: Any,
+    **more_for_gradients: Any,
 ) -> Typed:
-    """Counted in Int, or in Double if a bound is a float, and then cast."""
-    given = (0, start, step) if end is None else (start, end, step)
-    bounds = [as_scalar("arange", x) for x in given]
-    shown = result_type(bounds)
-    working = DataType.Double if shown.is_float else DataType.Int
-    length = (_real_steps if shown.is_float else _whole_steps)(fusion, *bounds)
-    if length is None:
+    if max_norm is not None:
+        raise DefinitionError("embedding: max_norm is not supported; renormalise the weight first")
+    return _looked_up(fusion, tensor(weight), 0, tensor(input))
+
+
+def getitem(fusion: Fusion, input: Typed, key: Any) -> Typed:
+    """Integer tensors broadcast together, and their axes go first unless they are adjacent."""
+    if is_basic(key):
+        return movement.subscript(fusion, input, key)
+    given = [_as_subscript(fusion, x) for x in (key if isinstance(key, tuple) else (key,))]
+    entries = movement.spelled_out(tuple(given), input.tv.ndim)
+    basic = tuple(slice(None) if isinstance(x, Typed) else x for x in entries)
+    input = movement.subscript(fusion, input, basic)
+    kept: list[Any] = [x for x in entries if x is None or isinstance(x, slice | Typed)]
+    axes = [axis for axis, x in enumerate(kept) if isinstance(x, Typed)]
+    index = _joint_index(fusion, [(kept[axis], input.tv.shape[axis]) for axis in axes])
+    first = axes[0]
+    if axes[-1] - first >= len(axes):
+        others = [axis for axis in range(len(kept)) if axis not in axes]
+        input, first = movement.permute(fusion, input, axes + others), 0
+    table = flatten(fusion, input, first, first + len(axes) - 1)
+    return unshared(fusion, _looked_up(fusion, table, first, index))
+
+
+def _as_subscript(fusion: Fusion, entry: Any) -> Any:
+    if isinstance(entry, Sequence | bool):
+        entry = creation.tensor(fusion, entry)
+    if not isinstance(entry, Typed):
+        return entry
+    if entry.dtype not in (DataType.Int, DataType.Int32):
         raise DefinitionError(
-            f"arange: steps of {bounds[2]} never lead from {bounds[0]} to {bounds[1]}; give a "
-            "step that points towards the end"
+            f"an index must be an int64 or int32 tensor, not {entry.dtype.name}. The shape that "
+            "a mask selects depends on its values: use masked_fill or where"
         )
-    first, _, distance = (cast_scalar(x, working) for x in bounds)
-    counted = Typed(ops.iota(fusion, length, first, distance, working), working)
-    return to(fusion, counted, shown if dtype is None else dtype)
+    return to(fusion, entry, DataType.Int)
 
 
-def _whole_steps(fusion: Fusion, start: Node, end: Node, step: Node) -> Size | None:
-    distance, span = integer(fusion, step), as_index(fusion, end) - as_index(fusion, start)
-    if distance < 0:
-        distance, span = -distance, -span
-    if distance == 0 or less(fusion, span, ZERO):
-        return None
-    return (span + (distance - 1)) // distance
+def _joint_index(fusion: Fusion, indices: Sequence[tuple[Typed, Node]]) -> Typed:
+    """One index into the merge of several axes, which is negative if any is out of range."""
+    joint = _wrapped(fusion, *indices[0])
+    extent = indices[0][1]
+    for given, size in indices[1:]:
+        index = _wrapped(fusion, given, size)
+        tests = _within(fusion, joint, extent), _within(fusion, index, size)
+        merged = pointwise("add", fusion, pointwise("mul", fusion, joint, size), index)
+        joint = where(fusion, pointwise("bitwise_and", fusion, *tests), merged, -1)
+        extent = extent * size
+    return joint
 
 
-def _real_steps(fusion: Fusion, *bounds: Node) -> Size | None:
-    start, end, step = (example(fusion, x) for x in bounds)
-    steps = (end - start) / step if step else math.nan
-    return math.ceil(steps) if 0 <= steps < math.inf else None
+def _within(fusion: Fusion, index: Typed, size: Node) -> Typed:
+    bounds = pointwise("ge", fusion, index, 0), pointwise("lt", fusion, index, size)
+    return pointwise("bitwise_and", fusion, *bounds)
 
 
-_FUNCTIONS: tuple[Callable[..., Any], ...] = (arange, full, gather, index_select, take_along_dim)
+def flip(fusion: Fusion, input: Typed, *axes: Any, dims: Sequence[Size] = ()) -> Typed:
+    numbers = [integer(fusion, x) for x in listed(axes) or dims]
+    for axis in axis_numbers("flip", numbers, max(input.tv.ndim, 1)) if input.tv.ndim else ():
+        size = input.tv.shape[axis]
+        backwards = pointwise("sub", fusion, size - 1, creation.arange(fusion, size))
+        input = index_select(fusion, input, axis, backwards)
+    return input
+
+
+def _triangle(name: str, fusion: Fusion, input: Typed, diagonal: Size = 0) -> Typed:
+    if input.tv.ndim < 2:
+        raise DefinitionError(f"{name} takes a tensor of at least 2 axes, not {input.tv.ndim}")
+    row, column = (positions(fusion, input.tv.shape[-2:], axis) for axis in (0, 1))
+    above = pointwise("sub", fusion, column, row)
+    outside = pointwise("gt" if name == "tril" else "lt", fusion, above, diagonal)
+    return masked_fill(fusion, input, outside, 0)
+
+
+def one_hot(fusion: Fusion, input: Typed, num_classes: Size = -1) -> Typed:
+    if less(fusion, as_index(fusion, num_classes), ZERO):
+        raise DefinitionError("one_hot: a shape cannot depend on values; give num_classes")
+    classes = creation.arange(fusion, num_classes)
+    checked = _looked_up(fusion, classes, 0, input)  # so that a class out of range raises
+    hits = pointwise("eq", fusion, movement.unsqueeze(fusion, checked, -1), classes)
+    return to(fusion, hits, DataType.Int)
+
+
+_FUNCTIONS: tuple[Callable[..., Any], ...] = (
+    embedding, flip, gather, getitem, index_select, one_hot, take_along_dim,
+)  # fmt: skip
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _FUNCTIONS},
-    "ones": partial(_constant, 1.0),
-    "zeros": partial(_constant, 0.0),
+    "tril": partial(_triangle, "tril"),
+    "triu": partial(_triangle, "triu"),
 }

@@ -11,7 +11,7 @@ from fuser.errors import DefinitionError
 from fuser.frontend.translation.typed import Typed, alike, as_operand, converted, result_type
 from fuser.ir import Fusion
 from fuser.ops.extents import Size, as_index, axis_number, equal, if_less, less, product
-from fuser.symbolic import ONE, ZERO, Node, const
+from fuser.symbolic import ONE, ZERO, Node
 
 
 def integer(fusion: Fusion, value: Size) -> int:
@@ -28,8 +28,18 @@ def listed(entries: tuple[Any, ...]) -> Sequence[Any]:
     return entries[0] if len(entries) == 1 and isinstance(entries[0], Sequence) else entries
 
 
-def reshape(fusion: Fusion, input: Typed, *shape: Any) -> Typed:
-    return input.moved(ops.reshape(fusion, input.tv, listed(shape)))
+def reshape(fusion: Fusion, input: Typed, *sizes: Any, shape: Sequence[Size] = ()) -> Typed:
+    return input.moved(ops.reshape(fusion, input.tv, listed(sizes) or shape))
+
+
+def view(fusion: Fusion, input: Typed, *sizes: Any) -> Typed:
+    if any(type(x).__name__ in ("dtype", "DataType") for x in sizes):
+        raise DefinitionError("view cannot reinterpret bits under fuser.jit: view the argument")
+    return reshape(fusion, input, *sizes)
+
+
+def reshape_as(fusion: Fusion, input: Typed, other: Typed) -> Typed:
+    return reshape(fusion, input, other.tv.shape)
 
 
 def flatten(fusion: Fusion, input: Typed, start_dim: Size = 0, end_dim: Size = -1) -> Typed:
@@ -46,8 +56,8 @@ def unflatten(fusion: Fusion, input: Typed, dim: Size, sizes: Sequence[Size]) ->
     return reshape(fusion, input, [*shape[:axis], *sizes, *shape[axis + 1 :]])
 
 
-def permute(fusion: Fusion, input: Typed, *dims: Any) -> Typed:
-    order = [integer(fusion, dim) for dim in listed(dims)]
+def permute(fusion: Fusion, input: Typed, *axes: Any, dims: Sequence[Size] = ()) -> Typed:
+    order = [integer(fusion, dim) for dim in listed(axes) or dims]
     return input.moved(ops.permute(fusion, input.tv, order))
 
 
@@ -55,6 +65,13 @@ def transpose(fusion: Fusion, input: Typed, dim0: Size, dim1: Size) -> Typed:
     order = list(range(input.tv.ndim))
     first, second = (_axis(fusion, "transpose", dim, len(order)) for dim in (dim0, dim1))
     order[first], order[second] = second, first
+    return permute(fusion, input, order)
+
+
+def movedim(fusion: Fusion, input: Typed, source: Size, destination: Size) -> Typed:
+    order = list(range(input.tv.ndim))
+    old, new = (_axis(fusion, "movedim", dim, len(order)) for dim in (source, destination))
+    order.insert(new, order.pop(old))
     return permute(fusion, input, order)
 
 
@@ -68,8 +85,8 @@ def contiguous(fusion: Fusion, input: Typed) -> Typed:
     return input.moved(ops.stride_order(fusion, input.tv, []))
 
 
-def clone(fusion: Fusion, input: Typed) -> Typed:
-    return input  # `aliasing.fresh` copies it if anyone could tell
+def _same(fusion: Fusion, input: Typed) -> Typed:
+    return input  # `aliasing.fresh` copies a clone, if anyone could tell
 
 
 def expand(fusion: Fusion, input: Typed, *sizes: Any) -> Typed:
@@ -98,6 +115,8 @@ def squeeze(fusion: Fusion, input: Typed, dim: Size | Sequence[Size] | None = No
 def repeat_interleave(
     fusion: Fusion, input: Typed, repeats: Size, dim: Size | None = None
 ) -> Typed:
+    if isinstance(repeats, Typed):
+        raise DefinitionError("repeat_interleave: a shape cannot depend on values; give a number")
     if dim is None:
         input, dim = flatten(fusion, input), 0
     axis = _axis(fusion, "repeat_interleave", dim, input.tv.ndim)
@@ -110,6 +129,11 @@ def repeat(fusion: Fusion, input: Typed, *repeats: Any) -> Typed:
     for axis, count in enumerate(counts):
         input = _repeated(fusion, input, axis, axis, count)
     return input
+
+
+def tile(fusion: Fusion, input: Typed, *dims: Any) -> Typed:
+    counts = listed(dims)
+    return repeat(fusion, input, [*[1] * (input.tv.ndim - len(counts)), *counts])
 
 
 def _repeated(fusion: Fusion, input: Typed, axis: int, position: int, times: Size) -> Typed:
@@ -126,11 +150,11 @@ def _repeated(fusion: Fusion, input: Typed, axis: int, position: int, times: Siz
     return flatten(fusion, wide, axis, axis + 1)
 
 
-def getitem(fusion: Fusion, input: Typed, key: Any) -> Typed:
+def subscript(fusion: Fusion, input: Typed, key: Any) -> Typed:
     """Basic indexing, by integers, slices, None and Ellipsis."""
-    entries = _spelled_out(key if isinstance(key, tuple) else (key,), input.tv.ndim)
+    entries = spelled_out(key if isinstance(key, tuple) else (key,), input.tv.ndim)
     subscripts = [entry for entry in entries if entry is not None]
-    bounds = [_bounds(fusion, entry, size) for entry, size in zip(subscripts, input.tv.shape)]
+    bounds = [span(fusion, entry, size) for entry, size in zip(subscripts, input.tv.shape)]
     tv = input.tv
     if any(bound != (ZERO, size, ONE) for bound, size in zip(bounds, tv.shape)):
         starts, ends, steps = zip(*bounds)
@@ -142,12 +166,8 @@ def getitem(fusion: Fusion, input: Typed, key: Any) -> Typed:
     return input.moved(ops.broadcast(fusion, tv, added) if any(added) else tv)
 
 
-def _spelled_out(key: tuple[Any, ...], rank: int) -> list[Any]:
+def spelled_out(key: tuple[Any, ...], rank: int) -> list[Any]:
     """`key` with a subscript for every axis, and no Ellipsis."""
-    if any(isinstance(entry, Typed | Sequence | bool) for entry in key):
-        raise DefinitionError(
-            "indexing by tensors, lists or Bools is not supported: use integers and slices"
-        )
     gaps = [at for at, entry in enumerate(key) if entry is Ellipsis]
     missing = rank - sum(entry is not None and entry is not Ellipsis for entry in key)
     if missing < 0 or len(gaps) > 1:
@@ -159,7 +179,8 @@ def _spelled_out(key: tuple[Any, ...], rank: int) -> list[Any]:
     return [*key[:gap], *[slice(None)] * missing, *key[gap + 1 :]]
 
 
-def _bounds(fusion: Fusion, subscript: Any, size: Node) -> tuple[Node, ...]:
+def span(fusion: Fusion, subscript: Any, size: Node) -> tuple[Node, ...]:
+    """Start, end and step. Those of a slice are yet to be wrapped and clamped."""
     if isinstance(subscript, slice):
         given = (subscript.start, subscript.stop, subscript.step)
         defaults = (ZERO, size, ONE)
@@ -173,8 +194,40 @@ def _bounds(fusion: Fusion, subscript: Any, size: Node) -> tuple[Node, ...]:
     return start, start + 1, ONE
 
 
-def _along(fusion: Fusion, input: Typed, axis: int, subscript: Any) -> Typed:
-    return getitem(fusion, input, (*[slice(None)] * axis, subscript))
+def _along(fusion: Fusion, input: Typed, axis: int, entry: Any) -> Typed:
+    return subscript(fusion, input, (*[slice(None)] * axis, entry))
+
+
+def select(fusion: Fusion, input: Typed, dim: Size, index: Size) -> Typed:
+    return _along(fusion, input, _axis(fusion, "select", dim, input.tv.ndim), index)
+
+
+def narrow(fusion: Fusion, input: Typed, dim: Size, start: Size, length: Size) -> Typed:
+    axis = _axis(fusion, "narrow", dim, input.tv.ndim)
+    size, first, count = input.tv.shape[axis], as_index(fusion, start), as_index(fusion, length)
+    first = if_less(fusion, first, ZERO, first + size, first)
+    end = as_index(fusion, first + count)
+    if less(fusion, first, ZERO) or less(fusion, count, ZERO) or less(fusion, size, end):
+        raise DefinitionError(f"narrow: {count} elements from {start} leave an axis of size {size}")
+    return _along(fusion, input, axis, slice(first, end))
+
+
+def roll(fusion: Fusion, input: Typed, shifts: Any, dims: Any = None) -> Typed:
+    if dims is None:
+        return reshape(fusion, roll(fusion, flatten(fusion, input), shifts, 0), input.tv.shape)
+    distances, axes = listed((shifts,)), listed((dims,))
+    if len(distances) != len(axes):
+        raise DefinitionError(f"roll: give one shift for each of the axes {dims}, not {shifts}")
+    for shift, dim in zip(distances, axes):
+        axis = _axis(fusion, "roll", dim, input.tv.ndim)
+        size, cut = input.tv.shape[axis], as_index(fusion, -as_index(fusion, shift))
+        if size is ZERO:
+            continue
+        if less(fusion, size, cut) or less(fusion, size, -cut):
+            cut = as_index(fusion, cut % size)
+        pieces = [_along(fusion, input, axis, x) for x in (slice(cut, None), slice(cut))]
+        input = cat(fusion, pieces, axis)
+    return input
 
 
 def unbind(fusion: Fusion, input: Typed, dim: Size = 0) -> tuple[Typed, ...]:
@@ -194,19 +247,24 @@ def split(
         if not equal(fusion, cuts[-1], size) or any(less(fusion, x, ZERO) for x in lengths):
             raise DefinitionError(f"split: {lengths} must be sizes that add up to {size}")
     else:
-        length, total = integer(fusion, split_size_or_sections), integer(fusion, size)
-        if length < min(total, 1):
-            raise DefinitionError(f"split: pieces of size {length} cannot cover {total} elements")
-        cuts = [*map(const, range(0, total, length) if total else [0]), size]
-    return tuple(_along(fusion, input, axis, slice(*span)) for span in itertools.pairwise(cuts))
+        length = as_index(fusion, split_size_or_sections)
+        if less(fusion, length, ZERO if size is ZERO else ONE):
+            raise DefinitionError(f"split: pieces of size {length} cannot cover {size} elements")
+        cuts = [ZERO]
+        while less(fusion, following := as_index(fusion, cuts[-1] + length), size):
+            cuts.append(following)
+        cuts.append(size)
+    return tuple(_along(fusion, input, axis, slice(*ends)) for ends in itertools.pairwise(cuts))
 
 
 def chunk(fusion: Fusion, input: Typed, chunks: Size, dim: Size = 0) -> tuple[Typed, ...]:
     count = integer(fusion, chunks)
     if count < 1:
         raise DefinitionError(f"chunk: cannot make {count} chunks; ask for at least one")
-    total = integer(fusion, input.tv.shape[_axis(fusion, "chunk", dim, input.tv.ndim)])
-    return split(fusion, input, -(-total // count) if total else [0] * count, dim)
+    size = input.tv.shape[_axis(fusion, "chunk", dim, input.tv.ndim)]
+    if equal(fusion, as_index(fusion, size % count), ZERO):
+        return split(fusion, input, [size // count] * count, dim)
+    return split(fusion, input, (size + (count - 1)) // count, dim)
 
 
 def cat(fusion: Fusion, tensors: Sequence[Typed], dim: Size = 0) -> Typed:
@@ -229,8 +287,16 @@ def pad(
 
 
 _FUNCTIONS: tuple[Callable[..., Any], ...] = (
-    cat, chunk, clone, contiguous, expand, expand_as, flatten, getitem, pad, permute, repeat,
-    repeat_interleave, reshape, split, squeeze, stack, t, transpose, unbind, unflatten, unsqueeze,
+    cat, chunk, contiguous, expand, expand_as, flatten, movedim, narrow, pad, permute, repeat,
+    repeat_interleave, reshape, reshape_as, roll, select, split, squeeze, stack, t, tile,
+    transpose, unbind, unflatten, unsqueeze, view,
 )  # fmt: skip
 
-FUNCTIONS = {function.__name__: function for function in _FUNCTIONS} | {"view": reshape}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{function.__name__: function for function in _FUNCTIONS},
+    **dict.fromkeys(("clone", "cpu", "detach"), _same),
+    **dict.fromkeys(("concat", "concatenate"), cat),
+    "broadcast_to": expand,
+    "swapaxes": transpose,
+    "view_as": reshape_as,
+}

@@ -6,6 +6,7 @@ values is an error, and a half-typed result stays in Float until it is stored.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,9 +17,10 @@ from fuser import ops
 from fuser.errors import DefinitionError
 from fuser.frontend.translation import arithmetic
 from fuser.frontend.translation.arithmetic import pointwise, to
-from fuser.frontend.translation.movement import integer
-from fuser.frontend.translation.typed import Typed, example
-from fuser.ir import Fusion, TensorView
+from fuser.frontend.translation.creation import positions
+from fuser.frontend.translation.movement import expand_as, flatten, integer, reshape
+from fuser.frontend.translation.typed import Selected, Typed, example, held
+from fuser.ir import Fusion
 from fuser.ops.elementwise import tensor_cast
 from fuser.ops.extents import Size, as_index, axis_numbers, equal, product
 from fuser.symbolic import ZERO, DataType, Node, Number
@@ -37,17 +39,13 @@ def _count(fusion: Fusion, name: str, input: Typed, dim: Dims) -> Node:
     return product(size for axis, size in enumerate(input.tv.shape) if axis in axes)
 
 
-def _held(fusion: Fusion, input: Typed) -> TensorView:
-    return tensor_cast(fusion, input.tv, DataType.Float) if input.dtype.is_half else input.tv
-
-
 def _real(fusion: Fusion, name: str, input: Typed, dtype: Any = None) -> Typed:
     """`input` cast to `dtype` if that is given, checked to be a float, and ready to compute."""
     if dtype is not None:
         input = to(fusion, input, dtype)
     if not input.dtype.is_float:
         raise DefinitionError(f"{name} takes floats, not {input.dtype.name}: cast the tensor first")
-    return input.moved(_held(fusion, input))
+    return input.moved(held(fusion, input))
 
 
 def _accumulate(
@@ -60,8 +58,8 @@ def _accumulate(
 ) -> Typed:
     if dtype is not None or not input.dtype.is_float:
         input = to(fusion, input, DataType.Int if dtype is None else dtype)
-    held, axes = _held(fusion, input), _axes(fusion, name, input, dim)
-    return input.moved(ops.OPERATIONS[name](fusion, held, axes, keepdim, held.dtype))
+    wide, axes = held(fusion, input), _axes(fusion, name, input, dim)
+    return input.moved(ops.OPERATIONS[name](fusion, wide, axes, keepdim, wide.dtype))
 
 
 def _extreme(
@@ -80,14 +78,85 @@ def _fold(name: str, fusion: Fusion, input: Typed, dim: Dims, keepdim: bool) -> 
     return input.moved(ops.OPERATIONS[name](fusion, input.tv, axes, keepdim))
 
 
-def _min_or_max(name: str, fusion: Fusion, input: Typed, other: Any = None, **rest: Any) -> Typed:
-    if rest or not (other is None or isinstance(other, Typed)):
-        raise DefinitionError(
-            f"{name} along an axis also returns indices, which is not supported: use a{name}"
-        )
-    if other is None:
-        return _extreme(name, fusion, input)
-    return pointwise(f"{name}imum", fusion, input, other)
+def _min_or_max(
+    name: str,
+    fusion: Fusion,
+    input: Typed,
+    dim: Any = None,
+    keepdim: bool = False,
+    other: Any = None,
+) -> Typed | Selected:
+    if other is not None or isinstance(dim, Typed):
+        return pointwise(f"{name}imum", fusion, input, other or dim)
+    values = _extreme(name, fusion, input, dim, keepdim)
+    return values if dim is None else Selected(values, _place(name, fusion, input, dim, keepdim))
+
+
+def _place(
+    name: str, fusion: Fusion, input: Typed, dim: Size | None = None, keepdim: bool = False
+) -> Typed:
+    """Where the extreme first occurs. A NaN is more extreme than any number."""
+    if dim is None or not input.tv.ndim:
+        place = _place(name, fusion, flatten(fusion, input), 0)
+        return reshape(fusion, place, [1] * input.tv.ndim if keepdim else [])
+    (axis,) = _axes(fusion, name, input, dim)
+    hit = pointwise("eq", fusion, input, _extreme(name, fusion, input, axis, keepdim=True))
+    hit = pointwise("bitwise_or", fusion, hit, pointwise("isnan", fusion, input))
+    shape = input.tv.shape
+    places = arithmetic.where(fusion, hit, positions(fusion, shape, axis), shape[axis] - 1)
+    return _fold("min", fusion, places, axis, keepdim)
+
+
+def vector_norm(
+    fusion: Fusion,
+    x: Typed,
+    ord: Any = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Typed:
+    order = example(fusion, ord) if isinstance(ord, Node) else ord
+    if isinstance(order, str):
+        raise DefinitionError(f"norm: the order {order!r} is not supported; give a number")
+    x = _real(fusion, "norm", x, dtype)
+    sizes = x if order == 2 else pointwise("abs", fusion, x)
+    if math.isinf(order):
+        return _extreme("max" if order > 0 else "min", fusion, sizes, dim, keepdim)
+    if order == 0:
+        return to(fusion, count_nonzero(fusion, sizes, dim, keepdim), x.dtype)
+    if order == 1:
+        return _fold("sum", fusion, sizes, dim, keepdim)
+    total = _fold("sum", fusion, arithmetic.power(fusion, sizes, order), dim, keepdim)
+    return arithmetic.power(fusion, total, 1 / order)
+
+
+def norm(fusion: Fusion, input: Typed, p: Any = "fro", *args: Any, **keywords: Any) -> Typed:
+    return vector_norm(fusion, input, 2 if p in ("fro", None) else p, *args, **keywords)
+
+
+def linalg_norm(
+    fusion: Fusion, input: Typed, ord: Any = None, dim: Dims = None, *args: Any, **keywords: Any
+) -> Typed:
+    if ord not in (None, "fro") and len(_axes(fusion, "norm", input, dim)) > 1:
+        raise DefinitionError("linalg.norm: matrix norms are not supported; use vector_norm")
+    return norm(fusion, input, ord, dim, *args, **keywords)
+
+
+def normalize(fusion: Fusion, input: Typed, p: Any = 2, dim: Dims = 1, eps: Any = 1e-12) -> Typed:
+    length = arithmetic.clamp(fusion, vector_norm(fusion, input, p, dim, keepdim=True), eps)
+    return pointwise("truediv", fusion, input, length)
+
+
+def cosine_similarity(
+    fusion: Fusion, x1: Typed, x2: Typed, dim: Size = 1, eps: Any = 1e-8
+) -> Typed:
+    both = pointwise("add", fusion, x1, x2)
+    units = (normalize(fusion, expand_as(fusion, x, both), 2, dim, eps) for x in (x1, x2))
+    return _fold("sum", fusion, pointwise("mul", fusion, *units), dim, keepdim=False)
+
+
+def count_nonzero(fusion: Fusion, input: Typed, dim: Dims = None, keepdim: bool = False) -> Typed:
+    return _accumulate("sum", fusion, to(fusion, input, DataType.Bool), dim, keepdim)
 
 
 def _quantifier(
@@ -117,11 +186,11 @@ def var_mean(
 ) -> tuple[Typed, Typed]:
     if isinstance(dim, bool):  # the overload that takes only `unbiased`
         return var_mean(fusion, input, None, dim)
-    held, axes = _real(fusion, "var", input).tv, _axes(fusion, "var", input, dim)
+    wide, axes = _real(fusion, "var", input).tv, _axes(fusion, "var", input, dim)
     lost = int(unbiased) if correction is None else correction
     if isinstance(lost, Node):
         lost = example(fusion, lost)
-    variance, average = ops.var_mean(fusion, held, axes, lost, keepdim)
+    variance, average = ops.var_mean(fusion, wide, axes, lost, keepdim)
     return input.moved(variance), input.moved(average)
 
 
@@ -235,7 +304,8 @@ def rms_norm(
 
 
 _FUNCTIONS: tuple[Callable[..., Any], ...] = (
-    layer_norm, log_softmax, logsumexp, mean, rms_norm, softmax, std, var, var_mean,
+    cosine_similarity, count_nonzero, layer_norm, linalg_norm, log_softmax, logsumexp, mean, norm,
+    normalize, rms_norm, softmax, std, var, var_mean,
 )  # fmt: skip
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -244,6 +314,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "amax": partial(_extreme, "max"),
     "amin": partial(_extreme, "min"),
     "any": partial(_quantifier, "max"),
+    "argmax": partial(_place, "max"),
+    "argmin": partial(_place, "min"),
+    "linalg_vector_norm": vector_norm,
     "max": partial(_min_or_max, "max"),
     "min": partial(_min_or_max, "min"),
     "prod": partial(_accumulate, "prod"),

@@ -6,9 +6,10 @@ operations rounds once. A tensor therefore has two types: the one it shows, and 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,18 +17,34 @@ from fuser import ops
 from fuser.errors import DefinitionError
 from fuser.ir import Fusion, TensorView, Value
 from fuser.ops.promotion import as_scalar, priority, promote
-from fuser.symbolic import DataType, Node, Number, bitcast, substitute
+from fuser.symbolic import (
+    ELEMENT_TYPES,
+    DataType,
+    Node,
+    Number,
+    Op,
+    bitcast,
+    const,
+    simplify,
+    substitute,
+    walk,
+)
 
-_BY_NAME = {x.numpy.name: x for x in DataType if x not in (DataType.Index, DataType.Null)}
+_BY_NAME = {x.numpy.name: x for x in ELEMENT_TYPES}
 
 
 @dataclass(frozen=True)
 class Typed:
     tv: TensorView
-    dtype: DataType  # `tv.dtype`, or a half type where that is Float
+    dtype: DataType  # `tv.dtype`, or a narrower float where that is Float
 
     def moved(self, tv: TensorView) -> Typed:
         return Typed(tv, self.dtype)
+
+
+class Selected(NamedTuple):
+    values: Typed
+    indices: Typed
 
 
 Operand = Typed | Node | Number
@@ -50,9 +67,16 @@ def as_operand(operand: object) -> Typed | Node:
     if hasattr(operand, "shape") and not isinstance(operand, np.generic):
         raise TypeError(
             "an array was used that is not an argument of the function: pass it in, or make it "
-            "with fuser.arange or fuser.full"
+            "inside with arange, full or their like"
         )
     return as_scalar("an operation", operand)
+
+
+def tensor(operand: object) -> Typed:
+    found = as_operand(operand)
+    if not isinstance(found, Typed):
+        raise TypeError(f"expected a tensor, not the number {found}")
+    return found
 
 
 def result_type(operands: Iterable[Typed | Node]) -> DataType:
@@ -72,19 +96,40 @@ def converted(fusion: Fusion, operand: Typed | Node, dtype: DataType) -> Value:
     return operand.tv if operand.dtype is dtype else ops.cast(fusion, operand.tv, dtype)
 
 
+def held(fusion: Fusion, operand: Typed) -> TensorView:
+    """`operand` in the type that its arithmetic is done in."""
+    return stored(fusion, operand, DataType.Float) if operand.dtype.is_reduced else operand.tv
+
+
 def alike(fusion: Fusion, operands: Iterable[Typed | Node], dtype: DataType) -> list[Any]:
     """`operands` as values of `dtype`, all held in one type."""
     values = [converted(fusion, x, dtype) for x in operands]
-    held = dtype if all(x.dtype is dtype for x in values) else DataType.Float
-    return [ops.cast(fusion, x, held) for x in values]
+    common = dtype if all(x.dtype is dtype for x in values) else DataType.Float
+    return [ops.cast(fusion, x, common) for x in values]
 
 
 def example(fusion: Fusion, scalar: Node) -> Number:
     """The value of `scalar` in this call, which the program will then insist on."""
-    # Floats are guarded by their bits, since nan != nan and 0.0 == -0.0.
-    fusion.sizes.specialize(bitcast(scalar, DataType.Int) if scalar.dtype.is_float else scalar)
-    value: Number = substitute(scalar, fusion.sizes.examples).arg
+    known = substitute(scalar, fusion.sizes.examples)
+    # The simplifier leaves powers alone, so a guard cannot compute one: it fixes their inputs.
+    for part in [scalar] if known.is_const else sorted(scalar.free, key=repr):
+        # Floats are guarded by their bits, since nan != nan and 0.0 == -0.0.
+        fusion.sizes.specialize(bitcast(part, DataType.Int) if part.dtype.is_float else part)
+    folded: dict[Node, Node] = {}
+    for node in walk([known]):
+        operands = [folded[x] for x in node.operands]
+        if node.op is Op.POW:
+            folded[node] = const(math.pow(*(x.arg for x in operands)), node.dtype)
+        else:
+            folded[node] = simplify(node.with_operands(operands)) if operands else node
+    value: Number = folded[known].arg
     return value
+
+
+def holds(fusion: Fusion, condition: Node) -> bool:
+    """Whether `condition` is true in this call, and so in all that the program will serve."""
+    answer = fusion.sizes.decide(condition)
+    return bool(example(fusion, condition) if answer is None else answer)
 
 
 def stored(fusion: Fusion, tensor: Typed, dtype: DataType | None = None) -> TensorView:

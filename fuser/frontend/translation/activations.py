@@ -1,0 +1,77 @@
+"""The activations of `torch.nn.functional` that are made of several pointwise operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fuser.errors import DefinitionError
+from fuser.frontend.translation.arithmetic import clamp, pointwise, where
+from fuser.frontend.translation.movement import chunk
+from fuser.frontend.translation.typed import Operand, Typed
+from fuser.ir import Fusion
+from fuser.ops.extents import Size
+
+
+def gelu(fusion: Fusion, input: Typed, approximate: str = "none") -> Typed:
+    def op(name: str, *operands: Operand) -> Typed:
+        return pointwise(name, fusion, *operands)
+
+    if approximate == "none":
+        step = op("erf", op("mul", input, math.sqrt(0.5)))
+    elif approximate == "tanh":
+        cubic = op("add", input, op("mul", op("pow", input, 3), 0.044715))
+        step = op("tanh", op("mul", cubic, math.sqrt(2 / math.pi)))
+    else:
+        raise DefinitionError(f'gelu: approximate is {approximate!r}; use "none" or "tanh"')
+    return op("mul", op("mul", input, 0.5), op("add", step, 1))
+
+
+def softplus(fusion: Fusion, input: Typed, beta: Operand = 1, threshold: Operand = 20) -> Typed:
+    scaled = pointwise("mul", fusion, input, beta)
+    smooth = pointwise("log1p", fusion, pointwise("exp", fusion, scaled))
+    is_linear = pointwise("gt", fusion, scaled, threshold)
+    return where(fusion, is_linear, input, pointwise("truediv", fusion, smooth, beta))
+
+
+def log_sigmoid(fusion: Fusion, input: Typed) -> Typed:
+    small = pointwise("exp", fusion, pointwise("neg", fusion, pointwise("abs", fusion, input)))
+    return pointwise("sub", fusion, clamp(fusion, input, max=0), pointwise("log1p", fusion, small))
+
+
+def mish(fusion: Fusion, input: Typed) -> Typed:
+    return pointwise("mul", fusion, input, pointwise("tanh", fusion, softplus(fusion, input)))
+
+
+def leaky_relu(fusion: Fusion, input: Typed, negative_slope: Operand = 0.01) -> Typed:
+    below = pointwise("mul", fusion, input, negative_slope)
+    return where(fusion, pointwise("gt", fusion, input, 0), input, below)
+
+
+def elu(fusion: Fusion, input: Typed, alpha: Operand = 1.0) -> Typed:
+    below = pointwise("mul", fusion, pointwise("expm1", fusion, input), alpha)
+    return where(fusion, pointwise("gt", fusion, input, 0), input, below)
+
+
+def hardtanh(fusion: Fusion, input: Typed, min_val: Operand = -1, max_val: Operand = 1) -> Typed:
+    return clamp(fusion, input, min_val, max_val)
+
+
+def glu(fusion: Fusion, input: Typed, dim: Size = -1) -> Typed:
+    halves = chunk(fusion, input, 2, dim)
+    if len(halves) != 2 or halves[0].tv.shape != halves[1].tv.shape:
+        raise DefinitionError(f"glu: axis {dim} of {list(input.tv.shape)} must have an even size")
+    return pointwise("mul", fusion, halves[0], pointwise("sigmoid", fusion, halves[1]))
+
+
+_FUNCTIONS: tuple[Callable[..., Any], ...] = (
+    elu, gelu, glu, hardtanh, leaky_relu, log_sigmoid, mish, softplus,
+)  # fmt: skip
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{function.__name__: function for function in _FUNCTIONS},
+    "logsigmoid": log_sigmoid,
+    "relu6": partial(hardtanh, min_val=0, max_val=6),
+}

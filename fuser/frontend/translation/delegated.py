@@ -1,0 +1,152 @@
+"""PyTorch's matrix products, sorts, scans and scatters, whose cores a library computes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fuser import ops
+from fuser.errors import DefinitionError
+from fuser.frontend.translation import movement, numbers, reductions
+from fuser.frontend.translation.arithmetic import masked_fill, pointwise, to
+from fuser.frontend.translation.creation import positions
+from fuser.frontend.translation.indexing import gather
+from fuser.frontend.translation.movement import integer
+from fuser.frontend.translation.random import dropout
+from fuser.frontend.translation.typed import (
+    Operand,
+    Selected,
+    Typed,
+    alike,
+    as_operand,
+    held,
+    stored,
+    tensor,
+)
+from fuser.ir import Fusion
+from fuser.ops.extents import Size, equal
+from fuser.symbolic import DataType
+
+
+def matmul(fusion: Fusion, input: Typed, other: Typed) -> Typed:
+    factors = [stored(fusion, tensor(x)) for x in (input, other)]
+    return input.moved(ops.matmul(fusion, *factors))
+
+
+def _of_ranks(name: str, rank: int, fusion: Fusion, input: Typed, other: Typed) -> Typed:
+    if (tensor(input).tv.ndim, tensor(other).tv.ndim) != (rank, rank):
+        raise DefinitionError(f"{name} takes two tensors of {rank} axes: use matmul")
+    return matmul(fusion, input, other)
+
+
+def linear(fusion: Fusion, input: Typed, weight: Typed, bias: Typed | None = None) -> Typed:
+    operands = [stored(fusion, tensor(x)) for x in (input, weight, bias) if x is not None]
+    return input.moved(ops.linear(fusion, *operands))
+
+
+def outer(fusion: Fusion, input: Typed, vec2: Typed) -> Typed:
+    """No sum, and so an ordinary product that fuses."""
+    if (tensor(input).tv.ndim, tensor(vec2).tv.ndim) != (1, 1):
+        raise DefinitionError("outer takes two vectors: flatten them first")
+    return pointwise("mul", fusion, movement.unsqueeze(fusion, input, 1), vec2)
+
+
+def _scan(name: str, fusion: Fusion, input: Typed, dim: Size, dtype: Any = None) -> Typed:
+    if dtype is not None or not input.dtype.is_float:
+        input = to(fusion, input, DataType.Int if dtype is None else dtype)
+    return input.moved(ops.OPERATIONS[name](fusion, held(fusion, input), integer(fusion, dim)))
+
+
+def argsort(
+    fusion: Fusion, input: Typed, dim: Size = -1, descending: bool = False, stable: bool = False
+) -> Typed:
+    return Typed(ops.argsort(fusion, input.tv, integer(fusion, dim), descending), DataType.Int)
+
+
+def sort(
+    fusion: Fusion, input: Typed, dim: Size = -1, descending: bool = False, stable: bool = False
+) -> Selected:
+    order = argsort(fusion, input, dim, descending)
+    return Selected(gather(fusion, input, dim, order), order)
+
+
+def topk(
+    fusion: Fusion, input: Typed, k: Size, dim: Size = -1, largest: bool = True, sorted: bool = True
+) -> Selected:
+    values, indices = ops.topk(fusion, input.tv, k, integer(fusion, dim), largest)
+    return Selected(input.moved(values), Typed(indices, DataType.Int))
+
+
+def scatter(
+    fusion: Fusion,
+    input: Typed,
+    dim: Size,
+    index: Typed,
+    src: Operand | None = None,
+    value: Operand | None = None,
+) -> Typed:
+    source = as_operand(value if src is None else src)
+    if isinstance(source, Typed) and source.dtype is not input.dtype:
+        raise DefinitionError(
+            f"scatter: src is {source.dtype.name} and the tensor {input.dtype.name}; cast src"
+        )
+    old, new = alike(fusion, [input, source], input.dtype)
+    return input.moved(ops.scatter(fusion, old, tensor(index).tv, new, integer(fusion, dim)))
+
+
+def index_add(
+    fusion: Fusion, input: Typed, dim: Size, index: Typed, source: Typed, *, alpha: Any = None
+) -> Typed:
+    if alpha is not None:
+        source = pointwise("mul", fusion, source, alpha)
+    old, new = (stored(fusion, movement.movedim(fusion, x, dim, 0)) for x in (input, source))
+    total = input.moved(ops.index_put_accumulate(fusion, old, index.tv, new))
+    return movement.movedim(fusion, total, 0, dim)
+
+
+def scaled_dot_product_attention(
+    fusion: Fusion,
+    query: Typed,
+    key: Typed,
+    value: Typed,
+    attn_mask: Typed | None = None,
+    dropout_p: Any = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Typed:
+    """Two products around one softmax, in at least Float. The scores go through memory."""
+    working = held(fusion, query).dtype
+    q, k, v = (to(fusion, x, working) for x in (query, key, value))
+    if enable_gqa and not equal(fusion, q.tv.shape[-3], k.tv.shape[-3]):
+        group = q.tv.shape[-3] // k.tv.shape[-3]
+        k, v = (movement.repeat_interleave(fusion, x, group, -3) for x in (k, v))
+    if scale is None:
+        scale = numbers.operate("pow", fusion, q.tv.shape[-1], -0.5)
+    scores = matmul(fusion, q, movement.transpose(fusion, k, -2, -1))
+    scores = pointwise("mul", fusion, scores, scale)
+    if is_causal:
+        row, column = (positions(fusion, scores.tv.shape[-2:], axis) for axis in (0, 1))
+        scores = masked_fill(fusion, scores, pointwise("lt", fusion, row, column), -math.inf)
+    if attn_mask and attn_mask.dtype is DataType.Bool:
+        scores = masked_fill(fusion, scores, pointwise("logical_not", fusion, attn_mask), -math.inf)
+    elif attn_mask:
+        scores = pointwise("add", fusion, scores, attn_mask)
+    weights = reductions.softmax(fusion, scores, -1)
+    if attn_mask:  # a query that sees no key attends to nothing
+        peak = reductions.FUNCTIONS["amax"](fusion, scores, -1, keepdim=True)
+        weights = masked_fill(fusion, weights, pointwise("isneginf", fusion, peak), 0)
+    return query.moved(matmul(fusion, dropout(fusion, weights, dropout_p), v).tv)
+
+
+_FUNCTIONS: tuple[Callable[..., Any], ...] = (
+    argsort, index_add, linear, matmul, outer, scaled_dot_product_attention, scatter, sort, topk,
+)  # fmt: skip
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{function.__name__: function for function in _FUNCTIONS},
+    **{name: partial(_of_ranks, name, rank) for name, rank in (("dot", 1), ("mm", 2), ("bmm", 3))},
+    **{name: partial(_scan, name) for name in ("cumprod", "cumsum")},
+}
