@@ -4,6 +4,7 @@ Under `jit`, PyTorch's functions are here by their own names: `fuser.cat`, `fuse
 Names load on first use, so that importing one layer, such as `fuser.sim`, loads no other.
 """
 
+import re
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,31 +13,82 @@ from typing import TYPE_CHECKING, Any
 from fuser.errors import FuserError
 
 if TYPE_CHECKING:
-    from fuser.frontend import FusionDefinition, compute_tensor_descriptor, jit
+    from fuser.frontend import (
+        BroadcastOp,
+        FusionDefinition,
+        IterDomain,
+        LruFusionCache,
+        Merge,
+        ReshapeOp,
+        Resize,
+        Scalar,
+        Split,
+        SqueezeOp,
+        Tensor,
+        TensorView,
+        Val,
+        Vector,
+        compute_tensor_descriptor,
+        idm,
+        jit,
+    )  # fmt: skip
+    from fuser.idmodel import Direction, IdMappingMode
+    from fuser.ir import MemoryType, ParallelType
     from fuser.pipeline import cache_info
+    from fuser.scheduler.kinds import SchedulerType
     from fuser.symbolic import DataType
 
 __all__ = [
-    "DataType",
-    "FuserError",
-    "FusionDefinition",
-    "cache_info",
-    "compute_tensor_descriptor",
-    "jit",
-]
+    "BroadcastOp", "DataType", "Direction", "FuserError", "FusionDefinition", "IdMappingMode",
+    "IterDomain", "LruFusionCache", "MemoryType", "Merge", "ParallelType", "ReshapeOp", "Resize",
+    "Scalar", "SchedulerType", "Split", "SqueezeOp", "Tensor", "TensorView", "Val", "Vector",
+    "cache_info", "compute_tensor_descriptor", "idm", "jit", "version",
+]  # fmt: skip
 
+# The other public names are the front end's.
 _HOMES = {
     "DataType": "fuser.symbolic",
-    "FusionDefinition": "fuser.frontend",
+    "Direction": "fuser.idmodel",
+    "IdMappingMode": "fuser.idmodel",
+    "MemoryType": "fuser.ir",
+    "ParallelType": "fuser.ir",
+    "SchedulerType": "fuser.scheduler.kinds",
     "cache_info": "fuser.pipeline",
-    "compute_tensor_descriptor": "fuser.frontend",
-    "jit": "fuser.frontend",
 }
 
 
+class Version(str):
+    """A version that is ordered by its numbers, also against a plain string."""
+
+    def _compared(self, other: str) -> int:
+        ours, theirs = (
+            [*map(int, re.findall(r"\d+", x.split("+")[0])), 0, 0] for x in (self, other)
+        )
+        return (ours[:3] > theirs[:3]) - (ours[:3] < theirs[:3])
+
+    def __lt__(self, other: str) -> bool:
+        return self._compared(other) < 0
+
+    def __le__(self, other: str) -> bool:
+        return self._compared(other) <= 0
+
+    def __gt__(self, other: str) -> bool:
+        return self._compared(other) > 0
+
+    def __ge__(self, other: str) -> bool:
+        return self._compared(other) >= 0
+
+
+def version() -> Version:
+    """fuser's own version, which has nothing to do with nvFuser's."""
+    return Version(import_module("importlib.metadata").version("fuser"))
+
+
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+    if name in __all__:
+        return getattr(import_module(_HOMES.get(name, "fuser.frontend")), name)
+    if name == "pytorch_utils":
+        return import_module("fuser.pytorch_utils")
     # `from fuser import ops` asks here first, and must be left to import the submodule.
     if name.isidentifier() and not name.startswith("_") and find_spec(f"fuser.{name}") is None:
         proxies = import_module("fuser.frontend.proxies")
@@ -46,4 +98,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_HOMES, *import_module("fuser.frontend.translation").FUNCTIONS]
+    return [*globals(), *__all__, *import_module("fuser.frontend.translation").FUNCTIONS]

@@ -1,15 +1,18 @@
 """The two ways to write a fusion: nvFuser's FusionDefinition, and `jit` with PyTorch's names."""
 
+from fuser.frontend import idm
 from fuser.frontend.declarations import compute_tensor_descriptor
 from fuser.frontend.definition import FusionDefinition
-from fuser.frontend.recording import Scalar, Tensor, Vector
+from fuser.frontend.domains import IterDomain, Merge, Resize, Split
+from fuser.frontend.handles import BroadcastOp, ReshapeOp, Scalar, SqueezeOp, Tensor, Vector
+from fuser.frontend.lru import LruFusionCache
 from fuser.frontend.tracing import jit
 
+# As nvFuser's later dialect calls them.
+TensorView, Val = Tensor, Scalar
+
 __all__ = [
-    "FusionDefinition",
-    "Scalar",
-    "Tensor",
-    "Vector",
-    "compute_tensor_descriptor",
-    "jit",
-]
+    "BroadcastOp", "FusionDefinition", "IterDomain", "LruFusionCache", "Merge", "ReshapeOp",
+    "Resize", "Scalar", "Split", "SqueezeOp", "Tensor", "TensorView", "Val", "Vector",
+    "compute_tensor_descriptor", "idm", "jit",
+]  # fmt: skip

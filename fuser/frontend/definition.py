@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import logging
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from fuser import ops, pipeline
-from fuser.cache import ProgramCache
-from fuser.errors import DefinitionError
+from fuser.cache import MAX_PROGRAMS, ProgramCache, cache_for
+from fuser.errors import DefinitionError, FuserError, InputError, InternalError, ScheduleError
+from fuser.frontend import printing, validation
 from fuser.frontend.binding import SymbolicAxes
 from fuser.frontend.declarations import declare, declare_like
-from fuser.frontend.recording import Log, Scalar, Tensor, Vector
+from fuser.frontend.handles import Scalar, Tensor, Vector
+from fuser.frontend.recording import Build, Log
+from fuser.frontend.scheduling import Scheduling
 from fuser.idmodel import IdModel
 from fuser.ir import Fusion
 from fuser.ops.promotion import as_scalar, cast_scalar, element_type
 from fuser.runtime import Program, describe, resolve_device
+from fuser.scheduler.manual import finish
 from fuser.symbolic import DataType, Node, Number
+
+_logger = logging.getLogger("fuser")
 
 # Keywords as older scripts spell them.
 _RENAMED = {"symbolic_sizes": "shape", "output_shape": "shape", "axes": "dims", "arg1": "arg"}
 
 
-def _renamed(keywords: dict[str, Any]) -> dict[str, Any]:
-    return {_RENAMED.get(name, name): value for name, value in keywords.items()}
+def _renamed(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    if keywords.keys().isdisjoint(_RENAMED):
+        return keywords
+    own = printing.signature(function).parameters
+    return {name if name in own else _RENAMED.get(name, name): x for name, x in keywords.items()}
 
 
 class Operations:
@@ -40,7 +52,9 @@ class Operations:
         if name not in ops.OPERATIONS:
             raise AttributeError(f"fuser has no operation {name!r}: dir(fd.ops) lists them all")
         function = ops.OPERATIONS[name]
-        return lambda *args, **keywords: self._log.call(function, *args, **_renamed(keywords))
+        return lambda *args, **keywords: self._log.call(
+            f"ops.{name}", function, *args, **_renamed(function, keywords)
+        )
 
     def __dir__(self) -> list[str]:
         return ["shape", *ops.OPERATIONS]
@@ -49,16 +63,24 @@ class Operations:
 class FusionDefinition:
     """A graph of tensor operations, recorded once and run at any sizes that it allows.
 
-    Record it in a `with` block, or in the `definition` method of a subclass.
+    Record it in a `with` block, or in the `definition` method of a subclass. A subclass's
+    `schedule` method, if it has one, is called for each new set of input sizes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, max_length: int | None = None) -> None:
+        """`max_length` is nvFuser's limit on the number of calls; fuser needs none."""
         self._log = Log()
-        self._programs = ProgramCache()
+        self._lock = threading.RLock()  # held while a subclass's methods run
+        self._programs: ProgramCache | None = None
+        self._scheduled_programs: deque[tuple[object, Program]] = deque(maxlen=MAX_PROGRAMS)
+        self._latest: Program | None = None
+        self._repro: str | None = None
+        self._debug_output: str | None = None
         self._is_defined = False
         self._is_broken = False
         self._takes_vectors = False
         self.ops = Operations(self._log)
+        self.sched = Scheduling(self._log, lambda x: self._replay(self._ungrouped(x)).fusion)
 
     def __enter__(self) -> Self:
         if self._is_defined or self._log.is_open:
@@ -76,7 +98,7 @@ class FusionDefinition:
     @property
     def fusion(self) -> Fusion:
         """The IR as recorded, with a symbol for each size that only the inputs can tell."""
-        return self._log.fusion
+        return self._log.current.fusion
 
     def define_tensor(self, *args: Any, **keywords: Any) -> Tensor:
         """An input tensor, in either of two forms.
@@ -88,7 +110,7 @@ class FusionDefinition:
         has_strides = any(type(x) is int for x in second) and -1 not in args[0]
         if has_strides or keywords.keys() & {"sizes", "strides", "static_sizes"}:
             return self._log.tensor_input(declare_like(*args, **keywords))
-        return self._log.tensor_input(declare(*args, **_renamed(keywords)))
+        return self._log.tensor_input(declare(*args, **_renamed(declare, keywords)))
 
     def from_pytorch(self, tensor: object, static_sizes: bool = False) -> Tensor:
         """An input like `tensor`, which may also be a NumPy array."""
@@ -107,9 +129,10 @@ class FusionDefinition:
         if dtype is DataType.Null:
             dtype = None
         if value is None:
-            return self._log.scalar_input(dtype or DataType.Double)
-        constant: Scalar = self._log.call(_constant, value, dtype)
-        return constant
+            scalar: Scalar = self._log.scalar_inputs(dtype or DataType.Double)
+        else:
+            scalar = self._log.call("define_scalar", _constant, value, dtype)
+        return scalar
 
     define_constant = define_scalar
 
@@ -124,7 +147,7 @@ class FusionDefinition:
         entries = values if size is None else size
         if isinstance(entries, int):
             self._takes_vectors = True
-            return Vector(self._log.scalar_input(dtype) for _ in range(entries))
+            return Vector(self._log.scalar_inputs(dtype, entries))
         return Vector(x if isinstance(x, Scalar) else self.define_scalar(x, dtype) for x in entries)
 
     def add_output(
@@ -147,42 +170,213 @@ class FusionDefinition:
                     "strides; leave out stride_order"
                 )
             output = self.ops.stride_order(output, stride_order)
-        self._log.call(ops.output, output, alias_input)
+        self._log.call("add_output", ops.output, output, alias_input)
 
-    def execute(self, inputs: Sequence[Any], *, device: object = None) -> list[Any]:
-        """The outputs, as arrays of the inputs' own kind. Compiles unless a program fits."""
+    def execute(
+        self,
+        inputs: Sequence[Any],
+        *,
+        device: object = None,
+        override_user_schedule: bool = False,
+        save_repro_inputs: bool = False,
+        print_repro: bool = False,
+        capture_debug_output: bool = False,
+        profile: bool = False,
+        _enable_options: Sequence[str] = (),
+        _disable_options: Sequence[str] = (),
+    ) -> list[Any]:
+        """The outputs, as arrays of the inputs' own kind. Compiles unless a program fits.
+
+        A manual schedule is followed, if there is one. `profile` and the options address parts of
+        nvFuser that fuser lacks, and have no effect.
+        """
         flat = self._flattened(inputs)
-        return self._programs.run(flat, device, lambda axes: self.bind(flat, axes))
+        if save_repro_inputs:
+            self._repro = self.repro_script_for(flat, device=device)
+        if print_repro:
+            print(self.repro_script_for(flat, device=device))
+        try:
+            if self._is_scheduled and not override_user_schedule:
+                outputs = self.manual_execute(flat, device=device)
+            else:
+                if self._programs is None:
+                    self._check_complete()
+                    self._programs = cache_for(printing.source(self._log.definition))
+                outputs = self._programs.run(flat, device, lambda axes: self.bind(flat, axes))
+                self._latest = self._programs.latest
+        except FuserError as error:
+            level = logging.ERROR if isinstance(error, InternalError) else logging.INFO
+            if _logger.isEnabledFor(level):
+                given = None if isinstance(error, InputError) else flat
+                _logger.log(level, "%s\n%s", error, self.repro_script_for(given, device=device))
+            raise
+        self._debug_output = self._last_program().explain() if capture_debug_output else None
+        return outputs
+
+    def manual_execute(
+        self, inputs: Sequence[Any], heuristic_params: object = None, *, device: object = None
+    ) -> list[Any]:
+        """Run as one kernel, with the loops as they were scheduled: by default, serial ones.
+
+        `heuristic_params` is what `sched.schedule` returned, which the definition knows already.
+        """
+        flat = self._flattened(inputs)
+        key = (device, len(self._log.schedule), self._log.recorded.is_automatic)
+        for known, program in tuple(self._scheduled_programs):
+            if known == key and (outputs := program.try_call(flat)) is not None:
+                self._latest = program
+                return outputs
+        self._latest = program = self._compile_scheduled(flat, device)
+        self._scheduled_programs.appendleft((key, program))
+        return program(*flat)
+
+    def validate(
+        self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None, **keywords: Any
+    ) -> list[Any]:
+        """Execute, and raise unless the outputs match those given, or else NumPy's."""
+        return validation.validate(
+            self.bind(inputs),
+            self._flattened(inputs),
+            lambda: self.execute(inputs, **keywords),
+            reference_outputs,
+        )
+
+    def manual_validate(
+        self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None, **keywords: Any
+    ) -> list[Any]:
+        return validation.validate(
+            self.bind(inputs),
+            self._flattened(inputs),
+            lambda: self.manual_execute(inputs, **keywords),
+            reference_outputs,
+        )
 
     def compile(
         self, inputs: Sequence[Any], device: object = None, *, symbolic_axes: SymbolicAxes = ()
     ) -> Program:
         """A program for inputs like these, and of other sizes along `symbolic_axes`.
 
-        Those are pairs of an input's position and an axis. The program takes each entry of a
-        Vector as an argument of its own.
+        Those are pairs of an input's position and an axis; a manual schedule is specialised on
+        every size. The program takes each entry of a Vector as an argument of its own.
         """
-        fusion = self.bind(inputs, symbolic_axes)
-        return pipeline.compile_fusion(fusion, resolve_device(device, inputs))
+        flat = self._flattened(inputs)
+        if self._is_scheduled:
+            return self._compile_scheduled(flat, device)
+        return pipeline.compile_fusion(self.bind(flat, symbolic_axes), resolve_device(device, flat))
 
     def id_model(
         self, inputs: Sequence[Any], scheduled: bool = False, *, device: object = None
     ) -> IdModel:
         """The ID graphs for these inputs, before or after scheduling."""
-        return pipeline.id_model(self.bind(inputs), resolve_device(device, inputs), scheduled)
+        flat = self._flattened(inputs)
+        if scheduled and self._is_scheduled and (fusion := self._schedule(flat)):
+            return IdModel(fusion, allow_self_mapping=True, pair_inputs=False)
+        return pipeline.id_model(self.bind(flat), resolve_device(device, flat), scheduled)
 
     def bind(self, inputs: Sequence[Any], symbolic_axes: SymbolicAxes = ()) -> Fusion:
         """New, unscheduled IR for these inputs, which are checked against their declarations."""
-        flat = self._flattened(inputs)
+        return self._replay(self._flattened(inputs), symbolic_axes).fusion
+
+    def __repr__(self) -> str:
+        """The source of a function that makes this definition, and its logged schedule."""
+        if not (self._is_defined or self._log.is_open) and self._defines_itself:
+            self._define()
+        return printing.source([*self._log.definition, *self._log.schedule])
+
+    def repro_script_for(
+        self, inputs: Sequence[Any] | None = None, *, device: object = None
+    ) -> str:
+        """A script that makes this definition, and runs it on random inputs like these."""
+        flat = None if inputs is None else self._flattened(inputs)
+        return printing.repro_script(repr(self), flat, device)
+
+    def last_repro_script(self) -> str:
+        if self._repro is None:
+            raise FuserError("no inputs were saved: call execute with save_repro_inputs=True")
+        return self._repro
+
+    def fusion_ir(self) -> str:
+        if not (self._is_defined or self._log.is_open):
+            self._define()
+        return repr(self.fusion)
+
+    def cuda_code_for(self, inputs: Sequence[Any]) -> str:
+        """The kernels that a GPU would run on inputs like these."""
+        return _code(self.compile(inputs, "sim"))
+
+    def scheduled_fusion_ir_for(self, inputs: Sequence[Any], *, device: object = None) -> str:
+        return self.compile(inputs, device).explain()
+
+    def last_cuda_code(self) -> str:
+        """The kernels that the last call ran, which on a CPU are LLVM IR."""
+        return _code(self._last_program())
+
+    def last_scheduled_fusion_ir(self) -> str:
+        return self._last_program().explain()
+
+    def debug_output(self) -> str | None:
+        """The schedules of the last call, if it had capture_debug_output."""
+        return self._debug_output
+
+    @property
+    def fec(self) -> ExecutorCache:
+        return ExecutorCache(self)
+
+    @property
+    def _is_scheduled(self) -> bool:
+        return hasattr(self, "schedule") or (bool(self._log.schedule) and self._log.has_schedule)
+
+    @property
+    def _defines_itself(self) -> bool:
+        return type(self).definition is not FusionDefinition.definition
+
+    def _last_program(self) -> Program:
+        if self._latest is None:
+            raise FuserError("this FusionDefinition has not run yet: call execute first")
+        return self._latest
+
+    def _compile_scheduled(self, inputs: Sequence[Any], device: object) -> Program:
+        where = resolve_device(device, inputs)
+        if fusion := self._schedule(inputs):
+            return pipeline.compile_scheduled(fusion, where)
+        return pipeline.compile_fusion(self.bind(inputs), where)
+
+    def _schedule(self, inputs: Sequence[Any]) -> Fusion | None:
+        """IR with the manual schedule applied, or None if that asks for the automatic one."""
+        if self._log.recorded.is_automatic:
+            return None
+        build = self._replay(inputs)
+        try:
+            build.replay(self._log.schedule)
+        except ScheduleError as error:
+            raise ScheduleError(
+                f"the schedule does not fit these inputs, at which an axis of size 1 or 0 may have "
+                f"lost its loop: {error}"
+            ) from error
+        if hasattr(self, "schedule"):
+            with self._lock, self._log.looking_at(build):
+                self.schedule()
+        if build.is_automatic:
+            return None
+        finish(build.fusion)
+        return build.fusion
+
+    def _replay(self, inputs: Sequence[Any], symbolic_axes: SymbolicAxes = ()) -> Build:
+        self._check_complete()
+        return self._log.replay(inputs, symbolic_axes)
+
+    def _check_complete(self) -> None:
         if self._is_broken:
             raise DefinitionError("an error cut this FusionDefinition short: make a new one")
-        if not self.fusion.outputs:
+        if not self._log.recorded.fusion.outputs:
             raise DefinitionError("this FusionDefinition has no outputs: call add_output")
-        return self._log.replay(flat, symbolic_axes)
 
     def _flattened(self, inputs: Sequence[Any]) -> Sequence[Any]:
         if not self._is_defined:
             self._define()
+        return self._ungrouped(inputs)
+
+    def _ungrouped(self, inputs: Sequence[Any]) -> Sequence[Any]:
         if not isinstance(inputs, list | tuple):
             raise TypeError(f"inputs must be a list or a tuple, not {type(inputs).__name__}")
         if not self._takes_vectors:
@@ -191,14 +385,27 @@ class FusionDefinition:
         return [value for group in groups for value in group]
 
     def _define(self) -> None:
-        if self._log.is_open:
-            raise DefinitionError("this FusionDefinition is still open: leave its `with` block")
-        if hasattr(self, "schedule"):
-            raise DefinitionError("manual schedules are not supported yet: remove `schedule`")
-        with self:
-            self.definition()
+        with self._lock:
+            if self._log.is_open:
+                raise DefinitionError("this FusionDefinition is still open: leave its `with` block")
+            if not self._is_defined:
+                with self:
+                    self.definition()
 
 
-def _constant(fusion: Fusion, value: Number, dtype: DataType | None) -> Node:
+class ExecutorCache:
+    """`fd.fec`: the inspection calls, as nvFuser's later dialect names them."""
+
+    def __init__(self, fd: FusionDefinition) -> None:
+        self.get_cuda_kernel = fd.cuda_code_for
+        self.get_scheduled_ir = fd.scheduled_fusion_ir_for
+        self.get_most_recent_scheduled_ir = fd.last_scheduled_fusion_ir
+
+
+def _code(program: Program) -> str:
+    return "\n".join(kernel.source for kernel in program.kernels)
+
+
+def _constant(fusion: Fusion, value: Number, dtype: DataType | None = None) -> Node:
     scalar = as_scalar("define_scalar", value)
     return scalar if dtype is None else cast_scalar(scalar, element_type(dtype))

@@ -1,89 +1,83 @@
 """Build, then bind: a log of builder calls, and the handles that users hold to their results.
 
 Each call is made at once, on a Fusion whose sizes are symbols, so that most mistakes are raised
-where they are written. Binding makes the same calls again on a Fusion whose sizes are known.
+where they are written. Binding makes the same calls again on a Fusion whose sizes are known:
+those that define it, and then, if asked, those that schedule it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from fuser import ops
-from fuser.errors import DefinitionError, InputError
+from fuser.errors import DefinitionError, InputError, ScheduleError
+from fuser.frontend import primitives
 from fuser.frontend.binding import Binder, SymbolicAxes
 from fuser.frontend.declarations import ANY_SIZE, Declaration
-from fuser.frontend.operators import Operators
+from fuser.frontend.handles import Handle, Scalar, Tensor, Vector
 from fuser.ir import Fusion, TensorView, Value
-from fuser.symbolic import DataType, Node, var
-
-V = TypeVar("V", TensorView, Node)
-Results = Value | tuple[Value, ...]
+from fuser.symbolic import DataType, var
 
 
-class Handle(Operators, Generic[V]):
-    """The result of one logged call: `value` before binding, and its twin in each replay."""
+class RecordedFusion(Fusion):
+    """`fd.fusion`."""
 
-    def __init__(self, log: Log, value: V) -> None:
-        self.log = log
-        self.value: V = value
+    def print_math(self) -> str:
+        return repr(self)
 
-    def dtype(self) -> DataType:
-        return self.value.dtype
-
-    def is_tensor(self) -> bool:
-        return isinstance(self.value, TensorView)
-
-    def _operate(self, name: str, *operands: Any) -> Any:
-        return self.log.call(ops.OPERATIONS[name], *operands)
-
-    def __bool__(self) -> bool:
-        raise TypeError(f"{self} has no value until the fusion runs: select with fd.ops.where")
-
-    def __repr__(self) -> str:
-        return repr(self.value)
+    def print_transforms(self) -> str:
+        return "\n".join(line for tv in self.tvs for line in map(repr, (tv, *tv.transforms)))
 
 
-class Scalar(Handle[Node]):
-    """A constant, a scalar input, a size, or arithmetic on those."""
+@dataclass(frozen=True)
+class Input:
+    """One input, or the scalars of a vector."""
 
-
-class Vector(list[Scalar]):
-    """A shape, or other integer Scalars."""
-
-    @property
-    def size(self) -> int:
-        return len(self)
-
-
-class Tensor(Handle[TensorView]):
-    @property
-    def ndim(self) -> int:
-        return self.value.ndim
-
-    def size(self, dim: int) -> Scalar:
-        size: Scalar = self.log.call(ops.size, self, dim)
-        return size
-
-    def shape(self) -> Vector:
-        return Vector(map(self.size, range(self.ndim)))
+    declared: Declaration | DataType
+    results: Handle[Any] | Vector
 
 
 @dataclass(frozen=True)
 class Call:
-    function: Callable[..., Results]  # takes the Fusion first
+    name: str  # as an attribute of a FusionDefinition, such as "ops.add"
+    function: Callable[..., Any]  # takes the Fusion first
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
-
-    def make(self, fusion: Fusion, value_of: Callable[[Handle[Any]], Value]) -> Results:
-        keywords = {name: _mapped(x, value_of) for name, x in self.keywords.items()}
-        return self.function(fusion, *_mapped(self.arguments, value_of), **keywords)
+    results: Any  # a handle, None, or a tuple or Vector of those
 
 
-def _each(results: Results) -> tuple[Value, ...]:
-    return results if isinstance(results, tuple) else (results,)
+@dataclass
+class Build:
+    """A Fusion, with what each handle stands for in it."""
+
+    fusion: Fusion
+    inputs: Sequence[Any] | None = None  # the arguments that it is bound to
+    values: dict[Handle[Any], Value] = field(default_factory=dict)
+    is_automatic: bool = False  # whether the schedule asks for the automatic scheduler
+
+    def make(
+        self, function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]
+    ) -> Any:
+        valued = partial(_mapped, function=self.values.__getitem__)
+        return function(
+            self.fusion, *valued(arguments), **{name: valued(x) for name, x in keywords.items()}
+        )
+
+    def replay(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            results = self.make(call.function, call.arguments, call.keywords)
+            self.values.update(zip(each(call.results), each(results)))
+
+
+def each(results: Any) -> Sequence[Any]:
+    if results is None:
+        return ()
+    return results if isinstance(results, tuple | list) else (results,)
 
 
 def _mapped(argument: Any, function: Callable[[Handle[Any]], Any]) -> Any:
@@ -93,18 +87,43 @@ def _mapped(argument: Any, function: Callable[[Handle[Any]], Any]) -> Any:
     return function(argument) if isinstance(argument, Handle) else argument
 
 
+def _frozen(argument: Any) -> Any:
+    """`argument` in plain Python values, which the caller cannot go on to edit."""
+    if argument is None or isinstance(argument, Handle | Enum | str | bool):
+        return argument
+    if isinstance(argument, dict):
+        return {_frozen(key): _frozen(value) for key, value in argument.items()}
+    if isinstance(argument, set | frozenset):
+        return tuple(sorted(map(_frozen, argument), key=repr))
+    if hasattr(argument, "tolist"):
+        return _frozen(argument.tolist())
+    if isinstance(argument, Iterable):
+        return tuple(map(_frozen, argument))
+    if isinstance(argument, int | float):
+        return int(argument) if isinstance(argument, int) else float(argument)
+    raise TypeError(f"a FusionDefinition takes no argument of type {type(argument).__name__}")
+
+
 class Log:
     def __init__(self) -> None:
-        self.fusion = Fusion()
+        self.recorded = Build(RecordedFusion())
+        self.current = self.recorded  # what handles stand for now
         self.is_open = False
+        self.is_listed = False  # whether a schedule has asked for all its tensors
+        self.definition: list[Input | Call] = []
+        self.schedule: list[Call] = []
         self._inputs: dict[Handle[Any], Declaration | DataType] = {}
-        self._calls: list[tuple[Call, tuple[Handle[Any], ...]]] = []
+        self._scheduled: set[Handle[Any]] = set()  # the handles that only the schedule knows
 
-    def scalar_input(self, dtype: DataType) -> Scalar:
+    def scalar_inputs(self, dtype: DataType, count: int | None = None) -> Any:
+        """One Scalar, or a Vector of `count`."""
         self._check_open()
-        handle = Scalar(self, ops.scalar_input(self.fusion, dtype))
-        self._inputs[handle] = handle.dtype()
-        return handle
+        handles = Vector()
+        for _ in range(1 if count is None else count):
+            handles.append(self._wrap(ops.scalar_input(self.recorded.fusion, dtype)))
+            self._inputs[handles[-1]] = handles[-1].dtype()
+        self.definition.append(Input(dtype, handles[0] if count is None else handles))
+        return self.definition[-1].results
 
     def tensor_input(self, declared: Declaration) -> Tensor:
         self._check_open()
@@ -114,25 +133,59 @@ class Log:
         ]
         flags = enumerate(declared.contiguity)
         expanded = [axis for axis, flag in flags if flag is None and declared.shape[axis] != 1]
-        handle = Tensor(self, ops.input(self.fusion, shape, declared.dtype, expanded=expanded))
+        tv = ops.input(self.recorded.fusion, shape, declared.dtype, expanded=expanded)
+        handle: Tensor = self._wrap(tv)
         self._inputs[handle] = declared
+        self.definition.append(Input(declared, handle))
         return handle
 
-    def call(self, function: Callable[..., Results], /, *arguments: Any, **keywords: Any) -> Any:
-        """Apply an operation to handles. Lists are copied, as the caller may go on to edit them."""
+    def call(self, name: str, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        """Apply an operation to handles."""
         self._check_open()
-        own = partial(_mapped, function=self._own)
-        call = Call(function, own(arguments), {name: own(x) for name, x in keywords.items()})
-        results = call.make(self.fusion, lambda handle: handle.value)
-        handles = tuple(
-            Tensor(self, x) if isinstance(x, TensorView) else Scalar(self, x)
-            for x in _each(results)
-        )
-        self._calls.append((call, handles))
-        return handles if isinstance(results, tuple) else handles[0]
+        if self.is_listed and name.startswith("ops.") and function is not ops.size:
+            raise DefinitionError(f"{name}: finish the definition before calling sched.tensors")
+        _mapped((args, *keywords.values()), self._check_defined)
+        call = self._make(name, function, args, keywords)
+        self.definition.append(call)
+        return call.results
 
-    def replay(self, arguments: Sequence[Any], symbolic_axes: SymbolicAxes = ()) -> Fusion:
-        """A new Fusion, for the sizes and strides of `arguments`."""
+    def transform(self, name: str, /, *args: Any, **keywords: Any) -> Any:
+        """Apply the scheduling primitive `name`."""
+        if self.current.is_automatic:
+            raise ScheduleError(
+                f"{name}: this fusion was handed to the automatic scheduler, which makes the "
+                "whole schedule: leave out sched.schedule"
+            )
+        _mapped((args, *keywords.values()), self._check_own)
+        call = self._make(f"sched.{name}", primitives.PRIMITIVES[name], args, keywords)
+        if self.current is self.recorded:
+            self.schedule.append(call)
+            self._scheduled.update(each(call.results))
+        return call.results
+
+    @property
+    def has_schedule(self) -> bool:
+        return any(call.function not in primitives.LOOK_UPS for call in self.schedule)
+
+    def handle_of(self, tv: TensorView) -> Tensor:
+        """A tensor that no call returned is named by way of a consumer, so that it replays."""
+        known = {x: handle for handle, x in reversed(self.current.values.items())}
+        hidden: list[TensorView] = []
+        if tv not in known:
+            fusion = self.current.fusion
+            consumers = fusion.consumers()
+            while tv not in known and tv not in fusion.outputs:
+                hidden.append(tv)
+                tv = consumers[tv][0]
+        handle = known[tv] if tv in known else self.transform("output", fusion.outputs.index(tv))
+        for tv in reversed(hidden):
+            assert isinstance(handle, Tensor) and handle.value.definition
+            handle = self.transform("operand", handle, handle.value.definition.operands.index(tv))
+        assert isinstance(handle, Tensor)
+        return handle
+
+    def replay(self, arguments: Sequence[Any], symbolic_axes: SymbolicAxes = ()) -> Build:
+        """A new, unscheduled Fusion, for the sizes and strides of `arguments`."""
         if len(arguments) != len(self._inputs):
             raise InputError(
                 f"the fusion takes {len(self._inputs)} inputs, but was given {len(arguments)}: "
@@ -140,20 +193,56 @@ class Log:
             )
         binder = Binder(arguments, symbolic_axes)
         values = {handle: binder.declared(declared) for handle, declared in self._inputs.items()}
+        build = Build(binder.fusion, arguments, values)
         try:
-            for call, handles in self._calls:
-                values.update(zip(handles, _each(call.make(binder.fusion, values.__getitem__))))
+            build.replay(entry for entry in self.definition if isinstance(entry, Call))
         except DefinitionError as error:
             raise InputError(f"the inputs do not fit the fusion: {error}") from error
-        return binder.fusion
+        return build
 
-    def _own(self, handle: Handle[Any]) -> Handle[Any]:
-        if handle.log is not self:
+    @contextmanager
+    def looking_at(self, build: Build) -> Iterator[None]:
+        """Let handles stand for the values of `build`. Calls on it are not logged."""
+        self.current = build
+        try:
+            yield
+        finally:
+            self.current = self.recorded
+
+    def _make(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+    ) -> Call:
+        results = self._wrap(self.current.make(function, arguments, keywords))
+        return Call(name, function, _frozen(arguments), _frozen(keywords), results)
+
+    def _wrap(self, results: Any) -> Any:
+        if results is None:
+            return None
+        if isinstance(results, tuple | list):
+            handles = map(self._wrap, results)
+            return tuple(handles) if isinstance(results, tuple) else Vector(handles)
+        handle = Tensor(self) if isinstance(results, TensorView) else Scalar(self)
+        self.current.values[handle] = results
+        return handle
+
+    def _check_own(self, handle: Handle[Any]) -> None:
+        if handle not in self.current.values:
             raise DefinitionError(
                 f"{handle} belongs to another FusionDefinition: make it an output there and an "
                 "input here"
             )
-        return handle
+
+    def _check_defined(self, handle: Handle[Any]) -> None:
+        self._check_own(handle)
+        if handle in self._scheduled:
+            raise DefinitionError(
+                f"{handle} was made by the schedule, which never changes values: compute with the "
+                "tensor that it came from"
+            )
 
     def _check_open(self) -> None:
         if not self.is_open:

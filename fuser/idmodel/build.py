@@ -24,6 +24,7 @@ class IdMappingMode(Enum):
     almost_exact = "almost_exact"  # exact, seeing through splits and merges by extent 1
     broadcast = "broadcast"  # exact, and each broadcast with what it stands for
     loop = "loop"  # IDs that share a physical loop
+    permissive = "broadcast"  # nvFuser's name for a slightly looser graph
 
     @classmethod
     def named(cls, mode: IdMappingMode | str) -> IdMappingMode:

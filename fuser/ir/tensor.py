@@ -8,6 +8,7 @@ loop        the loop nest, outermost first: the only domain that scheduling chan
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -21,11 +22,8 @@ if TYPE_CHECKING:
     from fuser.ir.exprs import TensorExpr
 
 
-class MemoryType(Enum):
-    """Who can see an intermediate tensor: one thread, or all those of a block."""
-
-    local = "local"
-    shared = "shared"
+# Who can see a tensor: one thread, all those of a block, or, for inputs and outputs, everyone.
+MemoryType = Enum("MemoryType", ["local", "shared", "global"])
 
 
 @dataclass(frozen=True)
@@ -111,15 +109,15 @@ class TensorView:
         return list(dict.fromkeys((*self.root, *self.logical, *linked, *self._loop)))
 
     def split(self, axis: int, factor: int | Node, inner_split: bool = True) -> TensorView:
-        at = self._position_of(axis)
+        at = self.position_of(axis)
         outputs = split(self._loop[at], factor, inner_split).outputs
         self.loop = self._loop[:at] + outputs + self._loop[at + 1 :]
         return self
 
     def merge(self, outer: int, inner: int | None = None) -> TensorView:
         """Merge two loops, by default neighbours, into the place of the outermost."""
-        first = self._position_of(outer)
-        second = self._position_of(first + 1 if inner is None else inner)
+        first = self.position_of(outer)
+        second = self.position_of(first + 1 if inner is None else inner)
         if first == second:
             raise ScheduleError(f"cannot merge axis {first} of {self} with itself: name two axes")
         ids = list(self._loop)
@@ -130,7 +128,7 @@ class TensorView:
 
     def reorder(self, old2new: Mapping[int, int]) -> TensorView:
         """Move some loops; the others keep their order."""
-        moves = {self._position_of(new): self._position_of(old) for old, new in old2new.items()}
+        moves = {self.position_of(new): self.position_of(old) for old, new in old2new.items()}
         if len(set(moves.values())) != len(old2new):
             raise ScheduleError(f"cannot reorder {self} by {old2new}: name each position once")
         rest = (x for at, x in enumerate(self._loop) if at not in moves.values())
@@ -139,11 +137,11 @@ class TensorView:
         return self
 
     def parallelize(self, axis: int, parallel: ParallelType) -> TensorView:
-        self._loop[self._position_of(axis)].parallel = parallel
+        self._loop[self.position_of(axis)].parallel = parallel
         return self
 
-    def _position_of(self, axis: int) -> int:
-        count = len(self._loop)
+    def position_of(self, axis: int) -> int:
+        count, axis = len(self._loop), operator.index(axis)
         if not -count <= axis < count:
             raise ScheduleError(f"{self} has no loop {axis}: use one from {-count} to {count - 1}")
         return axis % count

@@ -1,7 +1,8 @@
 """Arrays: where an intermediate tensor is kept when registers will not do.
 
 An array has a dimension for each loop right of the tensor's inline position, except the parallel
-loops that give each thread or block an array of its own.
+loops that give each thread or block an array of its own. One that a block shares also has a
+dimension for each thread loop around it.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fuser.errors import ScheduleError
-from fuser.ir import BLOCK, GRID, MemoryType, ParallelType, TensorView
+from fuser.ir import BLOCK, GRID, ParallelType, TensorView
 from fuser.lower.kernel import Buffer
 from fuser.lower.loops import Loop
 from fuser.symbolic import ZERO, Node, Op, buffer, const, node
@@ -26,7 +27,9 @@ class Array:
     strides: dict[Loop, int]
 
     def offset(self, subscripts: Mapping[Loop, Node]) -> Node:
-        return sum((subscripts[loop] * stride for loop, stride in self.strides.items()), ZERO)
+        """A loop with no subscript encloses the access, which is at its current trip."""
+        steps = self.strides.items()
+        return sum((subscripts.get(loop, loop.index) * stride for loop, stride in steps), ZERO)
 
     def version(self, enclosing: Sequence[Loop], number: int) -> Node:
         """The contents at one place in the kernel, which lies inside the loops `enclosing`."""
@@ -34,9 +37,11 @@ class Array:
         return node(Op.VERSION, memory.dtype, (memory, *(x.index for x in enclosing)), number)
 
 
-def allocate(tv: TensorView, own: Sequence[Loop], simt: bool) -> Array:
-    shared = simt and tv.memory is MemoryType.shared
-    loops = [loop for loop in own if loop.parallel not in (GRID if shared else GRID + BLOCK)]
+def allocate(
+    tv: TensorView, enclosing: Sequence[Loop], own: Sequence[Loop], shared: bool, role: str = ""
+) -> Array:
+    loops = [loop for loop in enclosing if shared and loop.parallel in BLOCK]
+    loops += (loop for loop in own if loop.parallel not in (GRID if shared else GRID + BLOCK))
     if unknown := [loop.promotion for loop in loops if not loop.promotion.extent.is_const]:
         raise ScheduleError(
             f"{tv} needs an array along {unknown[0]}, whose extent is not a constant: inline it "
@@ -50,16 +55,16 @@ def allocate(tv: TensorView, own: Sequence[Loop], simt: bool) -> Array:
         if loop in across:
             size += max(1, BANK_BYTES // tv.dtype.itemsize)
         strides[loop], size = size, size * loop.promotion.extent.arg
-    memory = buffer(f"{tv.name}_{'shared' if shared else 'local'}", tv.dtype)
+    memory = buffer(f"{tv.name}_{role or ('shared' if shared else 'local')}", tv.dtype)
     return Array(Buffer(memory, const(size), tv.dtype.itemsize, True, shared), strides)
 
 
-def check_sizes(arrays: Mapping[TensorView, Array]) -> None:
+def check_sizes(arrays: Sequence[Buffer]) -> None:
     for shared, limit, owner in (
         (False, MAX_LOCAL_BYTES, "thread"),
         (True, MAX_SHARED_BYTES, "block"),
     ):
-        chosen = {tv.name: x.buffer for tv, x in arrays.items() if x.buffer.shared == shared}
+        chosen = {x.node.arg: x for x in arrays if x.shared == shared}
         if (size := sum(x.size.arg * x.node.dtype.itemsize for x in chosen.values())) > limit:
             raise ScheduleError(
                 f"{list(chosen)} need {size} bytes in each {owner}, over the limit of {limit}: "

@@ -2,24 +2,23 @@
 
 Loop nests that exchange nothing each own a range of blocks, which is how outputs of different
 shapes share a kernel. A hardware index that a store has no loop for is held to zero.
+
+Where threads wait for each other, none may skip a loop that is shorter than the block. The spare
+threads repeat its last trip, and store nothing.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from fuser.errors import ScheduleError
 from fuser.ir import BLOCK, GRID, ParallelType
 from fuser.lower.kernel import Block, For, If, Kernel, Stmt, loops_in, map_bodies, map_nodes
 from fuser.lower.reductions import fold_threads, rewrite_reductions
-from fuser.symbolic import ONE, ZERO, DataType, Node, Op, Substitution, apply, node, simplify
+from fuser.symbolic import ONE, TRUE, ZERO, DataType, Node, Op, Substitution, apply, node, simplify
 from fuser.target import Target
 
 _X = ParallelType.grid_x
-# CUDA's limits on the minor axes, the same on every GPU.
-_LIMITS = {ParallelType.grid_y: 65535, ParallelType.grid_z: 65535, ParallelType.block_z: 64}
 
 
 def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
@@ -30,28 +29,26 @@ def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
     across = {x: parallel for x, parallel in kernel.folded.items() if parallel in GRID + BLOCK}
     for index, parallel in across.items():
         extents[parallel] = simplify(apply(Op.MAX, extents[parallel], index.operands[0]))
-    _check_cooperation(kernel, across, extents)
     nests = _independent_nests(kernel.body)
     if nests:
         extents[_X] = simplify(sum((count for count, _ in nests), ZERO))
-    _check_limits(extents, target)
 
     indices = {
         parallel: simplify(node(Op.HARDWARE, DataType.Index, (extent,), parallel.value))
         for parallel, extent in extents.items()
     }
-    private = {array.node for array in kernel.arrays}
+    binder = _Binder({x.node: x.shared for x in kernel.arrays}, kernel.is_cooperative)
     if nests:
         body: Block = ()
         end = extents[_X]
         for count, nest in reversed(nests):
             start = simplify(end - count)
             own = indices | {_X: _within(indices[_X] - start, count, indices[_X])}
-            inner = _bind((nest,), own, private)
+            inner = binder.bind((nest,), own)
             body = (If(indices[_X] < end, inner, body),) if body else inner
             end = start
     else:
-        body = _bind(kernel.body, indices, private)
+        body = binder.bind(kernel.body, indices)
     x, y, z = (extents[parallel] for parallel in GRID)
     width, height, depth = (extents[parallel].arg for parallel in BLOCK)
     thread = indices[ParallelType.block_x]
@@ -61,40 +58,6 @@ def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
         )
     body = map_nodes(body, simplify)
     return replace(kernel, body=body, grid=(x, y, z), block=(width, height, depth))
-
-
-def _check_cooperation(
-    kernel: Kernel, across: dict[Node, ParallelType], extents: dict[ParallelType, Node]
-) -> None:
-    for index, parallel in across.items():
-        extent = index.operands[0]
-        is_power = extent.is_const and extent.arg.bit_count() == 1
-        if parallel is not ParallelType.block_x or not is_power or extent is not extents[parallel]:
-            raise ScheduleError(
-                f"a reduction cannot run across {extent} of {parallel.name}: only across all of "
-                "block_x, by a power of two. Across blocks, rfactor it and cut the fusion"
-            )
-    for loop in _parallel_loops(kernel.body) if kernel.is_cooperative else ():
-        if loop.parallel in BLOCK and loop.extent is not extents[loop.parallel]:
-            raise ScheduleError(
-                f"a {loop.parallel.name} loop of {loop.extent} trips would leave some of the "
-                f"{extents[loop.parallel]} threads out of a barrier: split all such loops alike"
-            )
-
-
-def _check_limits(extents: dict[ParallelType, Node], target: Target) -> None:
-    block = [extents[parallel] for parallel in BLOCK]
-    if not all(x.is_const for x in block) or math.prod(x.arg for x in block) > target.max_threads:
-        raise ScheduleError(
-            f"a block of {block} threads cannot be launched: split the thread loops by constants "
-            f"whose product is at most {target.max_threads}"
-        )
-    for parallel, limit in _LIMITS.items():
-        if (extent := extents[parallel]).is_const and extent.arg > limit:
-            raise ScheduleError(
-                f"a {parallel.name} loop of {extent} trips cannot be launched: split it to at "
-                f"most {limit}, or put it on the x axis"
-            )
 
 
 def _independent_nests(body: Block) -> list[tuple[Node, Stmt]]:
@@ -112,29 +75,39 @@ def _independent_nests(body: Block) -> list[tuple[Node, Stmt]]:
     return nests
 
 
-def _bind(body: Block, unused: dict[ParallelType, Node], private: set[Node]) -> Block:
-    """Replace the parallel loops by the hardware indices that no enclosing loop has taken."""
+@dataclass(frozen=True)
+class _Binder:
+    is_shared: dict[Node, bool]  # by array
+    is_cooperative: bool
 
-    def visit(stmt: Stmt) -> Block:
+    def bind(self, body: Block, unused: dict[ParallelType, Node], live: Node = TRUE) -> Block:
+        """Replace the parallel loops by the hardware indices that no enclosing loop has taken.
+
+        `live` is false for the spare threads.
+        """
+        return tuple(new for stmt in body for new in self._visit(stmt, unused, live))
+
+    def _visit(self, stmt: Stmt, unused: dict[ParallelType, Node], live: Node) -> Block:
         match stmt:
             case For(index, inner, parallel) if parallel in GRID + BLOCK:
-                if parallel not in unused:
-                    raise ScheduleError(
-                        f"two nested loops are both {parallel.name}: merge them, or change one"
-                    )
                 others = {other: x for other, x in unused.items() if other is not parallel}
-                own = _within(unused[parallel], stmt.extent, unused[parallel])
-                inner = map_nodes(_bind(inner, others, private), Substitution({index: own}))
-                return (If(unused[parallel] < stmt.extent, inner),)
+                hardware = unused[parallel]
+                inside = simplify(hardware < stmt.extent)
+                if self.is_cooperative and parallel in BLOCK and inside is not TRUE:
+                    last = Substitution({index: apply(Op.MIN, hardware, stmt.extent - 1)})
+                    return map_nodes(self.bind(inner, others, live & inside), last)
+                own = Substitution({index: _within(hardware, stmt.extent, hardware)})
+                return (If(inside, map_nodes(self.bind(inner, others, live), own)),)
             case For() | If():
-                return (map_bodies(stmt, lambda inner: _bind(inner, unused, private)),)
-            case Node(op=Op.STORE, operands=(memory, *rest, gate)) if memory not in private:
-                for index in unused.values():
-                    gate = gate & (index < 1)
-                return (stmt.with_operands((memory, *rest, gate)),)
+                return (map_bodies(stmt, lambda inner: self.bind(inner, unused, live)),)
+            case Node(op=Op.STORE, operands=(memory, *rest, gate)) if self.is_shared.get(
+                memory, True
+            ):
+                for parallel, index in unused.items():
+                    if parallel in BLOCK or memory not in self.is_shared:
+                        gate = gate & (index < 1)
+                return (stmt.with_operands((memory, *rest, gate & live)),)
         return (stmt,)
-
-    return tuple(new for stmt in body for new in visit(stmt))
 
 
 def _within(value: Node, extent: Node, hardware: Node) -> Node:

@@ -2,12 +2,73 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping, Sequence
+
 from fuser.errors import ScheduleError
 from fuser.idmodel import Direction
-from fuser.ir import Resize, TensorView
+from fuser.ir import BLOCK, GRID, ParallelType, Resize, TensorView
 from fuser.lower.index import Point
+from fuser.lower.loops import Loop
 from fuser.scheduler import MaxPosCalculator
-from fuser.symbolic import proves
+from fuser.symbolic import ZERO, proves
+from fuser.target import Target
+
+# CUDA's limits on the minor axes, the same on every GPU.
+_LIMITS = {ParallelType.grid_y: 65535, ParallelType.grid_z: 65535, ParallelType.block_z: 64}
+
+
+def check_launch(loops: Mapping[TensorView, Sequence[Loop]], target: Target) -> None:
+    """Each parallel loop must have a hardware index to itself, and fit it."""
+    block: dict[ParallelType, int] = {}
+    for tv, own in loops.items():
+        taken = set()
+        for x, loop in zip(tv.loop, own):
+            parallel, extent = loop.parallel, loop.promotion.extent
+            if parallel not in GRID + BLOCK or loop.index is ZERO:
+                continue
+            if parallel in taken:
+                raise ScheduleError(
+                    f"{x} and an outer loop of {tv} are both {parallel.name}: merge them, or "
+                    "change one"
+                )
+            taken.add(parallel)
+            if x.is_reduction and parallel in GRID:
+                raise ScheduleError(
+                    f"{tv} reduces {x} across blocks, which cannot wait for each other: reduce it "
+                    "serially or across threads, or leave it to the automatic scheduler"
+                )
+            if extent.is_const and extent.arg > _LIMITS.get(parallel, math.inf):
+                raise ScheduleError(
+                    f"{x} of {tv} cannot be launched, with {extent} trips of {parallel.name}: "
+                    f"split it to at most {_LIMITS[parallel]}, or put it on the x axis"
+                )
+            if parallel in BLOCK:
+                block[parallel] = max(block.get(parallel, 1), extent.arg if extent.is_const else 0)
+                if not extent.is_const or math.prod(block.values()) > target.max_threads:
+                    shape = " x ".join(map(str, block.values())) if extent.is_const else extent
+                    raise ScheduleError(
+                        f"{x} of {tv} makes a block of {shape} threads, which cannot be launched: "
+                        "split the thread loops by constants whose product is at most "
+                        f"{target.max_threads}"
+                    )
+
+
+def check_reduction(tv: TensorView) -> None:
+    """The reduction loops must run over the reduced axes, and over nothing else."""
+    if not any(x.is_reduction for x in tv.logical + tv.loop):
+        return
+    fixed = tv.root_to_logical
+    linked = [t.inputs + t.outputs for t in tv.transforms if t not in fixed]
+    for ids in linked:
+        if len({x.is_reduction for x in ids if not x.is_broadcast}) > 1:
+            raise ScheduleError(
+                f"{tv} links {list(ids)}, of which only some reduce: a loop either reduces or "
+                "iterates, so schedule this tensor by itself"
+            )
+    for x in tv.ids:
+        if x.is_reduction and x.stands_for:
+            raise ScheduleError(f"{tv} would reduce {x}, an axis that it lacks: leave it out")
 
 
 def check_coverage(tv: TensorView, point: Point, calc: MaxPosCalculator) -> None:

@@ -5,11 +5,15 @@ is serial it lives in registers: its value is a node over their variables, and a
 the reader's subscripts. Nodes are interned, so equal loads and products merge. A reduction is
 such a node too, which binds the variables of its reduction loops. Any other intermediate is an
 array, and a reduction then adds into it.
+
+Threads reduce by shuffles where they are a power of two and fill the block's x axis. Otherwise
+each leaves its part in shared memory, and after a barrier each folds them all.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 
 from fuser.errors import ScheduleError
@@ -32,9 +36,9 @@ from fuser.ir import (
 from fuser.lower.arrays import Array, allocate, check_sizes
 from fuser.lower.index import Indexer, Point
 from fuser.lower.kernel import BAD_INDEX, Block, Buffer, For, Kernel, Stmt
-from fuser.lower.legality import check_coverage
+from fuser.lower.legality import check_coverage, check_launch, check_reduction
 from fuser.lower.loops import Loop, Nest, build_nests, find_loops
-from fuser.lower.reductions import identity
+from fuser.lower.reductions import WARP, identity
 from fuser.scheduler import MaxPosCalculator
 from fuser.symbolic import (
     ONE,
@@ -52,8 +56,10 @@ from fuser.symbolic import (
     simplify,
     store,
     substitute,
+    walk,
     where,
 )
+from fuser.symbolic import loop as loop_variable
 from fuser.target import Target
 
 # Within one tensor, the cheapest kind of reduction loop is folded first.
@@ -66,21 +72,22 @@ def build_statements(calc: MaxPosCalculator, target: Target, name: str) -> Kerne
     for tv in builder.loops:
         builder.compute(tv)
     body = builder.block(build_nests(list(builder.loops), builder.loops), depth=0)
-    check_sizes(builder.arrays)
+    check_sizes(builder.buffers)
     checks = any(isinstance(expr, CheckIndex) for expr in calc.model.tv_exprs)
     flag = (Buffer(BAD_INDEX, ONE, BAD_INDEX.dtype.itemsize, written=True),) if checks else ()
-    arrays = tuple(array.buffer for array in builder.arrays.values())
-    return Kernel(name, flag, (), body, arrays, folded=builder.folded)
+    return Kernel(name, flag, (), body, tuple(builder.buffers), folded=builder.folded)
 
 
 class _Builder:
     def __init__(self, calc: MaxPosCalculator, target: Target) -> None:
         self.calc, self.target = calc, target
         self.loops = find_loops(calc.model, target)
+        check_launch(self.loops, target)
         self.indexer = Indexer(calc.model, self.loops)
         self.outputs = set(calc.model.fusion.outputs)
         self.registers: dict[TensorView, Node] = {}
         self.arrays: dict[TensorView, Array] = {}
+        self.buffers: list[Buffer] = []  # those of `arrays`, and the parts of reductions
         self.contents: dict[TensorView, Node] = {}  # each array's version, once it is complete
         self.versions = itertools.count()
         self.folded: dict[Node, ParallelType] = {}
@@ -90,10 +97,12 @@ class _Builder:
         self.after: dict[tuple[TensorView, int], list[Stmt]] = defaultdict(list)
         # The depth of the deepest loop that overwrites an array which a tensor's node reads.
         self.lifetime: dict[TensorView, int] = {}
-        # The tensors that no other thread could compute again: local arrays, and their readers.
-        self.private: set[TensorView] = set()
+        # What reads an array cannot be computed again in another block, or if the array is local,
+        # in another thread. For each tensor, the types of loop that so bind it.
+        self.bound_to: dict[TensorView, set[ParallelType]] = defaultdict(set)
 
     def compute(self, tv: TensorView) -> None:
+        check_reduction(tv)
         point = self.indexer.point(tv)
         check_coverage(tv, point, self.calc)
         value = self._value(tv, point)
@@ -103,17 +112,19 @@ class _Builder:
         if not self.calc.consumers[tv]:
             return
         right = list(zip(tv.loop, self.loops[tv]))[tv.position :]
-        own = [loop for x, loop in right if loop.index is not ZERO and not x.is_reduction]
+        own = self._own_loops(tv, tv.position)
         reduced = [loop for x, loop in right if loop.index is not ZERO and x.is_reduction]
         lifetime = max((self.lifetime.get(x, 0) for x in producers(tv)), default=0)
         expands = all(loop.parallel is not ParallelType.serial for loop in own)
-        if expands and lifetime <= tv.position and tv.memory is MemoryType.local:
-            self.registers[tv] = self._fold(tv, value, point, reduced)
+        if expands and lifetime <= tv.position and not self._is_shared(tv):
+            self.bound_to[tv].update(*(self.bound_to[x] for x in producers(tv)))
             self.lifetime[tv] = lifetime
-            if not self.private.isdisjoint(producers(tv)):
-                self.private.add(tv)
+            self.registers[tv] = self._fold(tv, value, point, reduced, tv.position)
         else:
-            self._keep_in_array(tv, value, point, own, reduced)
+            self._keep_in_array(tv, value, point, own, reduced, lifetime)
+
+    def _is_shared(self, tv: TensorView) -> bool:
+        return self.target.simt and tv.memory is MemoryType.shared
 
     def block(self, items: list[Nest | TensorView], depth: int) -> Block:
         body: list[Stmt] = []
@@ -173,81 +184,158 @@ class _Builder:
             offset = self.indexer.offset(operand, reader, point)
             return load(buffer(operand.name, operand.dtype), offset, gate)
         subscripts = self.indexer.subscripts(self.calc.edge(operand, reader), point)
+        self._check_owner(operand, reader, subscripts)
         if array := self.arrays.get(operand):
-            self._check_owner(
-                operand, reader, subscripts, GRID if array.buffer.shared else GRID + BLOCK
-            )
             return load(self.contents[operand], array.offset(subscripts), gate)
-        if operand in self.private:
-            self._check_owner(operand, reader, subscripts, GRID + BLOCK)
         # The value's own guards assume that its variables are in range.
         moved = {
             loop.index: where(self.indexer.in_range(index, loop.promotion.extent), index, 0)
             for loop, index in subscripts.items()
             if index is not loop.index
         }
-        return substitute(self.registers[operand], moved) if moved else self.registers[operand]
+        if not moved:
+            return self.registers[operand]
+        self._check_shuffles(operand, reader, moved)
+        return substitute(self.registers[operand], moved)
 
-    def _fold(self, tv: TensorView, value: Node, point: Point, reduced: list[Loop]) -> Node:
+    def _fold(
+        self, tv: TensorView, value: Node, point: Point, reduced: list[Loop], depth: int
+    ) -> Node:
+        """The reduction of the terms `value`, for use inside the first `depth` loops of `tv`."""
         if not isinstance(tv.definition, Reduce):
             return value
         op = tv.definition.op
         nothing = identity(op, tv.dtype)
         value = where(point.guard, value, nothing)
-        inner_first = reduced[::-1]
+        staged = [x for x in reduced if x.parallel in BLOCK and not self._can_shuffle(x)]
+        inner_first = [x for x in reversed(reduced) if x not in staged]
         for loop in sorted(inner_first, key=lambda x: _FOLDING.index(x.parallel)):
             self.folded[loop.index] = loop.parallel
             value = node(Op.REDUCE, tv.dtype, (nothing, value, loop.index), op)
+        if staged:
+            value = self._fold_in_shared_memory(tv, op, value, staged, depth)
         # A sum starts from 0.0, and so is never -0.0. Only its last stage need say so.
         readers = (x.definition for x in self.calc.consumers[tv])
         is_last = not all(isinstance(x, Reduce) and x.op is op for x in readers)
         return value + 0 if op is Op.ADD and is_last else value
 
+    def _can_shuffle(self, loop: Loop) -> bool:
+        """Whether `loop` is a power of two that fills the x axis, in a block of whole warps."""
+        extents = {parallel: {1} for parallel in BLOCK}
+        for x in itertools.chain(*self.loops.values()):
+            if x.parallel in BLOCK:
+                extents[x.parallel].add(x.promotion.extent.arg)
+        widths, heights, depths = extents.values()
+        width = loop.promotion.extent.arg
+        blocks = map(math.prod, itertools.product([width], heights, depths))
+        return (
+            loop.parallel is ParallelType.block_x
+            and width == max(widths)
+            and width.bit_count() == 1
+            and all(threads < WARP or threads % WARP == 0 for threads in blocks)
+        )
+
+    def _fold_in_shared_memory(
+        self, tv: TensorView, op: Op, part: Node, threads: list[Loop], depth: int
+    ) -> Node:
+        own = [*self._own_loops(tv, depth), *threads]
+        parts = self._allocate(tv, depth, own, shared=True, role="parts")
+        write = store(parts.buffer.node, parts.offset({}), part, TRUE)
+        complete = self._version(parts, tv, depth)
+        self.after[tv, depth] += (*_in_loops(own, (write,)), complete)
+        self.lifetime[tv] = depth
+        self.bound_to[tv].update(GRID)
+        trips = {x: loop_variable(f"part_{x.parallel.name}", x.promotion.extent) for x in threads}
+        total = load(complete, parts.offset(trips), TRUE)
+        for index in trips.values():
+            self.folded[index] = ParallelType.serial
+            total = node(Op.REDUCE, tv.dtype, (identity(op, tv.dtype), total, index), op)
+        return total
+
     def _keep_in_array(
-        self, tv: TensorView, value: Node, point: Point, own: list[Loop], reduced: list[Loop]
-    ) -> None:
-        array = self.arrays[tv] = allocate(tv, own, self.target.simt)
-        loops, memory = self.loops[tv], array.buffer.node
-        offset = array.offset({loop: loop.index for loop in own})
-
-        def version(depth: int) -> Node:
-            return array.version(loops[:depth], next(self.versions))
-
-        # Stating a version of shared memory is a barrier: the last trip's readers must be done.
-        if array.buffer.shared and any(x.parallel not in GRID for x in loops[: tv.position]):
-            self.before[tv, tv.position].append(version(tv.position))
-        if reduced and isinstance(tv.definition, Reduce):
-            if any(x.parallel not in (ParallelType.serial, ParallelType.unroll) for x in reduced):
-                raise ScheduleError(
-                    f"{tv} reduces across lanes or threads, so it must live in registers: inline "
-                    "it inside its serial loops, or rfactor it"
-                )
-            op, depth = tv.definition.op, loops.index(reduced[-1]) + 1
-            start = store(
-                memory, offset, value.like(0) if op is Op.ADD else identity(op, tv.dtype), TRUE
-            )
-            self.before[tv, tv.position] += _in_loops(own, (start,))
-            self.before[tv, depth].append(so_far := version(depth))
-            value = apply(op, load(so_far, offset, point.guard), value)
-        self.stores[tv].append(store(memory, offset, value, point.guard))
-        self.contents[tv], self.lifetime[tv] = version(tv.position), tv.position
-        self.after[tv, tv.position].append(self.contents[tv])
-        if not array.buffer.shared:
-            self.private.add(tv)
-
-    def _check_owner(
         self,
         tv: TensorView,
-        reader: TensorView,
-        subscripts: dict[Loop, Node],
-        types: tuple[ParallelType, ...],
+        value: Node,
+        point: Point,
+        own: list[Loop],
+        reduced: list[Loop],
+        lifetime: int,
     ) -> None:
-        own = {loop.parallel: loop.index for loop in self.loops[reader]}
-        for loop, index in subscripts.items():
-            if loop.parallel in types and own.get(loop.parallel) is not index:
+        shared, loops = self._is_shared(tv), self.loops[tv]
+        array = self.arrays[tv] = self._allocate(tv, tv.position, own, shared)
+        memory, offset = array.buffer.node, array.offset({})
+        in_turn = (ParallelType.serial, ParallelType.unroll)
+        if not isinstance(tv.definition, Reduce):
+            self.stores[tv].append(store(memory, offset, value, point.guard))
+        elif not reduced:  # a partial result may have no terms, and is read all the same
+            total = self._fold(tv, value, point, reduced, tv.position)
+            self.stores[tv].append(store(memory, offset, total, TRUE))
+        elif not shared and all(x.parallel in in_turn for x in reduced):
+            op, depth = tv.definition.op, loops.index(reduced[-1]) + 1
+            nothing = value.like(0) if op is Op.ADD else identity(op, tv.dtype)
+            self.before[tv, tv.position] += _in_loops(own, (store(memory, offset, nothing, TRUE),))
+            self.before[tv, depth].append(so_far := self._version(array, tv, depth))
+            value = apply(op, load(so_far, offset, point.guard), value)
+            self.stores[tv].append(store(memory, offset, value, point.guard))
+        else:
+            # What lanes or threads have a share in is folded in registers, and stored once.
+            if lifetime > (depth := loops.index(reduced[0])):
                 raise ScheduleError(
-                    f"{reader} reads {tv} at {index} along {loop.parallel.name}, which another "
-                    "thread wrote to its own memory: parallelize the two alike"
+                    f"{tv} must reduce {tv.loop[depth]} in registers, as it uses lanes, threads or "
+                    "shared memory, but a producer fills an array inside that loop: rfactor its "
+                    "serial loops, or inline its producers fully or not at all"
+                )
+            total = self._fold(tv, value, point, reduced, depth)
+            write = store(memory, offset, total, TRUE)
+            self.after[tv, depth] += _in_loops(self._own_loops(tv, depth), (write,))
+        self.contents[tv], self.lifetime[tv] = self._version(array, tv, tv.position), tv.position
+        self.after[tv, tv.position].append(self.contents[tv])
+        self.bound_to[tv] = set(GRID if shared else GRID + BLOCK)
+
+    def _own_loops(self, tv: TensorView, depth: int) -> list[Loop]:
+        """The loops from `depth` inwards along which `tv` has different values."""
+        right = list(zip(tv.loop, self.loops[tv]))[depth:]
+        return [loop for x, loop in right if loop.index is not ZERO and not x.is_reduction]
+
+    def _allocate(
+        self, tv: TensorView, depth: int, own: list[Loop], shared: bool, role: str = ""
+    ) -> Array:
+        enclosing = [x for x in self.loops[tv][:depth] if x.index is not ZERO]
+        array = allocate(tv, enclosing, own, shared, role)
+        self.buffers.append(array.buffer)
+        # Stating a version of shared memory is a barrier: the last trip's readers must be done.
+        if shared and any(x.parallel not in GRID + BLOCK for x in enclosing):
+            self.before[tv, depth].append(self._version(array, tv, depth))
+        return array
+
+    def _version(self, array: Array, tv: TensorView, depth: int) -> Node:
+        return array.version(self.loops[tv][:depth], next(self.versions))
+
+    def _check_owner(
+        self, tv: TensorView, reader: TensorView, subscripts: dict[Loop, Node]
+    ) -> None:
+        own = {x.parallel: x.index for x in self.loops[reader] if x.index is not ZERO}
+        for loop, index in subscripts.items():
+            if loop.parallel in self.bound_to[tv] and own.get(loop.parallel) is not index:
+                by_threads = loop.parallel in BLOCK
+                raise ScheduleError(
+                    f"{reader} reads {tv} at {index} along its {loop.parallel.name} loop "
+                    f"{loop.promotion}, which another {'thread' if by_threads else 'block'} keeps "
+                    f"in its own memory: parallelize the two alike"
+                    f"{', or use shared memory' * by_threads}"
+                )
+
+    def _check_shuffles(self, tv: TensorView, reader: TensorView, moved: dict[Node, Node]) -> None:
+        """The threads that shuffle must all be after the same result."""
+        threads = {x.index for x in self.loops[reader] if x.parallel is ParallelType.block_x}
+        varying = {old for old, new in moved.items() if not threads.isdisjoint(new.free)}
+        for x in walk([self.registers[tv]]) if varying and self.folded else ():
+            shuffles = x.op is Op.REDUCE and self.folded.get(x.operands[2]) in BLOCK
+            if shuffles and not varying.isdisjoint(x.free):
+                raise ScheduleError(
+                    f"each block_x thread of {reader} reads another element of {tv}, which all "
+                    "those threads reduce together: parallelize the two alike, or keep it in "
+                    "shared memory"
                 )
 
 

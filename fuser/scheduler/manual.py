@@ -1,0 +1,251 @@
+"""What a manual schedule needs beyond the primitives: caches, and following a reference.
+
+The meanings are those of nvFuser's TransformPropagator, parallelizeAllLike and inlineAllAt, so a
+tensor's loops are numbered as a script written for nvFuser expects.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from fuser.errors import ScheduleError
+from fuser.idmodel import IdModel, ValGraph
+from fuser.ir import (
+    GRID,
+    TILE,
+    Copy,
+    Fusion,
+    Gather,
+    IterDomain,
+    ParallelType,
+    TensorView,
+    define,
+    history,
+    replace_operand,
+)
+from fuser.scheduler.inline import MaxPosCalculator, inline_at, inline_most
+from fuser.scheduler.loop_domain import LoopDomainScheduler
+from fuser.symbolic import ONE
+
+MAX_LANES = 64  # the bytes of the widest vector on any machine
+MAX_TILE = 1024  # copies of a statement; more would take minutes to compile
+
+
+def cache_after(fusion: Fusion, tv: TensorView) -> TensorView:
+    """A new, unscheduled copy of `tv`, which its consumers read in its place."""
+    consumers = fusion.consumers().get(tv, [])
+    # A gather picks its source's elements by value, so it goes on reading memory.
+    readers = [
+        x
+        for x in consumers
+        if not (isinstance(x.definition, Gather) and x.definition.operands[0] is tv)
+    ]
+    if not readers:
+        raise ScheduleError(
+            f"cache_after: no output is computed from a copy of {tv}: add the outputs first, and "
+            "cache an output with cache_before"
+        )
+    _check_not_inlined("cache_after", tv)
+    cache = define(Copy("set", fusion.tensor(tv.dtype, [x.clone() for x in tv.axes]), (tv,)))
+    for reader in readers:
+        replace_operand(reader, tv, cache)
+    return cache
+
+
+def cache_before(fusion: Fusion, tv: TensorView) -> TensorView:
+    """A new tensor with the definition and loops of `tv`, which becomes a copy of it."""
+    if tv.definition is None:
+        raise ScheduleError(f"cache_before: {tv} is an input, and is not computed: use cache_after")
+    _check_not_inlined("cache_before", tv)
+    axes, loop = _twin_domains(tv)
+    cache = fusion.tensor(tv.dtype, tv.root, tv.logical)
+    cache.loop, cache.definition = tv.loop, tv.definition
+    cache.definition.output = cache
+    tv.root = tv.logical = tuple(axes)
+    tv.loop = loop
+    define(Copy("set", tv, (cache,)))
+    return cache
+
+
+def cache_fork(fusion: Fusion, tv: TensorView) -> TensorView:
+    """A copy of the output `tv`, with the same loops, that is stored in its place."""
+    if tv not in fusion.outputs:
+        raise ScheduleError(f"cache_fork: {tv} is not an output: use cache_after")
+    axes, loop = _twin_domains(tv)
+    fork = define(Copy("set", fusion.tensor(tv.dtype, axes), (tv,)))
+    fork.loop, fork.layout, tv.layout = loop, tv.layout, None
+    for listed in (fusion.outputs, fusion.results):
+        listed[:] = [fork if x is tv else x for x in listed]
+    fusion.aliases = {fork if x is tv else x: old for x, old in fusion.aliases.items()}
+    if tv.position:
+        edge = MaxPosCalculator(fusion).edge(tv, fork)
+        for own, theirs in zip(tv.loop[: tv.position], fork.loop):
+            tv.loop_pairs += edge.match(own, theirs) or [(own, theirs)]
+        fork.max_producer_pos = tv.position
+    return fork
+
+
+def _check_not_inlined(name: str, tv: TensorView) -> None:
+    if tv.position or tv.max_producer_pos:
+        raise ScheduleError(f"{name}: {tv} shares loops with another tensor: cache before inlining")
+
+
+def _twin_domains(tv: TensorView) -> tuple[list[IterDomain], list[IterDomain]]:
+    """New axes like those of `tv`, and its loops over them, if those derive from its axes."""
+    twins = {x: x.clone() for x in tv.axes}
+    steps = history(tv.loop, tv.logical)
+    for x in (*(x for step in steps for x in step.inputs), *tv.loop):
+        if x.stands_for and x.definition is None:
+            twins[x] = x.clone()
+            twins[x].stands_for = x.stands_for
+    for step in steps:
+        if all(x in twins for x in step.inputs):
+            twins.update(zip(step.outputs, step.replay([twins[x] for x in step.inputs]).outputs))
+    axes, kept = [twins[x] for x in tv.axes], [x for x in tv.loop if not x.is_reduction]
+    if not all(x in twins for x in kept):
+        return axes, axes
+    for x in kept:
+        twins[x].parallel = x.parallel
+    return axes, [twins[x] for x in kept]
+
+
+def transform_like(fusion: Fusion, reference: TensorView, tvs: Collection[TensorView]) -> None:
+    """Split, merge and order the loops of `tvs` as those of `reference`, as far as they map.
+
+    Parallel types stay as they were. A tensor gets a placeholder for a loop that it lacks only
+    where that lines its later loops up with a consumer's.
+    """
+    scheduler = LoopDomainScheduler(reference, _graph(fusion))
+    depths = {reference: set(range(len(reference.loop)))}  # which of its loops each tensor has
+    for tv, consumers in reversed(fusion.consumers().items()):
+        if tv is reference or tv not in tvs or tv.position or tv.max_producer_pos:
+            continue
+        types = {x: x.parallel for x in tv.ids}
+        if not _follow(scheduler, tv):
+            continue
+        wanted = {depth for x in consumers for depth in depths.get(x, ())}
+        kept: dict[int, IterDomain] = {}
+        for depth, x in reversed(list(enumerate(tv.loop))):
+            x.parallel = types.get(x, ParallelType.serial)
+            if not _is_placeholder(x) or (kept and depth in wanted):
+                kept[depth] = x
+        tv.loop, depths[tv] = [*kept.values()][::-1], set(kept)
+
+
+def _follow(scheduler: LoopDomainScheduler, tv: TensorView) -> bool:
+    """Extend the loops of `tv`, or failing that start them afresh. False if neither works."""
+    before = tv.loop
+    for start, partly in ((before, False), (tv.logical, False), (tv.logical, True)):
+        tv.loop = start
+        try:
+            scheduler.update(tv, partly=partly)
+        except ScheduleError:
+            continue
+        # Reduction loops that went another way than the reference's are left over, unmatched.
+        if start is not before or before == tv.logical or len(tv.loop) <= len(scheduler.groups):
+            return True
+    tv.loop = before
+    return False
+
+
+def _is_placeholder(x: IterDomain) -> bool:
+    origins = [y for step in history([x]) for y in step.inputs if y.definition is None] or [x]
+    return x.is_broadcast and all(y.stands_for for y in origins)
+
+
+def parallelize_like(
+    fusion: Fusion,
+    reference: TensorView,
+    position: int,
+    tvs: Collection[TensorView],
+    types: Collection[ParallelType],
+) -> None:
+    """Pass on those of `types` that the first `position` loops of `reference` have."""
+    graph = _graph(fusion)
+    outer = _outer_loops(reference, position)
+    models = {graph.group(x): x.parallel for x in outer if x.parallel in types}
+    for tv in tvs:
+        if tv is not reference and tv.definition:
+            for x in tv.loop:
+                x.parallel = models.get(graph.group(x), x.parallel)
+
+
+def inline_like(
+    fusion: Fusion,
+    reference: TensorView,
+    position: int,
+    tvs: Sequence[TensorView],
+    best_effort: bool,
+) -> None:
+    """Inline each of `tvs` in those of the first `position` loops of `reference` that it has."""
+    calc = MaxPosCalculator(fusion)
+    graph = _graph(fusion)
+    outer = {graph.group(x) for x in _outer_loops(reference, position)}
+    for tv in reversed(calc.consumers):
+        depth = 0
+        for at, x in enumerate(tv.loop if tv in tvs else ()):
+            if x.is_reduction or not (x.is_broadcast or graph.group(x) in outer):
+                break
+            depth = depth if x.is_broadcast else at + 1
+        inline_at(calc, [tv], depth, best_effort)
+
+
+def _graph(fusion: Fusion) -> ValGraph:
+    return IdModel(fusion, allow_self_mapping=True).broadcast
+
+
+def _outer_loops(tv: TensorView, position: int) -> Sequence[IterDomain]:
+    count = len(tv.loop)
+    if not -count - 1 <= position <= count:
+        raise ScheduleError(
+            f"{tv} has no position {position}: use one from 0 to {count}, or -1 for all its loops"
+        )
+    return tv.loop[: position % (count + 1)]
+
+
+def finish(fusion: Fusion) -> None:
+    """Check a manual schedule's tiles, and add what it leaves unsaid."""
+    for tv in fusion.tvs:
+        if tv.definition:
+            _check_tile(tv)
+    for x in (x for tv in fusion.outputs for x in tv.axes if x.expanded is ONE):
+        x.expanded = None  # it only kept an axis of any size from stretching
+    reductions = [tv for tv in fusion.outputs if any(x.is_reduction for x in tv.logical)]
+    for tv in reductions:
+        cache_fork(fusion, tv)
+    calc = MaxPosCalculator(fusion)
+    # Blocks share nothing, so this changes no GPU kernel. A CPU runs some as serial loops.
+    for tv, consumers in reversed(calc.consumers.items()):
+        depth = 0
+        for loops in zip(tv.loop, *(x.loop for x in consumers)):
+            if loops[0].parallel not in GRID or len({x.parallel for x in loops}) > 1:
+                break
+            depth += 1
+        inline_at(calc, [tv], depth, best_effort=True)
+    inline_most(calc, [tv for tv in reductions if len(calc.consumers[tv]) == 1])
+
+
+def _check_tile(tv: TensorView) -> None:
+    loops = [x for x in tv.loop if not x.is_broadcast and x.extent is not ONE]
+    copies = 1
+    for x in loops:
+        if x.parallel in TILE and x.extent.is_const:
+            copies *= x.extent.arg
+        if x.parallel is ParallelType.vectorize:
+            if x is not loops[-1]:
+                raise ScheduleError(
+                    f"{tv} cannot vectorize {x}, since a vector is the innermost loop: reorder it"
+                )
+            if (
+                not (x.extent.is_const and x.extent.arg.bit_count() == 1)
+                or x.extent.arg > MAX_LANES
+            ):
+                raise ScheduleError(
+                    f"{tv} cannot vectorize {x}, since a vector has a power of two of lanes, up "
+                    f"to {MAX_LANES}: split off such a loop and vectorize that"
+                )
+        if copies > MAX_TILE:
+            raise ScheduleError(
+                f"{tv} cannot unroll {x}, which makes {copies} copies of its statement: split it "
+                f"so that there are at most {MAX_TILE}"
+            )
