@@ -51,38 +51,38 @@ def refuse(name: str, fusion: Fusion, *arguments: object, **keywords: object) ->
     )
 
 
-def matmul(fusion: Fusion, arg: TensorView, arg2: TensorView) -> TensorView:
+def matmul(fusion: Fusion, arg1: TensorView, arg2: TensorView) -> TensorView:
     """The matrix product, in the operands' type. Vectors and batch axes are as in NumPy."""
-    _check_factors("matmul", arg, arg2)
-    _agree(fusion, "matmul", arg, -1, arg2, -min(arg2.ndim, 2))
+    _check_factors("matmul", arg1, arg2)
+    _agree(fusion, "matmul", arg1, -1, arg2, -min(arg2.ndim, 2))
     batch = []
-    for axis in range(-max(arg.ndim, arg2.ndim), -2):
-        a, b = (tv.shape[axis] if -axis <= tv.ndim else ONE for tv in (arg, arg2))
+    for axis in range(-max(arg1.ndim, arg2.ndim), -2):
+        a, b = (tv.shape[axis] if -axis <= tv.ndim else ONE for tv in (arg1, arg2))
         if ONE in (a, b):
             batch.append(b if a is ONE else a)
         else:
-            batch.append(_agree(fusion, "matmul", arg, axis, arg2, axis))
-    shape = [*batch, *arg.shape[-2:-1], *(arg2.shape[-1:] if arg2.ndim > 1 else ())]
-    if arg.shape[-1] is ZERO:
-        return views.full(fusion, shape, 0, arg.dtype)
-    return _delegate(fusion, "matmul", shape, arg.dtype, arg, arg2)
+            batch.append(_agree(fusion, "matmul", arg1, axis, arg2, axis))
+    shape = [*batch, *arg1.shape[-2:-1], *(arg2.shape[-1:] if arg2.ndim > 1 else ())]
+    if arg1.shape[-1] is ZERO:
+        return views.full(fusion, shape, 0, arg1.dtype)
+    return _delegate(fusion, "matmul", shape, arg1.dtype, arg1, arg2)
 
 
 def linear(
-    fusion: Fusion, arg: TensorView, arg2: TensorView, bias: TensorView | None = None
+    fusion: Fusion, arg1: TensorView, arg2: TensorView, bias: TensorView | None = None
 ) -> TensorView:
-    """`arg` times the transpose of the weights `arg2`, plus `bias`, rounded once."""
+    """`arg1` times the transpose of the weights `arg2`, plus `bias`, rounded once."""
     biases = [] if bias is None else [bias]
-    _check_factors("linear", arg, arg2)
+    _check_factors("linear", arg1, arg2)
     if arg2.ndim > 2:
         raise DefinitionError(
             f"linear: the weights {arg2.name} have {arg2.ndim} axes, but may have at most two; "
             "for a batch of weights, use matmul"
         )
-    _agree(fusion, "linear", arg, -1, arg2, -1)
-    shape = [*arg.shape[:-1], *arg2.shape[:-1]]
+    _agree(fusion, "linear", arg1, -1, arg2, -1)
+    shape = [*arg1.shape[:-1], *arg2.shape[:-1]]
     if bias is not None:
-        _check_one_type("linear", arg, bias)
+        _check_one_type("linear", arg1, bias)
         if bias.ndim >= arg2.ndim:
             raise DefinitionError(
                 f"linear: the bias has shape {list(bias.shape)} and the weights have "
@@ -90,13 +90,13 @@ def linear(
             )
         if bias.ndim and bias.shape[0] is not ONE:
             _agree(fusion, "linear", bias, 0, arg2, 0)
-    if arg.shape[-1] is ZERO:
-        zeros = views.full(fusion, [], 0, arg.dtype)
+    if arg1.shape[-1] is ZERO:
+        zeros = views.full(fusion, [], 0, arg1.dtype)
         return views.expand(
             fusion, zeros if bias is None else views.copy(fusion, "set", bias), shape
         )
     weights = views.with_rank(fusion, arg2, 2)
-    return _delegate(fusion, "linear", shape, arg.dtype, arg, weights, *biases)
+    return _delegate(fusion, "linear", shape, arg1.dtype, arg1, weights, *biases)
 
 
 def argsort(
