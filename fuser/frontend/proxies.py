@@ -16,13 +16,14 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial, partialmethod
+from functools import partial, partialmethod
 from typing import Any, NoReturn
 
 import numpy as np
 
 from fuser.errors import DefinitionError
 from fuser.frontend.binding import number_type
+from fuser.frontend.interception import function_mode, symbolic_type, tensor_type
 from fuser.frontend.operators import Operators
 from fuser.frontend.translation import (
     FUNCTIONS,
@@ -53,7 +54,7 @@ class Trace:
     def run(self, function: Callable[..., Any], args: Any, keywords: Any) -> Any:
         token = _running.set(self)
         try:
-            with _torch_mode()() if self.library == "torch" else nullcontext():
+            with function_mode(_intercept)() if self.library == "torch" else nullcontext():
                 return function(*args, **keywords)
         finally:
             _running.reset(token)
@@ -63,7 +64,8 @@ class Trace:
         if isinstance(value, tuple):
             return getattr(value, "_make", tuple)(self.wrap(x, storage) for x in value)
         if isinstance(value, Typed):
-            return TensorProxy(self, value, storage or Storage())
+            kind = tensor_type(TensorProxy) if self.library == "torch" else TensorProxy
+            return kind(self, value, storage or Storage())
         if not isinstance(value, Node):
             return value
         return value.arg if value.is_const else NumberProxy(self, value)
@@ -76,7 +78,7 @@ class Trace:
             return slice(*self.unwrap((value.start, value.stop, value.step)))
         if not isinstance(value, Proxy):
             return value
-        if value.trace is not self:
+        if value.owner is not self:
             raise DefinitionError(
                 f"{value!r} was kept from another call of a jit function: pass it as an argument"
             )
@@ -88,26 +90,19 @@ _running: ContextVar[Trace | None] = ContextVar("trace", default=None)
 running = _running.get
 
 
-@cache
-def _torch_mode() -> Any:
-    """A context in which `torch.arange` and its like are traced, though they take no tensor."""
-    torch = sys.modules["torch"]
-
-    def dispatch(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = (*args, *(kwargs or {}).values())
-        is_real = any(isinstance(x, torch.Tensor) for x in operands)
-        if first_proxy(operands) is None and (is_real or function.__name__ not in FUNCTIONS):
-            return function(*args, **(kwargs or {}))
-        return TensorProxy.__torch_function__(function, types, args, kwargs)
-
-    return type("Tracing", (torch.overrides.TorchFunctionMode,), {"__torch_function__": dispatch})
-
-
-@cache
-def _symbolic_type(kind: type) -> type:
-    """PyTorch's argument parser passes its own symbolic numbers on without asking their value."""
-    torch = sys.modules["torch"]
-    return type(kind.__name__, (kind, torch.SymInt if kind is int else torch.SymFloat), {})
+def _intercept(function: Any, args: Any, keywords: Any) -> Any:
+    """Trace a call of PyTorch's, unless it concerns only real tensors, or none at all."""
+    name, operands = function.__name__, (*args, *keywords.values())
+    if first_proxy(operands) is None:
+        is_real = any(isinstance(x, sys.modules["torch"].Tensor) for x in operands)
+        if is_real or name not in FUNCTIONS:
+            return function(*args, **keywords)
+    if not _is_known(name):
+        raise DefinitionError(
+            f"fuser.jit cannot trace PyTorch's {name}: call it outside the function, and pass "
+            "the result in"
+        )
+    return call(name, *args, **keywords)
 
 
 def call(name: str, /, *args: Any, **keywords: Any) -> Any:
@@ -115,7 +110,7 @@ def call(name: str, /, *args: Any, **keywords: Any) -> Any:
     if name.endswith("_") or keywords.pop("inplace", False):
         return args[0].update(name.removesuffix("_"), *args[1:], **keywords)
     proxy = first_proxy((*args, *keywords.values()))
-    trace = running() if proxy is None else proxy.trace
+    trace = running() if proxy is None else proxy.owner
     if trace is None:
         raise TypeError(f"fuser.{name} works on the tensors inside a function under fuser.jit")
     if keywords.pop("out", None) is not None or keywords.pop("requires_grad", False):
@@ -133,7 +128,7 @@ def call(name: str, /, *args: Any, **keywords: Any) -> Any:
         return trace.wrap(result)
     if not shares_storage(name, proxy.value, result, trace.unwrap(args[1:]), given):
         return trace.wrap(result)
-    return proxy if result is proxy.value else trace.wrap(result, proxy.storage)
+    return proxy if result is proxy.value else trace.wrap(result, proxy.memory)
 
 
 def _is_known(name: str) -> bool:
@@ -149,7 +144,7 @@ def first_proxy(arguments: tuple[Any, ...]) -> Proxy | None:
 
 
 class Proxy(Operators):
-    trace: Trace
+    owner: Trace
     value: Any
 
     def __pos__(self) -> Any:
@@ -160,7 +155,7 @@ class NumberProxy(Proxy):
     """A scalar argument or a symbolic size, with Python's arithmetic in 64 bits."""
 
     def __init__(self, trace: Trace, value: Node) -> None:
-        self.trace, self.value = trace, value
+        self.owner, self.value = trace, value
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -168,7 +163,7 @@ class NumberProxy(Proxy):
         if self.value.dtype is DataType.Bool:
             return bool
         kind = float if self.value.dtype.is_float else int
-        return _symbolic_type(kind) if self.trace.library == "torch" else kind
+        return symbolic_type(kind) if self.owner.library == "torch" else kind
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(self.item(), dtype)
@@ -182,14 +177,14 @@ class NumberProxy(Proxy):
     def _operate(self, name: str, *operands: Any) -> Any:
         if not all(map(number_type, operands)):
             return NotImplemented
-        result = numbers.operate(name, self.trace.fusion, *self.trace.unwrap(operands))
-        return self.trace.wrap(result)
+        result = numbers.operate(name, self.owner.fusion, *self.owner.unwrap(operands))
+        return self.owner.wrap(result)
 
     def item(self) -> Number:
-        return example(self.trace.fusion, self.value)
+        return example(self.owner.fusion, self.value)
 
     def __bool__(self) -> bool:
-        return holds(self.trace.fusion, cast_scalar(self.value, DataType.Bool))
+        return holds(self.owner.fusion, cast_scalar(self.value, DataType.Bool))
 
     def __index__(self) -> int:
         return operator.index(self.item())  # type: ignore[arg-type]
@@ -199,6 +194,11 @@ class NumberProxy(Proxy):
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(float if self.value.dtype.is_float else int, name):
+            raise AttributeError(f"a number has no attribute {name!r}")
+        return getattr(self.item(), name)
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.item(), digits)
@@ -238,16 +238,16 @@ def _augmented(name: str) -> Callable[..., Any]:
 
 
 class TensorProxy(Proxy):
-    requires_grad = False
+    requires_grad = is_cuda = False
 
     def __init__(self, trace: Trace, value: Typed, storage: Storage) -> None:
-        self.trace, self.storage = trace, storage
+        self.owner, self.memory = trace, storage
         self._value, self._writes = value, storage.writes
         self._origin: tuple[TensorProxy, Any] | None = None  # the tensor and key of a subscript
 
     @property
     def value(self) -> Typed:
-        if self._writes != self.storage.writes:
+        if self._writes != self.memory.writes:
             raise DefinitionError(
                 f"{self} may share memory with a tensor that was since changed in place, which "
                 "fuser.jit cannot follow: write y = y + z for y += z, or take the view afterwards"
@@ -257,7 +257,7 @@ class TensorProxy(Proxy):
     def update(self, name: str, /, *args: Any, **keywords: Any) -> TensorProxy:
         """PyTorch's in-place form of the function `name`."""
         result = call(name, self, *args, **keywords).value
-        self.assign(updates.overwrite(self.trace.fusion, name, self.value, result))
+        self.assign(updates.overwrite(self.owner.fusion, name, self.value, result))
         return self
 
     def assign(self, value: Typed) -> None:
@@ -265,23 +265,18 @@ class TensorProxy(Proxy):
         while origin := chain[-1][0]._origin:
             whole, key = origin
             chain.append(
-                (whole, updates.setitem(self.trace.fusion, whole.value, key, chain[-1][1]))
+                (whole, updates.setitem(self.owner.fusion, whole.value, key, chain[-1][1]))
             )
-        self.storage.writes += 1
+        self.memory.writes += 1
         for proxy, new in chain:
-            proxy._value, proxy._writes = new, self.storage.writes
+            proxy._value, proxy._writes = new, self.memory.writes
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         """PyTorch hands over its own functions, such as `torch.cat`, when given a proxy."""
-        if not _is_known(function.__name__):
-            raise DefinitionError(
-                f"fuser.jit cannot trace PyTorch's {function.__name__}: call it outside the "
-                "function, and pass the result in"
-            )
-        return call(function.__name__, *args, **(kwargs or {}))
+        return _intercept(function, args, kwargs or {})
 
     def _operate(self, name: str, *operands: Any) -> Any:
         if name in ("eq", "ne") and any(x is None or isinstance(x, str) for x in operands):
@@ -298,7 +293,7 @@ class TensorProxy(Proxy):
 
     @property
     def device(self) -> Any:
-        return sys.modules["torch"].device("cpu") if self.trace.library == "torch" else "cpu"
+        return sys.modules["torch"].device("cpu") if self.owner.library == "torch" else "cpu"
 
     @property
     def data(self) -> TensorProxy:
@@ -306,7 +301,7 @@ class TensorProxy(Proxy):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(self.trace.wrap, self._value.tv.shape))
+        return tuple(map(self.owner.wrap, self._value.tv.shape))
 
     @property
     def ndim(self) -> builtins.int:
@@ -316,7 +311,7 @@ class TensorProxy(Proxy):
     def dtype(self) -> Any:
         """PyTorch's dtype if the function was given any of its tensors, and otherwise NumPy's."""
         dtype = self._value.dtype
-        return torch_dtype(dtype) if self.trace.library == "torch" else dtype.numpy
+        return torch_dtype(dtype) if self.owner.library == "torch" else dtype.numpy
 
     @property
     def T(self) -> Any:
@@ -333,7 +328,7 @@ class TensorProxy(Proxy):
         return self.shape if dim is None else self.shape[axis_number("size", dim, self.ndim)]
 
     def numel(self) -> Any:
-        return self.trace.wrap(product(self._value.tv.shape))
+        return self.owner.wrap(product(self._value.tv.shape))
 
     def is_floating_point(self) -> builtins.bool:
         return self._value.dtype.is_float
@@ -358,8 +353,8 @@ class TensorProxy(Proxy):
 
     def __getitem__(self, key: Any) -> Any:
         part = call("getitem", self, key)
-        if part is not self and part.storage is self.storage:
-            part._origin = self, self.trace.unwrap(key)
+        if part is not self and part.memory is self.memory:
+            part._origin = self, self.owner.unwrap(key)
         return part
 
     def __setitem__(self, key: Any, value: Any) -> None:

@@ -131,15 +131,15 @@ def _is_tensor(value: object) -> bool:
 
 def _is_argument(value: object) -> bool:
     """Whether a program takes `value` at run time. Python tests Bools by identity, so not those."""
-    if type(value) in (int, float) or isinstance(value, np.ndarray) or _is_tensor(value):
-        return True
     if isinstance(value, Proxy):
         raise DefinitionError(f"{value!r} was kept from a call of a jit function that has ended")
+    if type(value) in (int, float) or isinstance(value, np.ndarray) or _is_tensor(value):
+        return True
     return isinstance(value, np.generic) and number_type(value) is not None
 
 
 def _is_result(value: object) -> bool:
-    return isinstance(value, Proxy | np.ndarray) or _is_argument(value)
+    return isinstance(value, Proxy) or _is_argument(value)
 
 
 def _is_flat(structure: Structure) -> bool:

@@ -43,6 +43,15 @@ def test_keywords_defaults_and_static_arguments():
     torch.testing.assert_close(jitted(bias=x + 1, x=x), function(x, x + 1))
 
 
+def test_python_sees_tensors_and_numbers_for_what_they_are():
+    def function(x, y):
+        kinds = isinstance(y, torch.Tensor), torch.is_tensor(y), isinstance(y, int | float)
+        return x + y, kinds, isinstance(y, int), hasattr(y, "shape"), hasattr(x, "unheard_of")
+
+    for y in (noise(3), 2, 2.5):
+        assert fuser.jit(function)(noise(3), y)[1:] == function(noise(3), y)[1:]
+
+
 def test_nested_arguments_and_results():
     def function(pair, table):
         rows = [x * pair.second for x in table["rows"]]

@@ -12,6 +12,7 @@ from fuser.frontend.translation import (
     arithmetic,
     creation,
     delegated,
+    einsum,
     indexing,
     losses,
     movement,
@@ -34,8 +35,8 @@ __all__ = [
 ]
 
 _MODULES = (
-    activations, arithmetic, creation, delegated, indexing, losses, movement, random, reductions,
-    updates,
+    activations, arithmetic, creation, delegated, einsum, indexing, losses, movement, random,
+    reductions, updates,
 )  # fmt: skip
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -70,6 +70,10 @@ def _is_device(target: Any) -> bool:
     return is_named or type(target).__name__ == "device"
 
 
+def _unary(name: str, fusion: Fusion, input: Operand) -> Typed:
+    return pointwise(name, fusion, input)
+
+
 def _binary(name: str, fusion: Fusion, input: Operand, other: Operand) -> Typed:
     return pointwise(name, fusion, input, other)
 
@@ -161,7 +165,7 @@ _SYNONYMS = {
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{
-        name: partial(_binary if row.arity == 2 else pointwise, name)
+        name: partial(_unary if row.arity == 1 else _binary, name)
         for name, row in ROWS.items()
         if name not in _NOT_IN_PYTORCH
     },

@@ -15,7 +15,7 @@ from fuser.frontend.translation.typed import Typed, as_dtype, example, result_ty
 from fuser.ir import Fusion
 from fuser.ops.extents import Size, as_index, less
 from fuser.ops.promotion import Operand, as_scalar, cast_scalar
-from fuser.symbolic import ZERO, DataType, Node
+from fuser.symbolic import ONE, ZERO, DataType, Node
 
 MAX_LITERALS = 64
 
@@ -58,6 +58,17 @@ def tensor(fusion: Fusion, data: Any, dtype: Any = None) -> Typed:
             f"to {MAX_LITERALS}: make the tensor outside the function, and pass it in"
         )
     return stack(fusion, [tensor(fusion, entry, dtype) for entry in data])
+
+
+def new_tensor(fusion: Fusion, input: Typed, data: Any, dtype: Any = None) -> Typed:
+    return tensor(fusion, data, input.dtype if dtype is None else dtype)
+
+
+def linspace(fusion: Fusion, start: Any, end: Any, steps: Size, dtype: Any = None) -> Typed:
+    counted = arange(fusion, steps, dtype=DataType.Double)
+    gaps = ONE if counted.tv.shape[0] is ONE else counted.tv.shape[0] - 1
+    points = pointwise("lerp", fusion, start, end, pointwise("truediv", fusion, counted, gaps))
+    return to(fusion, points, DataType.Float if dtype is None else dtype)
 
 
 def positions(fusion: Fusion, shape: Sequence[Node], axis: int) -> Typed:
@@ -110,7 +121,9 @@ def _real_steps(fusion: Fusion, *bounds: Node) -> Size | None:
     return math.ceil(steps) if 0 <= steps < math.inf else None
 
 
-_FUNCTIONS: tuple[Callable[..., Any], ...] = (arange, eye, full, full_like, new_full, tensor)
+_FUNCTIONS: tuple[Callable[..., Any], ...] = (
+    arange, eye, full, full_like, linspace, new_full, new_tensor, tensor,
+)  # fmt: skip
 _CONSTANTS = {"empty": 0, "ones": 1, "zeros": 0}
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -89,8 +89,8 @@ def _same(fusion: Fusion, input: Typed) -> Typed:
     return input  # `aliasing.fresh` copies a clone, if anyone could tell
 
 
-def expand(fusion: Fusion, input: Typed, *sizes: Any) -> Typed:
-    return input.moved(ops.expand(fusion, input.tv, listed(sizes)))
+def expand(fusion: Fusion, input: Typed, *sizes: Any, size: Sequence[Size] = ()) -> Typed:
+    return input.moved(ops.expand(fusion, input.tv, listed(sizes) or size))
 
 
 def expand_as(fusion: Fusion, input: Typed, other: Typed) -> Typed:

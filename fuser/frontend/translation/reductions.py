@@ -202,6 +202,11 @@ def std(fusion: Fusion, input: Typed, *args: Any, **keywords: Any) -> Typed:
     return pointwise("sqrt", fusion, var(fusion, input, *args, **keywords))
 
 
+def std_mean(fusion: Fusion, input: Typed, *args: Any, **keywords: Any) -> tuple[Typed, Typed]:
+    variance, average = var_mean(fusion, input, *args, **keywords)
+    return pointwise("sqrt", fusion, variance), average
+
+
 def _shifted(fusion: Fusion, name: str, input: Typed, dim: Size, dtype: Any) -> Typed:
     """`input` less its maximum along `dim`, so that no exponential overflows."""
     input = _real(fusion, name, input, dtype)
@@ -305,7 +310,7 @@ def rms_norm(
 
 _FUNCTIONS: tuple[Callable[..., Any], ...] = (
     cosine_similarity, count_nonzero, layer_norm, linalg_norm, log_softmax, logsumexp, mean, norm,
-    normalize, rms_norm, softmax, std, var, var_mean,
+    normalize, rms_norm, softmax, std, std_mean, var, var_mean,
 )  # fmt: skip
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -1,0 +1,47 @@
+"""The disguises under which proxies pass through PyTorch's own functions.
+
+The classes are made on first use, from a PyTorch that the caller has already imported.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+
+@cache
+def function_mode(handler: Callable[..., Any]) -> Any:
+    """A context that sends every PyTorch call to `handler`, even `torch.arange` of numbers."""
+
+    def dispatch(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return handler(function, args, kwargs or {})
+
+    base = sys.modules["torch"].overrides.TorchFunctionMode
+    return type("Tracing", (base,), {"__torch_function__": dispatch})
+
+
+@cache
+def symbolic_type(kind: type) -> type:
+    """An int or a float that PyTorch's argument parser passes on without asking its value."""
+    torch = sys.modules["torch"]
+    return type(kind.__name__, (kind, torch.SymInt if kind is int else torch.SymFloat), {})
+
+
+@cache
+def tensor_type(proxy: type) -> Any:
+    """`proxy` as an empty `torch.Tensor`, for `isinstance`, with none of a tensor's attributes."""
+    tensor = sys.modules["torch"].Tensor
+    hidden = set(dir(tensor)) - set(dir(proxy))
+
+    def new(cls: type, *args: Any) -> Any:
+        return tensor.__new__(cls)
+
+    def attribute(self: Any, name: str) -> Any:
+        if name in hidden:
+            raise AttributeError(name)  # and so `__getattr__` is asked
+        return object.__getattribute__(self, name)
+
+    members = {"__new__": new, "__getattribute__": attribute, "__format__": object.__format__}
+    return type(proxy.__name__, (proxy, tensor), members)
