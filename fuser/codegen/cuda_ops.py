@@ -92,6 +92,7 @@ _INTEGER = {
     Op.SHL: "({int})(({unsigned}){0} << {1})",
     Op.SHR: "{0} >> {1}",
     Op.LSHR: "({int})(({unsigned}){0} >> {1})",
+    Op.IPOW: "({int})power({0}, ({unsigned}){1})",
     Op.GCD: "euclid<{int}>({0}, {1})",
     Op.NOT: "~{0}",
     Op.AND: "{0} & {1}",
@@ -258,6 +259,15 @@ template <typename T, int warps> static __device__ __forceinline__ T exchange(T 
 }
 """
 
+_POWER = _helper(
+    "unsigned long long",
+    "power",
+    "unsigned long long square, unsigned long long exponent",
+    "unsigned long long result = 1;",
+    "for (; exponent != 0; exponent >>= 1, square *= square)",
+    "  if (exponent & 1) result *= square;",
+    "return result;",
+)
 _EUCLID = """\
 // The greatest common divisor of the magnitudes.
 template <typename T> static __device__ __forceinline__ T euclid(T x, T y) {
@@ -281,6 +291,7 @@ HELPERS = dict(
     [
         ("exchange", _EXCHANGE),
         ("euclid", _EUCLID),
+        _POWER,
         _ptx("float", "from_f16", "cvt.f32.f16 %0, %1", "unsigned short", "x"),
         _helper(
             "float", "from_bf16", "unsigned short x", "return __uint_as_float((unsigned)x << 16);"

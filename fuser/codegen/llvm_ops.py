@@ -73,15 +73,38 @@ step:
 done:
   ret {t} %a
 }}"""
+_POWER = """\
+define internal {t} @power.{t}({t} %x, {t} %y) nounwind {{
+entry:
+  br label %step
+step:
+  %result = phi {t} [1, %entry], [%next, %step]
+  %square = phi {t} [%x, %entry], [%squared, %step]
+  %bits = phi {t} [%y, %entry], [%rest, %step]
+  %odd = trunc {t} %bits to i1
+  %product = mul {t} %result, %square
+  %next = select i1 %odd, {t} %product, {t} %result
+  %squared = mul {t} %square, %square
+  %rest = lshr {t} %bits, 1
+  %more = icmp ne {t} %rest, 0
+  br i1 %more, label %step, label %done
+done:
+  ret {t} %next
+}}"""
 
 
-def _euclid(b: Builder, x: Value, y: Value) -> Value:
-    """The greatest common divisor of unsigned integers."""
-    function = f"euclid.{x.type.element}"
-    b.declarations[function] = _EUCLID.format(t=x.type.element)
-    return _by_lane(b, function, x, y)
+def _helper(name: str, definition: str) -> Row:
+    """A function of unsigned integers that needs a loop, and so comes with the module."""
+
+    def row(b: Builder, *xs: Value) -> Value:
+        element = xs[0].type.element
+        b.declarations[f"{name}.{element}"] = definition.format(t=element)
+        return _by_lane(b, f"{name}.{element}", *xs)
+
+    return row
 
 
+_euclid = _helper("euclid", _EUCLID)
 _sqrt = _intrinsic("sqrt")
 _abs = _intrinsic("abs", constant(BIT, False))  # the lowest value is not poison
 
@@ -146,6 +169,7 @@ _SIGNED: dict[Op, Row] = {
     Op.SHL: _instruction("shl"),
     Op.SHR: _instruction("ashr"),
     Op.LSHR: _instruction("lshr"),
+    Op.IPOW: _helper("power", _POWER),
     Op.GCD: lambda b, x, y: _euclid(b, _abs(b, x), _abs(b, y)),
     Op.NOT: lambda b, x: b.binary("xor", x, -1),
     Op.AND: _instruction("and"),

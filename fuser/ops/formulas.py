@@ -91,10 +91,8 @@ def _integer_power(base: Node, exponent: Node) -> Node:
                 result = square if result.is_const and not base.is_const else result * square
             square = square * square
         return result
-    for bit in range(exponent.dtype.bits - exponent.dtype.is_signed):
-        result = where((exponent & 1 << bit).ne(0), result * square, result)
-        square = square * square
-    return where((exponent < 0) & base.ne(1) & base.ne(-1), base.like(0), result)
+    vanishes = (exponent < 0) & base.ne(1) & base.ne(-1)
+    return where(vanishes, base.like(0), apply(Op.IPOW, base, exponent))
 
 
 def _sign(x: Node) -> Node:

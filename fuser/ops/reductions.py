@@ -101,6 +101,8 @@ def _kept(fusion: Fusion, folded: TensorView, axes: Axes) -> TensorView:
 def _identity(op: Op, dtype: DataType) -> Node:
     if op in (Op.ADD, Op.MUL):
         return const(op is Op.MUL, dtype)
+    if dtype is DataType.Float8_e8m0fnu:  # an infinity would become NaN
+        return const(2.0**127 if op is Op.MIN else 2.0**-127, dtype)
     if dtype.is_float:
         return const(math.inf if op is Op.MIN else -math.inf, dtype)
     if dtype is DataType.Bool:

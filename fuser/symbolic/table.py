@@ -31,9 +31,12 @@ def _truncated_quotient(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
-def _logical_shift(a: Any, amount: Any) -> Any:
-    unsigned = np.dtype(f"u{a.dtype.itemsize}")
-    return (a.astype(unsigned) >> amount.astype(unsigned)).astype(a.dtype)
+def _as_unsigned(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def reference(a: Any, b: Any) -> Any:
+        unsigned = np.dtype(f"u{a.dtype.itemsize}")
+        return function(a.astype(unsigned), b.astype(unsigned)).astype(a.dtype)
+
+    return reference
 
 
 class Op(Enum):
@@ -57,7 +60,8 @@ class Op(Enum):
     FLOORDIV = ("//", Kind.INTEGER, 2, np.floor_divide)
     SHL = ("<<", Kind.INTEGER, 2, np.left_shift)
     SHR = (">>", Kind.INTEGER, 2, np.right_shift)  # keeps the sign
-    LSHR = ("lshr", Kind.INTEGER, 2, _logical_shift)  # shifts zeros in
+    LSHR = ("lshr", Kind.INTEGER, 2, _as_unsigned(np.right_shift))  # shifts zeros in
+    IPOW = ("ipow", Kind.INTEGER, 2, _as_unsigned(np.power))  # the exponent's bits are unsigned
     GCD = ("gcd", Kind.INTEGER, 2, np.gcd)  # of the magnitudes
     NOT = ("not", Kind.BITWISE, 1, np.invert)
     AND = ("&", Kind.BITWISE, 2, np.bitwise_and)

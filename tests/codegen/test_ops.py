@@ -126,7 +126,7 @@ def test_index_arithmetic_has_the_kernels_width(table, bits):
     big = 1 << bits - 12
     a, b = np.array(list(itertools.product([-big, -7, 0, 5, big], [1, 3, 8]))).T
     x, y = table.read(a, Index), cast(table.read(b, DataType.Int32), Index)
-    for op in (op for op in ops_of(Index) if op is not Op.LSHR):
+    for op in (op for op in ops_of(Index) if op not in (Op.LSHR, Op.IPOW)):  # which overflow
         table.expect(op.name, apply(op, *(x, y)[: op.arity]), op.reference(*(a, b)[: op.arity]))
     table.expect("constants", where(x < 0, x.like(1024), 3) * big, np.where(a < 0, 1024, 3) * big)
     table.expect("to Double", cast(x, Double), a.astype(np.float64))
