@@ -76,7 +76,10 @@ def cover_loads(site: Site, accesses: Sequence[Offsets], target: Target) -> list
             if span.start in window and span[-1] in window:
                 lanes, gate = _widen(site, len(window), target)
                 loaded = load(site.memory, site.at(window.start), gate, lanes)
-                picks = [0 if x is None else x - window.start for x in offsets]
+                # A masked lane keeps its place: LLVM 22 miscompiles a cast of <0, 1, 0, 0, ...>.
+                picks = [
+                    k % lanes if x is None else x - window.start for k, x in enumerate(offsets)
+                ]
                 return shuffle([loaded], picks) if lanes > 1 else splat(loaded, len(picks))
         return None
 

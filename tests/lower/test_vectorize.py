@@ -83,3 +83,9 @@ def test_the_kernel_is_valid_after_every_pass(target):
     for kernel in stages.values():
         verify(kernel)
     assert len(stages) > 5
+
+
+@pytest.mark.parametrize("length", [9, 10, 11, 18, 34])
+def test_a_short_tail_survives_a_cast(length):
+    x = np.arange(length) + 5
+    np.testing.assert_array_equal(fuser.jit(lambda x: x.double())(x), x)
