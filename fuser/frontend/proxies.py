@@ -108,6 +108,8 @@ def _intercept(function: Any, args: Any, keywords: Any) -> Any:
 def call(name: str, /, *args: Any, **keywords: Any) -> Any:
     """Apply the translation of PyTorch's function `name` to proxies."""
     if name.endswith("_") or keywords.pop("inplace", False):
+        if not (args and isinstance(args[0], TensorProxy)):
+            raise TypeError(f"{name} would change what is no argument of the function: pass it in")
         return args[0].update(name.removesuffix("_"), *args[1:], **keywords)
     proxy = first_proxy((*args, *keywords.values()))
     trace = running() if proxy is None else proxy.owner

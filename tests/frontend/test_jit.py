@@ -169,6 +169,7 @@ def test_numbers_stay_arguments_until_python_needs_their_value():
         (lambda x: functional.one_hot(x.long()), DefinitionError, "num_classes"),
         (lambda x: functional.dropout(x, 1.5), (DefinitionError, ValueError), "between 0 and 1"),
         (lambda x: x + OUTSIDE, TypeError, "pass it in"),
+        (lambda x: OUTSIDE.add_(x), TypeError, "pass it in"),
         (lambda x: None, TypeError, "must return a tensor"),
     ],
 )

@@ -51,7 +51,8 @@ def test_types_of_reductions(dtype):
         lambda x: (x @ x.mT, x[0, 0] @ x[1].T, functional.linear(x, x[0], x[1, :, 0])),
         lambda x: (functional.mse_loss(x, -x), functional.l1_loss(x, x * x, reduction="sum")),
         lambda x: functional.binary_cross_entropy_with_logits(x * 30, x.sigmoid()),
-        lambda x: functional.cross_entropy(x, x.softmax(1), label_smoothing=0.2),
+        lambda x: functional.cross_entropy(x.mT, x.mT.softmax(1), label_smoothing=0.2),
+        lambda x: (x.add(3, alpha=0.1), torch.sub(x, x.long(), alpha=0.1)),
         lambda x: [torch.einsum(e, x, x) for e in ("bqd,bkd->bqk", "abc,abc->b", "aij,akl->li")],
         lambda x: (
             torch.einsum("...d,kd", x, x[0]),
@@ -135,6 +136,12 @@ def test_the_first_extreme_is_found(dtype):
     if dtype.is_floating_point:
         x[0, 2], x[0, 3], x[1], x[2, 1] = math.nan, math.nan, -math.inf, math.inf
         check(function, x)
+
+
+def test_a_half_loss_can_average_over_more_targets_than_its_type_counts():
+    logits, target = torch.zeros(70_000, 2, dtype=torch.half), torch.zeros(70_000, dtype=torch.long)
+    (loss,) = interpret(fuser.jit(functional.cross_entropy), logits, target)
+    assert loss.dtype == "float16" and loss == pytest.approx(math.log(2), rel=2e-3)
 
 
 def test_a_count_of_a_symbolic_size_stays_symbolic():

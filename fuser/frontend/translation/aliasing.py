@@ -31,8 +31,9 @@ def shares_storage(
         return bool(result.dtype is operand.dtype and not keywords.get("copy"))
     if name == "dropout":
         return result is operand
-    if name == "getitem":
-        return is_basic(args[0])
+    if name == "getitem":  # a zero-dim index counts as an integer
+        entries = args[0] if isinstance(args[0], tuple) else args[:1]
+        return is_basic(tuple(x for x in entries if not isinstance(x, Typed) or x.tv.ndim))
     return name in VIEWS
 
 

@@ -79,8 +79,13 @@ def _binary(name: str, fusion: Fusion, input: Operand, other: Operand) -> Typed:
 
 
 def _sum(name: str, fusion: Fusion, input: Operand, other: Operand, *, alpha: Any = None) -> Typed:
-    scaled = other if alpha is None else pointwise("mul", fusion, other, alpha)
-    return pointwise(name, fusion, input, scaled)
+    if alpha is None:
+        return pointwise(name, fusion, input, other)
+    if not isinstance(other, Typed):
+        return pointwise(name, fusion, input, ops.mul(fusion, other, alpha))
+    dtype = result_type([as_operand(input), other])
+    wide = other if other.dtype is dtype else to(fusion, other, dtype)
+    return pointwise(name, fusion, input, pointwise("mul", fusion, wide, alpha))
 
 
 def _add_scaled(

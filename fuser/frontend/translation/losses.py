@@ -6,13 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from fuser import ops
 from fuser.errors import DefinitionError
 from fuser.frontend.translation import reductions
 from fuser.frontend.translation.activations import log_sigmoid
 from fuser.frontend.translation.arithmetic import masked_fill, pointwise, square
 from fuser.frontend.translation.indexing import gather
 from fuser.frontend.translation.movement import squeeze, unsqueeze
-from fuser.frontend.translation.typed import Operand, Typed, holds
+from fuser.frontend.translation.typed import Operand, Typed, held, holds, stored
 from fuser.ir import Fusion
 from fuser.ops.extents import equal, product
 from fuser.ops.promotion import as_scalar
@@ -61,8 +62,9 @@ def _picked(
     if smoothing is not None:
         picked = pointwise("lerp", fusion, picked, reductions.mean(fusion, logs, axis), smoothing)
     losses = masked_fill(fusion, pointwise("neg", fusion, picked), ignored, 0)
+    working = held(fusion, logs).dtype  # a half type could not hold the count
     count = _sum(fusion, pointwise("logical_not", fusion, ignored))
-    return _reduced(fusion, losses, reduction, count)
+    return _reduced(fusion, losses, reduction, logs.moved(stored(fusion, count, working)))
 
 
 def nll_loss(
@@ -96,7 +98,7 @@ def cross_entropy(
         smoothing = label_smoothing if is_smooth else None
         return _picked(fusion, logs, target, ignore_index, reduction, smoothing)
     if is_smooth:
-        uniform = pointwise("truediv", fusion, 1, logs.tv.shape[axis])
+        uniform = ops.truediv(fusion, 1.0, logs.tv.shape[axis])
         target = pointwise("lerp", fusion, target, uniform, label_smoothing)
     expected = _sum(fusion, pointwise("mul", fusion, logs, target), axis)
     return _reduced(fusion, pointwise("neg", fusion, expected), reduction)
