@@ -20,6 +20,7 @@ from fuser.errors import ScheduleError
 from fuser.ir import (
     BLOCK,
     GRID,
+    TILE,
     Cat,
     CheckIndex,
     Gather,
@@ -62,8 +63,9 @@ from fuser.symbolic import (
 from fuser.symbolic import loop as loop_variable
 from fuser.target import Target
 
+_IN_TURN = (ParallelType.serial, ParallelType.unroll)
 # Within one tensor, the cheapest kind of reduction loop is folded first.
-_FOLDING = (ParallelType.serial, ParallelType.unroll, ParallelType.vectorize, *BLOCK, *GRID)
+_FOLDING = (*_IN_TURN, ParallelType.vectorize, *BLOCK)
 
 
 def build_statements(calc: MaxPosCalculator, target: Target, name: str) -> Kernel:
@@ -119,7 +121,7 @@ class _Builder:
         if expands and lifetime <= tv.position and not self._is_shared(tv):
             self.bound_to[tv].update(*(self.bound_to[x] for x in producers(tv)))
             self.lifetime[tv] = lifetime
-            self.registers[tv] = self._fold(tv, value, point, reduced, tv.position)
+            self.registers[tv] = self._fold(tv, value, point.guard, reduced, tv.position)
         else:
             self._keep_in_array(tv, value, point, own, reduced, lifetime)
 
@@ -199,14 +201,14 @@ class _Builder:
         return substitute(self.registers[operand], moved)
 
     def _fold(
-        self, tv: TensorView, value: Node, point: Point, reduced: list[Loop], depth: int
+        self, tv: TensorView, value: Node, guard: Node, reduced: list[Loop], depth: int
     ) -> Node:
         """The reduction of the terms `value`, for use inside the first `depth` loops of `tv`."""
         if not isinstance(tv.definition, Reduce):
             return value
         op = tv.definition.op
         nothing = identity(op, tv.dtype)
-        value = where(point.guard, value, nothing)
+        value = where(guard, value, nothing)
         staged = [x for x in reduced if x.parallel in BLOCK and not self._can_shuffle(x)]
         inner_first = [x for x in reversed(reduced) if x not in staged]
         for loop in sorted(inner_first, key=lambda x: _FOLDING.index(x.parallel)):
@@ -264,33 +266,51 @@ class _Builder:
         shared, loops = self._is_shared(tv), self.loops[tv]
         array = self.arrays[tv] = self._allocate(tv, tv.position, own, shared)
         memory, offset = array.buffer.node, array.offset({})
-        in_turn = (ParallelType.serial, ParallelType.unroll)
         if not isinstance(tv.definition, Reduce):
-            self.stores[tv].append(store(memory, offset, value, point.guard))
+            # Every trip has a cell, and NVRTC may load a shared one before it tests the guard.
+            self.stores[tv].append(store(memory, offset, value, TRUE if shared else point.guard))
         elif not reduced:  # a partial result may have no terms, and is read all the same
-            total = self._fold(tv, value, point, reduced, tv.position)
+            total = self._fold(tv, value, point.guard, reduced, tv.position)
             self.stores[tv].append(store(memory, offset, total, TRUE))
-        elif not shared and all(x.parallel in in_turn for x in reduced):
-            op, depth = tv.definition.op, loops.index(reduced[-1]) + 1
-            nothing = value.like(0) if op is Op.ADD else identity(op, tv.dtype)
-            self.before[tv, tv.position] += _in_loops(own, (store(memory, offset, nothing, TRUE),))
-            self.before[tv, depth].append(so_far := self._version(array, tv, depth))
-            value = apply(op, load(so_far, offset, point.guard), value)
-            self.stores[tv].append(store(memory, offset, value, point.guard))
+        elif not shared and all(x.parallel in _IN_TURN for x in reduced):
+            self._accumulate(tv, array, own, tv.position, value, point.guard, reduced)
         else:
             # What lanes or threads have a share in is folded in registers, and stored once.
-            if lifetime > (depth := loops.index(reduced[0])):
-                raise ScheduleError(
-                    f"{tv} must reduce {tv.loop[depth]} in registers, as it uses lanes, threads or "
-                    "shared memory, but a producer fills an array inside that loop: rfactor its "
-                    "serial loops, or inline its producers fully or not at all"
-                )
-            total = self._fold(tv, value, point, reduced, depth)
-            write = store(memory, offset, total, TRUE)
+            depth, guard = loops.index(reduced[0]), point.guard
+            if lifetime > depth:  # the terms exist only inside the loops, so each adds up its own
+                spread = [x for x in reduced if x.parallel not in _IN_TURN]
+                kept = self._own_loops(tv, depth) + spread
+                shares = self._allocate(tv, depth, kept, shared=False, role="shares")
+                self._accumulate(tv, shares, kept, depth, value, guard, reduced)
+                self.after[tv, depth].append(complete := self._version(shares, tv, depth))
+                value, guard, reduced = load(complete, shares.offset({}), TRUE), TRUE, spread
+            write = store(memory, offset, self._fold(tv, value, guard, reduced, depth), TRUE)
             self.after[tv, depth] += _in_loops(self._own_loops(tv, depth), (write,))
         self.contents[tv], self.lifetime[tv] = self._version(array, tv, tv.position), tv.position
         self.after[tv, tv.position].append(self.contents[tv])
         self.bound_to[tv] = set(GRID if shared else GRID + BLOCK)
+
+    def _accumulate(
+        self,
+        tv: TensorView,
+        array: Array,
+        kept: list[Loop],
+        depth: int,
+        term: Node,
+        guard: Node,
+        reduced: list[Loop],
+    ) -> None:
+        """Clear `array` along the loops `kept` at `depth`, and fold each term into it."""
+        assert isinstance(tv.definition, Reduce)
+        op, memory, offset = tv.definition.op, array.buffer.node, array.offset({})
+        nothing = term.like(0) if op is Op.ADD else identity(op, tv.dtype)
+        self.before[tv, depth] += _in_loops(kept, (store(memory, offset, nothing, TRUE),))
+        # The version changes at every trip, but for those of a tile, which have cells of their own.
+        moving = [x for x in reduced + kept if not (x in kept and x.parallel in TILE)]
+        inside = max((self.loops[tv].index(x) + 1 for x in moving), default=depth)
+        self.before[tv, inside].append(so_far := self._version(array, tv, inside))
+        total = apply(op, load(so_far, offset, guard), term)
+        self.stores[tv].append(store(memory, offset, total, guard))
 
     def _own_loops(self, tv: TensorView, depth: int) -> list[Loop]:
         """The loops from `depth` inwards along which `tv` has different values."""

@@ -18,6 +18,7 @@ from fuser import (
     idm,
 )
 from fuser.errors import DefinitionError, ScheduleError
+from fuser.lower.verify import verify
 
 BX, BY = ParallelType.grid_x, ParallelType.grid_y
 TX, TY = ParallelType.block_x, ParallelType.block_y
@@ -218,6 +219,28 @@ def test_a_shared_tensor_inside_thread_loops_has_a_cell_for_each_thread(device):
     fd.sched.inline_most()
     a, b = data(3, 40), data(40)
     check(fd, [a, b], [a - b], device)
+
+
+@pytest.mark.parametrize("threads", [8, 5])
+def test_threads_reduce_what_an_inlined_producer_keeps_in_shared_memory(device, threads):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        fd.add_output(total := fd.ops.sum(x, [1]))
+        x.cache_after().set_memory_type(MemoryType.shared)
+        fd.sched.transform_like(total.split(1, threads))
+        spread(total, BX, None, TX)
+        fd.sched.parallelize_like(total)
+        fd.sched.inline_most()
+    a = data(3, 21)
+    check(fd, [a], [a.sum(1)], device)
+
+
+def test_an_accumulator_under_an_unrolled_loop_is_read_at_its_current_version():
+    fd, total = row_sum([-1] * 3, [0])
+    spread(total, None, UNROLL)
+    x = data(5, 2, 3)
+    verify(fd.compile([x]).kernels[0].ir)
+    check(fd, [x], [x.sum(0)], "cpu")
 
 
 def test_a_reduction_that_is_an_output_read_and_written_in_place(device):

@@ -1,9 +1,10 @@
 """Random fusions under random manual schedules: each must equal NumPy, or be refused.
 
-Run many with: python -m tests.fuzz.schedules --count 5000 [--device cpu]
+Run many with: python -m tests.fuzz.schedules --count 5000 [--device cpu] [--reductions]
 """
 
 import argparse
+import contextlib
 import math
 import random
 import sys
@@ -14,8 +15,9 @@ import numpy as np
 
 from fuser import ops
 from fuser.errors import ScheduleError
+from fuser.frontend.primitives import PRIMITIVES
 from fuser.idmodel import Direction, IdModel, is_cyclic
-from fuser.ir import BLOCK, GRID, Fusion, ParallelType, ancestors, history
+from fuser.ir import BLOCK, GRID, Fusion, MemoryType, ParallelType, ancestors, history
 from fuser.lower.passes import lower_by_stages
 from fuser.lower.verify import verify
 from fuser.pipeline import compile_scheduled
@@ -29,6 +31,7 @@ from fuser.scheduler import (
     schedule_by,
     schedule_like,
 )
+from fuser.scheduler.manual import finish
 from fuser.symbolic import DataType
 from tests.lower.interpreter import interpret
 
@@ -39,10 +42,10 @@ EXTENTS = ([2, 3, 5], [2, 3, 5, 7], [4, 4, 4, 2], [2, 3, 4, 6], [3, 3, 8])  # pr
 class RandomFusion:
     """A fusion beside its values in NumPy, which are small integers and so exact."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, extents=EXTENTS, reduces=False):
         self.rng, self.fusion = rng, Fusion()
         self.inputs, self.values = [], {}
-        extents = rng.choice(EXTENTS)
+        extents = rng.choice(extents)
         tv = self.operand([rng.choice(extents) for _ in range(rng.choice([1, 2, 2, 2, 3]))])
         steps = [self.biased, self.biased, self.joined, self.negated]
         for family in (
@@ -52,6 +55,7 @@ class RandomFusion:
             [self.sliced, self.padded, self.rotated, self.concatenated],
         ):
             steps += family if rng.random() < 0.55 else []
+        steps += [self.reduced, self.centred] * (len(steps) // 3 * reduces)
         for _ in range(rng.randint(2, 6)):
             new = rng.choice(steps)(tv, self.values[tv])
             tv = new if self.values[new].size <= MAX_ELEMENTS else tv
@@ -97,6 +101,24 @@ class RandomFusion:
     def joined(self, tv, value):
         alike = [x for x, other in self.values.items() if other.shape == value.shape]
         return self.added(tv, self.rng.choice(alike))
+
+    def folded(self, tv, value, axes):
+        # Floats hold every partial sum of these exactly.
+        names = ["max", "min", *["sum"] * 4 * int(np.abs(value).sum() < 2**20)]
+        name = self.rng.choice(names)
+        return self.apply(ops.OPERATIONS[name], getattr(value, name)(tuple(axes)), tv, axes)
+
+    def some_axes(self, value):
+        return self.rng.sample(range(value.ndim), min(value.ndim, self.rng.choice([1, 1, 2])))
+
+    def reduced(self, tv, value):
+        total = self.folded(tv, value, self.some_axes(value))
+        return total if total.ndim else self.broadcast(total, [True])
+
+    def centred(self, tv, value):
+        axes = self.some_axes(value)
+        flags = [at in axes for at in range(value.ndim)]
+        return self.added(tv, self.broadcast(self.folded(tv, value, axes), flags))
 
     def widened(self, tv, value):
         at = self.rng.randint(0, value.ndim)
@@ -307,16 +329,116 @@ def check_kernel(case, kernel, model):
     return {name: [count > 0 for count in counts] for name, counts in writes.items()}
 
 
+def tile(rng, tv):
+    """`transform`, but for the merges that would mix reduction with iteration."""
+    for _ in range(2):
+        with contextlib.suppress(ScheduleError):
+            transform(rng, tv)
+
+
+def spread(rng, tv):
+    types = [*GRID[:2], *BLOCK, ParallelType.grid_x, *[ParallelType.block_x] * 3]
+    for x in tv.loop:
+        suits = [t for t in types if not (x.is_reduction and t in GRID)]
+        if x is tv.loop[-1] and x.extent.arg in (2, 4) and rng.random() < 0.5:
+            x.parallel = ParallelType.vectorize
+        elif x.extent.arg <= 4 and rng.random() < 0.15:
+            x.parallel = ParallelType.unroll
+        elif suits and rng.random() < 0.6:
+            x.parallel = rng.choice(suits)
+            types = [other for other in types if other is not x.parallel]
+
+
+def schedule_with_reductions(rng, fusion):
+    """What a script would do with `fd.sched`, at times carelessly. Returns what was used."""
+    used = set()
+
+    def attempt(name, tv, *arguments):
+        with contextlib.suppress(ScheduleError):
+            PRIMITIVES[name](fusion, tv, *arguments)
+            used.add(name)
+
+    def cache(chance):
+        for tv in fusion.tvs:
+            if rng.random() < chance:
+                attempt(rng.choice(["cache_after", "cache_before", "cache_fork"]), tv)
+
+    def reductions():
+        return [tv for tv in fusion.tvs if any(x.is_reduction for x in tv.loop)]
+
+    cache(0.15)
+    reference = rng.choice([fusion.outputs[0], *reductions()])
+    tile(rng, reference)
+    if rng.random() < 0.8:
+        attempt("transform_like", reference)
+    else:
+        for tv in fusion.tvs:
+            attempt("schedule_like", reference, [tv], rng.random() < 0.5)
+    cache(0.05)
+    for tv in reductions():
+        if rng.random() < 0.3:
+            tile(rng, tv)
+        for _ in range(2):
+            loops = [at for at, x in enumerate(tv.loop) if x.is_reduction]
+            if len(loops) > 1 and rng.random() < 0.6:
+                attempt("rfactor", tv, rng.sample(loops, rng.randrange(1, len(loops))))
+    if rng.random() < 0.9:
+        reference = rng.choice([reference, reference, *reductions()])
+        spread(rng, reference)
+        attempt("parallelize_like", reference)
+    computed, sharing = [tv for tv in fusion.tvs if tv.definition], rng.choice([0, 0.2, 0.6, 1])
+    for tv in computed:
+        if rng.random() < sharing:
+            attempt("set_memory_type", tv, MemoryType.shared)
+        if rng.random() < 0.05:
+            tile(rng, tv)
+            for x in tv.loop:
+                x.parallel = x.parallel if x.parallel in GRID else ParallelType.serial
+            if tv.loop and tv.loop[-1].parallel not in GRID:
+                tv.loop[-1].parallel = rng.choice(BLOCK)
+    if (style := rng.random()) < 0.2:
+        attempt("inline_at", reference, rng.randint(0, len(reference.loop)), rng.random() < 0.7)
+    elif style < 0.8:
+        inline_randomly(rng, fusion)
+    return used
+
+
+def check_with_reductions(seed, device):
+    """Run one case on a device; the simulator also objects to any race."""
+    rng = random.Random(seed)
+    case = RandomFusion(rng, ([2, 3, 5], [2, 4, 8], [4, 4, 32], [3, 4, 7, 33]), reduces=True)
+    fusion = case.fusion
+    kinds = schedule_with_reductions(rng, fusion)
+    try:
+        finish(fusion)
+        program = compile_scheduled(fusion, resolve_device(device))
+    except ScheduleError as error:
+        return {"refused", f"refused in {traceback.extract_tb(error.__traceback__)[-1].name}"}
+    for result, expected in zip(program(*case.inputs), case.expected, strict=True):
+        np.testing.assert_array_equal(result, expected)
+    (kernel,) = program.kernels
+    verify(kernel.ir)
+    features = {
+        "reduces": any(x.is_reduction for tv in fusion.tvs for x in tv.loop),
+        "shuffles": any(x in BLOCK for x in kernel.ir.folded.values()),
+        "parts": any(x.node.arg.endswith("parts") for x in kernel.ir.arrays),
+        "barriers": "__syncthreads" in kernel.source,
+    }
+    return {"accepted", *kinds, *(name for name, present in features.items() if present)}
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz.schedules", description=__doc__)
     parser.add_argument("--count", type=int, default=500, help="how many seeds to run")
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--device", help="cpu or sim; by default kernels are only interpreted")
+    parser.add_argument("--reductions", action="store_true", help="with caches and shared memory")
     arguments = parser.parse_args()
+    run = check_with_reductions if arguments.reductions else check
     kinds = Counter()
     for seed in range(arguments.start, arguments.start + arguments.count):
         try:
-            kinds.update(check(seed, arguments.device))
+            kinds.update(run(seed, arguments.device))
         except Exception as error:
             kinds["failed"] += 1
             place = traceback.extract_tb(error.__traceback__)[-1].name

@@ -4,12 +4,12 @@ from collections import Counter
 
 import pytest
 
-from tests.fuzz.schedules import check
+from tests.fuzz.schedules import check, check_with_reductions
 
 SEEDS = 200
 
 
-def run(seeds, device=None):
+def run(seeds, device=None, check=check):
     kinds = Counter()
     for seed in seeds:
         try:
@@ -33,3 +33,19 @@ def test_random_schedules_are_interpreted_like_numpy():
 @pytest.mark.parametrize(("device", "count"), [("cpu", 30), ("sim", 10)])
 def test_random_schedules_run_like_numpy(device, count):
     assert run(range(SEEDS, SEEDS + count), device)["accepted"] > 0.7 * count
+
+
+def test_random_reductions_and_caches_run_like_numpy_on_the_cpu():
+    kinds = run(range(40), "cpu", check_with_reductions)
+
+    assert kinds["accepted"] > 25
+    for kind in ("reduces", "rfactor", "cache_after", "cache_before", "schedule_like"):
+        assert kinds[kind] >= 3, kind
+
+
+def test_random_cooperation_between_threads_is_free_of_races():
+    kinds = run(range(40), "sim", check_with_reductions)
+
+    assert kinds["accepted"] > 20
+    for kind in ("rfactor", "barriers", "shuffles", "parts"):
+        assert kinds[kind] >= 2, kind
