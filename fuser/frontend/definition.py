@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from fuser import ops, pipeline
 from fuser.cache import MAX_PROGRAMS, ProgramCache, cache_for
-from fuser.errors import DefinitionError, FuserError, InputError, InternalError, ScheduleError
+from fuser.errors import DefinitionError, FuserError, InputError, InternalError
 from fuser.frontend import printing, validation
 from fuser.frontend.binding import SymbolicAxes
 from fuser.frontend.declarations import declare, declare_like
@@ -346,13 +346,7 @@ class FusionDefinition:
         if self._log.recorded.is_automatic:
             return None
         build = self._replay(inputs)
-        try:
-            build.replay(self._log.schedule)
-        except ScheduleError as error:
-            raise ScheduleError(
-                f"the schedule does not fit these inputs, at which an axis of size 1 or 0 may have "
-                f"lost its loop: {error}"
-            ) from error
+        self._log.replay_schedule(build)
         if hasattr(self, "schedule"):
             with self._lock, self._log.looking_at(build):
                 self.schedule()

@@ -21,6 +21,8 @@ from fuser.frontend.binding import Binder, SymbolicAxes
 from fuser.frontend.declarations import ANY_SIZE, Declaration
 from fuser.frontend.handles import Handle, Scalar, Tensor, Vector
 from fuser.ir import Fusion, TensorView, Value
+from fuser.ops.reductions import FOLDS
+from fuser.scheduler.manual import keep_unit_reductions
 from fuser.symbolic import DataType, var
 
 
@@ -199,6 +201,20 @@ class Log:
         except DefinitionError as error:
             raise InputError(f"the inputs do not fit the fusion: {error}") from error
         return build
+
+    def replay_schedule(self, build: Build) -> None:
+        """Make the logged scheduling calls on `build`, which `replay` returned."""
+        for call in self.definition:
+            if isinstance(call, Call) and (op := FOLDS.get(call.name.removeprefix("ops."))):
+                operand = call.arguments[0] if call.arguments else call.keywords["arg"]
+                tensors: list[Any] = [build.values[x] for x in (call.results, operand)]
+                keep_unit_reductions(tensors[0], tensors[1], op)
+        try:
+            build.replay(self.schedule)
+        except ScheduleError as error:
+            raise ScheduleError(
+                f"the schedule does not fit the fusion as it is at these sizes: {error}"
+            ) from error
 
     @contextmanager
     def looking_at(self, build: Build) -> Iterator[None]:

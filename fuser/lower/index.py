@@ -62,28 +62,7 @@ class Indexer:
                 f"the loops of {tv} do not determine {missing[0]}: a loop domain must cover "
                 "every axis"
             )
-        guarded = list(tv.logical)
-        for transform, direction in steps:
-            # An overhang of an inner tile would land on elements that other trips visit.
-            overhangs = isinstance(transform, Split) and not transform.divisible
-            if direction is Direction.backward and (overhangs or isinstance(transform, Resize)):
-                guarded += transform.inputs
-            elif isinstance(transform, Resize):
-                guarded += transform.outputs
-        # An outer tile past its end is past the end of the axis that was split: test only that.
-        whole = {
-            t.outputs[0]: t.inputs[0]
-            for t, way in steps
-            if isinstance(t, Split) and way is Direction.backward
-        }
-        for at, x in enumerate(guarded):
-            while (
-                x in whole
-                and x not in tv.logical
-                and not any(x in t.inputs for t, _ in steps if isinstance(t, Resize))
-            ):
-                x = guarded[at] = whole[x]
-        guard = self.in_bounds(guarded, indices)
+        guard = self.in_bounds(_guarded(tv, steps), indices)
         return Point(indices, conjunction([guard, *promoted_guards]), steps)
 
     def in_bounds(self, ids: Iterable[IterDomain], indices: Indices) -> Node:
@@ -276,6 +255,23 @@ class Indexer:
             crossed = transform.forward(indices) if forward else transform.backward(indices)
             self._crossed[key] = [simplify(index) for index in crossed]
         return self._crossed[key]
+
+
+def _guarded(tv: TensorView, steps: list[Step]) -> list[IterDomain]:
+    """The IDs whose indices must be in range, on the way from loops to logical IDs."""
+    guarded = list(tv.logical)
+    whole: dict[IterDomain, IterDomain] = {}  # from an outer tile to the axis that was split
+    for transform, direction in reversed(steps):
+        backward = direction is Direction.backward
+        if isinstance(transform, Resize):
+            guarded += transform.inputs if backward else transform.outputs
+        elif isinstance(transform, Split) and backward:
+            # An inner tile that overhangs lands on elements that other trips visit. An outer one
+            # is past the end of its whole axis, so one test there serves for both.
+            axis = whole.get(transform.inputs[0], transform.inputs[0])
+            whole[transform.outputs[0]] = axis
+            guarded += [] if transform.divisible else [axis]
+    return guarded
 
 
 def _needed(steps: list[Step], targets: Sequence[IterDomain]) -> list[Step]:

@@ -17,18 +17,41 @@ from fuser.ir import (
     Fusion,
     Gather,
     IterDomain,
+    IterType,
     ParallelType,
+    Reduce,
     TensorView,
+    ancestors,
     define,
     history,
     replace_operand,
 )
 from fuser.scheduler.inline import MaxPosCalculator, inline_at, inline_most
 from fuser.scheduler.loop_domain import LoopDomainScheduler
-from fuser.symbolic import ONE
+from fuser.symbolic import ONE, Op
 
 MAX_LANES = 64  # the bytes of the widest vector on any machine
 MAX_TILE = 1024  # copies of a statement; more would take minutes to compile
+
+
+def keep_unit_reductions(result: TensorView, operand: TensorView, op: Op) -> None:
+    """Give back to the reduction of `operand` the loops over axes that turned out to be 1.
+
+    The operation squeezes such axes away, but a schedule for any size has counted on their loops.
+    """
+    made = [tv for tv in ancestors([result], [operand]) if tv is not operand]
+    for tv, reader in zip(made, [*made[1:], result]):
+        expr = tv.definition
+        if not (isinstance(expr, Copy) and expr.removed and tv.dtype.bits >= 32):
+            continue
+        (source,) = expr.producers
+        if any(source.axes[at].expanded is ONE for at in expr.removed):
+            total = reader if isinstance(reader.definition, Reduce) else tv
+            root = list(total.root)
+            for at in expr.removed:
+                root.insert(at, IterDomain(ONE, IterType.reduction))
+            total.root = total.logical = total.loop = tuple(root)
+            define(Reduce(op.name.lower(), total, (source,), op))
 
 
 def cache_after(fusion: Fusion, tv: TensorView) -> TensorView:

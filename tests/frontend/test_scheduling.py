@@ -187,7 +187,7 @@ def test_a_normalisation_in_a_subclass(device, reference, memory):
             sched.inline_most()
 
     fd = Scheduled()
-    for x in (data(3, 300), data(4, 4)):
+    for x in (data(3, 300), data(2, 1), data(4, 4)):
         top, y = fd.execute([x], device=device)
         np.testing.assert_array_equal(top, x.max(1, keepdims=True))
         np.testing.assert_array_equal(y, x - top)
@@ -275,13 +275,22 @@ def test_illegal_schedules_are_refused_by_tensor_axis_and_rule(shape, types, rul
         fd.manual_execute([data(*shape)], device="sim")
 
 
-def test_a_reduced_axis_of_size_one_has_no_loop_to_schedule():
+@pytest.mark.parametrize("shape", [(3, 1, 1), (1, 1, 40), (2, 5, 1)])
+def test_a_reduced_axis_that_turns_out_to_be_one_keeps_its_loop(device, shape):
+    fd, total = row_sum([-1] * 3, (1, 2))
+    spread(total.merge(1).split(1, 32).rfactor([1]), BX, None, TX)
+    spread(total, BX, TX)
+    x = data(*shape)
+    check(fd, [x], [x.sum((1, 2))], device)
+
+
+def test_a_reduction_of_nothing_has_no_loop_to_schedule():
     fd, total = row_sum()
     spread(total, BX, TX)
-    x = data(3, 1)
-    with pytest.raises(ScheduleError, match="size 1"):
+    x = data(3, 0)
+    with pytest.raises(ScheduleError, match="at these sizes"):
         fd.execute([x])
-    np.testing.assert_array_equal(fd.execute([x], override_user_schedule=True), [x[:, 0]])
+    np.testing.assert_array_equal(fd.execute([x], override_user_schedule=True), [np.zeros(3)])
 
 
 def test_a_block_cannot_read_the_shared_memory_of_another_by_way_of_registers():
