@@ -94,7 +94,8 @@ class Indexer:
         """The trip of each of the producer's own loops that made what the consumer reads."""
         producer, consumer = edge.producer, edge.consumer
         found: dict[Loop, Node] = {}
-        indices: Indices | None = None
+        matched = list(zip(producer.loop, consumer.loop))
+        crossing: list[Loop] = []
         for depth in range(producer.position, len(producer.loop)):
             own, loop = producer.loop[depth], self.loops[producer][depth]
             if loop.index is ZERO or own.is_reduction:
@@ -108,16 +109,22 @@ class Indexer:
             if own.is_broadcast and loop.parallel not in GRID + BLOCK:
                 found[loop] = ZERO
             elif theirs is None or self._is_promoted(own, loop):
-                indices = indices or self._cross(edge, point)
-                found[loop] = self._promoted_index(loop.promotion, edge, indices)
+                crossing.append(loop)
             else:
                 found[loop] = point.indices[theirs]
-        return found
+                matched.append((own, theirs))
+        indices = self._cross(edge, point, matched) if crossing else {}
+        return found | {x: self._promoted_index(x.promotion, edge, indices) for x in crossing}
 
-    def _cross(self, edge: Edge, point: Point) -> Indices:
-        """The producer's indices, from the consumer's."""
+    def _cross(
+        self, edge: Edge, point: Point, matched: Sequence[tuple[IterDomain, IterDomain]]
+    ) -> Indices:
+        """The producer's indices, from the consumer's.
+
+        Loops in `matched` have taken the consumer's trip along a clone, so the others must too.
+        """
         known = {p: point.indices[c] for p, c in edge.pairs if not p.is_broadcast}
-        for own, theirs in zip(edge.producer.loop, edge.consumer.loop):
+        for own, theirs in matched:
             for p, c in edge.match(own, theirs) or ():
                 if c in point.indices and not p.is_broadcast and edge.same_index(p, c):
                     known.setdefault(p, point.indices[c])

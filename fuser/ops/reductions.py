@@ -129,7 +129,12 @@ def _fold(fusion: Fusion, name: str, arg: TensorView, axes: Axes) -> TensorView:
         IterDomain(axis.size, IterType.reduction) if folded else axis.clone()
         for axis, folded in zip(arg.axes, folds)
     ]
+    # Expanding comes afterwards, so that a result which goes through memory is stored once.
+    kept = [axis.clone() for axis in root if not axis.is_reduction]
+    root = [IterDomain.broadcast() if axis.is_broadcast else axis for axis in root]
     total = define(Reduce(name, fusion.tensor(arg.dtype, root), (arg,), op))
+    if any(axis.expanded is not None for axis in kept):
+        total = views.copy(fusion, "expand", total, kept)
     return tensor_cast(fusion, total, dtype)
 
 

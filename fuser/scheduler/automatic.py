@@ -9,10 +9,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Collection
 
-from fuser.idmodel import IdModel, ValGraph, ValGroup
+from fuser.idmodel import IdModel
 from fuser.ir import (
     Copy,
     Fusion,
@@ -21,16 +20,15 @@ from fuser.ir import (
     Merge,
     ParallelType,
     Reduce,
-    Split,
     TensorView,
     define,
-    producers,
     replace_operand,
 )
 from fuser.scheduler import reductions
-from fuser.scheduler.axes import CHEAP, Survey, survey, volume
+from fuser.scheduler.axes import CHEAP, Survey, volume
 from fuser.scheduler.inline import MaxPosCalculator, inline_most
 from fuser.scheduler.loop_domain import LoopDomainScheduler
+from fuser.scheduler.nests import Nest, adopt_followers, find_nests
 from fuser.scheduler.on_cores import Cores
 from fuser.scheduler.on_threads import Threads
 from fuser.scheduler.propagate import propagate_to_inputs
@@ -59,15 +57,6 @@ class Declined(Exception):
         self.cuts, self.apart = cuts, apart
 
 
-@dataclass
-class _Nest:
-    outputs: list[TensorView]  # with the same axes; the first is the reference
-    survey: Survey
-    followers: list[TensorView] = field(default_factory=list)  # with some of those axes
-    chunk: int | None = None  # the rows of a block, if followers reduce over them
-    column_sums: list[TensorView] = field(default_factory=list)  # those reductions
-
-
 def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalculator:
     """Schedule and inline `fusion` in place, as one kernel. Returns the graphs, for lowering.
 
@@ -77,10 +66,10 @@ def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalc
     graph = IdModel(fusion, allow_self_mapping=True).exact
     # A reshape's split only tells the axes apart better, so it stays.
     cancel_reshapes(fusion, keep=lambda transform: not isinstance(transform, Merge), graph=graph)
-    nests = [_Nest(tvs, survey(tvs, graph, fusion.sizes)) for tvs in _group_outputs(fusion, graph)]
+    nests = find_nests(fusion, graph)
     surveys = [nest.survey for nest in nests]
     machine = Threads(target, fusion.sizes, surveys) if target.simt else Cores(target)
-    nests = _adopt_followers(nests, graph, fusion, machine, modest)
+    nests = adopt_followers(nests, graph, fusion, machine, modest)
     for nest in nests:
         _decline_if_starved(nest.survey, machine)
         if len(nests) > 1 and machine.wastes_threads(nest.survey):
@@ -128,90 +117,6 @@ def cache_inputs(fusion: Fusion, tvs: Collection[TensorView]) -> dict[TensorView
     return caches
 
 
-def _group_outputs(fusion: Fusion, graph: ValGraph) -> list[list[TensorView]]:
-    """Outputs that can share a loop nest: those whose loops map one to one."""
-    nests: dict[Hashable, list[TensorView]] = {}
-    for tv in fusion.outputs:
-        nests.setdefault(_groups(tv.loop, graph) or tv, []).append(tv)
-    return list(nests.values())
-
-
-def _groups(ids: Collection[IterDomain], graph: ValGraph) -> frozenset[ValGroup] | None:
-    """The groups of the concrete `ids`, or None if two of them share one."""
-    groups = [graph.group(x) for x in ids if not x.is_broadcast]
-    return frozenset(groups) if len(set(groups)) == len(groups) else None
-
-
-def _adopt_followers(
-    nests: list[_Nest], graph: ValGraph, fusion: Fusion, machine: Machine, modest: bool
-) -> list[_Nest]:
-    """Move a nest into a larger one if it only reduces that one's rows, or its columns."""
-    leaders: list[_Nest] = []
-    for nest in sorted(nests, key=lambda nest: -volume(nest.survey.axes)):
-        for leader in leaders if nest.survey.reductions else ():
-            if _adopt_row_results(leader, nest, graph, fusion, machine):
-                break
-            if not modest and _adopt_column_sums(leader, nest, graph, machine):
-                break
-        else:
-            leaders.append(nest)
-    return [nest for nest in nests if any(nest is leader for leader in leaders)]
-
-
-def _adopt_row_results(
-    leader: _Nest, nest: _Nest, graph: ValGraph, fusion: Fusion, machine: Machine
-) -> bool:
-    own, theirs = (_groups(x.outputs[0].loop, graph) for x in (nest, leader))
-    if own is None or theirs is None or not own < theirs or leader.chunk:
-        return False
-    joint = survey(leader.outputs + leader.followers + nest.outputs, graph, fusion.sizes)
-    rows = _groups([axis.id for axis in joint.axes if not axis.level], graph)
-    along_rows = all(x.is_inner for x in nest.survey.reductions.values()) and any(
-        axis.level == joint.row_level for axis in joint.axes
-    )
-    if rows != own or not along_rows or machine.starves(joint):
-        return False
-    leader.survey = joint
-    leader.followers += nest.outputs
-    return True
-
-
-def _adopt_column_sums(leader: _Nest, nest: _Nest, graph: ValGraph, machine: Machine) -> bool:
-    """Partial sums over chunks of the rows that `leader` normalises can be taken on the way."""
-    axes, sums = leader.survey.axes, list(nest.survey.reductions)
-    rows = [axis for axis in axes if not axis.level]
-    if not (leader.survey.has_rows and machine.can_share_chunks(leader.survey) and rows):
-        return False
-    chunks = {leader.chunk} if leader.chunk else set()
-    for tv in sums:
-        reduced = [x for x in tv.logical if x.is_reduction]
-        split = reduced[0].definition
-        columns = _groups([x for x in tv.root if x in tv.logical], graph)
-        if not (
-            len(reduced) == 1
-            and isinstance(split, Split)
-            and any(tv in producers(x) for x in nest.outputs)
-            and columns == _groups([axis.id for axis in axes if axis.level], graph)
-            and _merged_groups(split.inputs[0], graph) == [graph.group(axis.id) for axis in rows]
-            and not any(axis.seam for axis in rows)
-        ):
-            return False
-        chunks.add(split.factor.arg)
-    if len(chunks) > 1 or len(sums) != len(nest.outputs):
-        return False
-    leader.chunk = chunks.pop()
-    leader.followers += nest.outputs
-    leader.column_sums += sums
-    return True
-
-
-def _merged_groups(x: IterDomain, graph: ValGraph) -> list[ValGroup]:
-    """The groups of the IDs that were merged into `x`, outermost first."""
-    if x.definition is None:
-        return [graph.group(x)]
-    return [group for part in x.definition.inputs for group in _merged_groups(part, graph)]
-
-
 def _decline_if_starved(survey: Survey, machine: Machine) -> None:
     if any(axis.level for axis in survey.axes) and machine.starves(survey):
         tv, reduction = min(survey.normalizers.items(), key=lambda x: volume(x[1].kept))
@@ -219,7 +124,7 @@ def _decline_if_starved(survey: Survey, machine: Machine) -> None:
         raise Declined({tv.name: reason})
 
 
-def _schedule_outputs(fusion: Fusion, nest: _Nest, machine: Machine) -> None:
+def _schedule_outputs(fusion: Fusion, nest: Nest, machine: Machine) -> None:
     reference, *others = nest.outputs
     reference.loop = machine.place(nest.survey, nest.chunk)
     if others:
@@ -238,7 +143,7 @@ class _Sweep:
     """What happens to each copy that the sweep makes, before it goes on to the producers."""
 
     def __init__(
-        self, fusion: Fusion, nests: list[_Nest], machine: Machine, caches: set[TensorView]
+        self, fusion: Fusion, nests: list[Nest], machine: Machine, caches: set[TensorView]
     ) -> None:
         self.sizes, self.nests, self.machine, self.caches = fusion.sizes, nests, machine, caches
         self.originals: dict[TensorView, TensorView] = {}

@@ -52,7 +52,7 @@ class Reduction:
 
     reduced: list[Axis]
     kept: list[Axis]
-    is_inner: bool  # whether that memory runs along a reduced axis, which then wants the lanes
+    is_inner: bool  # whether that memory runs, or nearly, along a reduced axis: that wants lanes
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,9 @@ def describe_reduction(
     axes.sort(key=lambda axis: -math.inf if axis.strides[0] == 0 else -abs(axis.strides[0] or 1))
     reduced = [axis for axis in axes if axis.id.is_reduction]
     kept = [axis for axis in axes if not axis.id.is_reduction]
-    return Reduction(reduced, kept, axes[-1].id.is_reduction and volume(reduced) > SHORT_AXIS)
+    inside = axes[axes.index(reduced[-1]) + 1 :]
+    is_inner = volume(inside) <= SHORT_AXIS < volume(reduced) // volume(inside)
+    return Reduction(reduced, kept, is_inner)
 
 
 def _forward(graph: ValGraph, sources: list[ValGroup], targets: list[ValGroup]) -> Path:

@@ -22,7 +22,7 @@ from fuser.scheduler.tiling import (
     short_runs,
     split_axis,
 )
-from fuser.symbolic import Op
+from fuser.symbolic import APPROXIMATE, Op
 from fuser.target import Target
 
 BLOCK = 16384  # elements: far more work than claiming it takes
@@ -33,8 +33,7 @@ ARRAY = 4096  # elements of such an array: it must stay in L1
 STAGED_BYTES = 1 << 17  # of costly values that are kept for a second pass over a row
 TRANSPOSED_TILE = (8, 16, 8)  # unrolled across; then a block's tiles, across and along
 
-_COSTLY = {Op.EXP, Op.EXP2, Op.EXPM1, Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P, Op.POW}
-_COSTLY |= {Op.SIN, Op.COS, Op.TAN, Op.TANH, Op.ERF, Op.ATAN2}
+_COSTLY = APPROXIMATE - {Op.RSQRT}
 
 
 class Cores:

@@ -95,7 +95,8 @@ class Threads:
             is_long = length * survey.work > target.max_threads * ROW_REGISTERS
             return independent < target.processors and (is_long or in_turn > MAX_IN_TURN)
         busy = independent >= THREADS * target.processors
-        return not busy and length > MIN_CHUNK and volume(survey.axes) >= PARALLEL_WORK
+        work = volume(survey.axes) * survey.work
+        return not busy and length > MIN_CHUNK and work >= PARALLEL_WORK
 
     def wastes_threads(self, survey: Survey) -> bool:
         """Whether many short rows would each get the threads that another nest's long rows need."""

@@ -107,7 +107,7 @@ def schedule_reduction(
     """Place the reduction loops of `tv`. Returns the stages that rfactor puts before it."""
     kept = [x for x in tv.loop if not x.is_reduction]
     outer, tile = outer_and_tile(kept)
-    taken = {x.parallel for x in outer + tile if not x.is_broadcast}
+    taken = {x.parallel for x in outer + tile}
     unrolled = math.prod(x.extent.arg for x in tile if x.parallel is ParallelType.unroll)
     tiling = Tiling.of(reduction.reduced, max(1, MAX_UNROLL // unrolled))
     column: list[IterDomain] = []

@@ -232,3 +232,9 @@ def test_a_number_that_python_read_is_guarded_by_its_bits():
     signed, x = fuser.jit(lambda x, s: x * math.copysign(1, s)), noise(3)
     for number, sign in ((math.nan, 1), (-1.0, -1), (0.0, 1), (-0.0, -1)):
         assert_close([signed(x, number)], [x * sign])
+
+
+def test_nextafter_of_half_types_is_refused_and_not_rounded_away():
+    x = torch.ones(3, dtype=torch.half)
+    with pytest.raises(fuser.FuserError, match="nextafter"):
+        fuser.jit(torch.nextafter)(x, x + 1)

@@ -204,3 +204,18 @@ def test_a_reduction_is_not_covered_with_the_loads_of_a_branch_around_it():
         x = torch.ones(2 * size - 1, dtype=torch.bool)[::2]
         (result,) = function.compile(x, device="sim", symbolic_axes=[(0, 0)])(x)
         assert result.tolist() == [1 - size] * size
+
+
+def test_an_expanded_result_that_goes_through_memory(device):
+    def function(x):
+        return x * x.amax(0, keepdim=True).expand(x.shape).sum(1, keepdim=True)
+
+    run(function, noise(33, 9000), device=device)
+
+
+def test_short_rows_do_not_take_the_block_of_long_ones():
+    x = noise(20_000, 8)
+    program = run(lambda x: (torch.softmax(x, 1), x.sum()), x, device="sim")
+
+    threads = sum(k.ir.grid[0].arg * math.prod(k.ir.block) for k in program.kernels)
+    assert threads < x.numel()

@@ -35,6 +35,11 @@ def pointwise(name: str, fusion: Fusion, *arguments: Operand) -> Typed:
         raise DefinitionError(f"{name} does not take Bool tensors: use ~ or ^")
     if rule in (TypeRule.REAL, TypeRule.KEEP_REAL) and not dtype.is_float:
         dtype = DataType.Float
+    if name == "nextafter" and dtype.is_reduced:
+        raise DefinitionError(
+            f"nextafter would step in Float, and round back to the same {dtype.name}: call "
+            ".float() on its operands"
+        )
     working = DataType.Float if dtype.is_reduced else dtype
 
     def prepared(operand: Typed | Node) -> Value:
