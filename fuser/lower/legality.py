@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from fuser.errors import ScheduleError
 from fuser.idmodel import Direction
-from fuser.ir import BLOCK, GRID, ParallelType, Resize, TensorView
+from fuser.ir import BLOCK, GRID, ParallelType, Reduce, Resize, TensorView
 from fuser.lower.index import Point
 from fuser.lower.loops import Loop
 from fuser.scheduler import MaxPosCalculator
@@ -81,6 +81,13 @@ def check_coverage(tv: TensorView, point: Point, calc: MaxPosCalculator) -> None
         if all(proves(x >= 0 if backward else x <= 0) for x in amounts):
             continue
         trimmed = transform.outputs[0] if backward else transform.inputs[0]
+        # In a reduction, only an rfactor puts transforms between the root and logical domains.
+        factored = isinstance(tv.definition, Reduce) and transform in tv.root_to_logical
+        if trimmed.is_reduction or factored:
+            raise ScheduleError(
+                f"the loops of {tv} visit only {trimmed}, a part of an axis that it reduces: "
+                "schedule it from a reference that is not sliced"
+            )
         if tv in calc.model.fusion.outputs:
             raise ScheduleError(
                 f"the loops of output {tv} visit only {trimmed}, a part of it: schedule it from "

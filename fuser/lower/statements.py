@@ -267,8 +267,9 @@ class _Builder:
         array = self.arrays[tv] = self._allocate(tv, tv.position, own, shared)
         memory, offset = array.buffer.node, array.offset({})
         if not isinstance(tv.definition, Reduce):
-            # Every trip has a cell, and NVRTC may load a shared one before it tests the guard.
-            self.stores[tv].append(store(memory, offset, value, TRUE if shared else point.guard))
+            # Every trip has a cell, and NVRTC may load one before it tests the reader's guard.
+            gate = TRUE if self.target.simt else point.guard
+            self.stores[tv].append(store(memory, offset, value, gate))
         elif not reduced:  # a partial result may have no terms, and is read all the same
             total = self._fold(tv, value, point.guard, reduced, tv.position)
             self.stores[tv].append(store(memory, offset, total, TRUE))

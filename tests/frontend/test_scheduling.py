@@ -293,6 +293,28 @@ def test_a_reduction_of_nothing_has_no_loop_to_schedule():
     np.testing.assert_array_equal(fd.execute([x], override_user_schedule=True), [np.zeros(3)])
 
 
+def test_a_reduction_cannot_take_the_loops_of_a_slice():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([7, 3])
+        total = fd.ops.sum(x)
+        fd.add_output(y := fd.ops.slice(x, [0, 0], [7, 2]) + total)
+        fd.sched.transform_like(y)
+        total.rfactor([0])
+    with pytest.raises(ScheduleError, match="a part of an axis that it reduces"):
+        fd.manual_execute([data(7, 3)])
+
+
+def test_loops_at_other_depths_agree_on_the_trip_along_an_axis_that_a_tensor_lacks(device):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([4, 8])
+        row = -fd.define_tensor([4])
+        fd.add_output(y := x + fd.ops.broadcast(row, [False, True]))
+        fd.sched.schedule_like(y.merge(0).split(0, 5))
+        row.split(0, 4)
+    a, b = data(4, 8), data(4, seed=1)
+    check(fd, [a, b], [a - b[:, None]], device)
+
+
 def test_a_block_cannot_read_the_shared_memory_of_another_by_way_of_registers():
     with FusionDefinition() as fd:
         tile = -fd.define_tensor([4, 4])
