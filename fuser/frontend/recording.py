@@ -22,7 +22,7 @@ from fuser.frontend.declarations import ANY_SIZE, Declaration
 from fuser.frontend.handles import Handle, Scalar, Tensor, Vector
 from fuser.ir import Fusion, TensorView, Value
 from fuser.ops.reductions import FOLDS
-from fuser.scheduler.manual import keep_unit_reductions
+from fuser.scheduler.manual import absorb_unit_expansions, keep_unit_reductions
 from fuser.symbolic import DataType, var
 
 
@@ -204,6 +204,7 @@ class Log:
 
     def replay_schedule(self, build: Build) -> None:
         """Make the logged scheduling calls on `build`, which `replay` returned."""
+        absorb_unit_expansions(build.fusion)
         for call in self.definition:
             if isinstance(call, Call) and (op := FOLDS.get(call.name.removeprefix("ops."))):
                 operand = call.arguments[0] if call.arguments else call.keywords["arg"]

@@ -7,6 +7,7 @@ tensor's loops are numbered as a script written for nvFuser expects.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel, ValGraph
@@ -32,6 +33,19 @@ from fuser.symbolic import ONE, Op
 
 MAX_LANES = 64  # the bytes of the widest vector on any machine
 MAX_TILE = 1024  # copies of a statement; more would take minutes to compile
+
+
+def absorb_unit_expansions(fusion: Fusion) -> None:
+    """Undo the copy that follows a reduction where a kept axis turned out to be 1.
+
+    A schedule for any size has counted on the operation's result being the reduction itself.
+    """
+    for expr in fusion.exprs:
+        tv, total = expr.output, expr.producers[0] if expr.name == "expand" else None
+        if total and isinstance(total.definition, Reduce) and tv.shape == total.shape:
+            own = dict(zip(total.axes, tv.axes))
+            tv.root = tv.logical = tv.loop = tuple(own.get(x, x) for x in total.root)
+            define(replace(total.definition, output=tv))
 
 
 def keep_unit_reductions(result: TensorView, operand: TensorView, op: Op) -> None:

@@ -275,13 +275,29 @@ def test_illegal_schedules_are_refused_by_tensor_axis_and_rule(shape, types, rul
         fd.manual_execute([data(*shape)], device="sim")
 
 
-@pytest.mark.parametrize("shape", [(3, 1, 1), (1, 1, 40), (2, 5, 1)])
-def test_a_reduced_axis_that_turns_out_to_be_one_keeps_its_loop(device, shape):
+@pytest.mark.parametrize("shape", [(3, 1, 1), (1, 1, 40), (1, 5, 9)])
+def test_a_reduction_keeps_its_loops_where_an_axis_turns_out_to_be_one(device, shape):
     fd, total = row_sum([-1] * 3, (1, 2))
     spread(total.merge(1).split(1, 32).rfactor([1]), BX, None, TX)
     spread(total, BX, TX)
     x = data(*shape)
     check(fd, [x], [x.sum((1, 2))], device)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_the_reductions_inside_an_operation_are_found_again_at_any_size(device, rows):
+    with FusionDefinition() as fd:
+        fd.add_output(y := fd.ops.var(fd.define_tensor([-1, -1]), [1]))
+        reductions = list(filter(fd.sched.is_reduction, fd.sched.tensors()))
+        fd.sched.transform_like(reductions[0].split(1, 32))
+        for tv in reductions:
+            spread(tv.rfactor([1]), BX, None, TX)
+            spread(tv, BX, TX)
+        spread(y, BX)
+        fd.sched.parallelize_like(y)
+        fd.sched.inline_most()
+    x = data(rows, 70)
+    np.testing.assert_allclose(fd.manual_execute([x], device=device), [x.var(1, ddof=1)], 1e-5)
 
 
 def test_a_reduction_of_nothing_has_no_loop_to_schedule():
