@@ -128,3 +128,27 @@ def test_the_cache_is_bounded(monkeypatch, compiles):
 
     assert compiles() == 4
     assert cache.cache_for("a") is not first
+
+
+def test_a_softmax_of_any_length_keeps_its_exponentials():
+    x = integers(4, 300)
+    program = fuser.jit(lambda x: x.softmax(1)).compile(x, symbolic_axes=[(0, 1)])
+
+    assert [array.size.arg for array in program.kernels[0].ir.arrays] == [1024]
+    for length in (2, 65, 1024):
+        grown = np.exp(x := integers(4, length))
+        np.testing.assert_allclose(program(x)[0], grown / grown.sum(1, keepdims=True), rtol=1e-5)
+    assert program.try_call([integers(4, 1025)]) is None
+
+
+def test_a_transpose_of_any_size_is_tiled(device):
+    inputs = integers(40, 50), integers(50, 40)
+    every_axis = [(0, 0), (0, 1), (1, 0), (1, 1)]
+    program = fuser.jit(lambda a, b: a + b.T).compile(
+        *inputs, device=device, symbolic_axes=every_axis
+    )
+
+    assert ("__shared__" if device == "sim" else "shufflevector <8 x") in program.kernels[0].source
+    for rows, columns in ((2, 3), (16, 32), (131, 77)):
+        a, b = integers(rows, columns), integers(columns, rows)
+        np.testing.assert_array_equal(program(a, b)[0], a + b.T)

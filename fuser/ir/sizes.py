@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from fuser.symbolic import TRUE, Node, const, simplify, substitute
+from fuser.symbolic import TRUE, Node, bounds, const, simplify, substitute, var
 
 
 @dataclass
@@ -17,6 +17,7 @@ class Sizes:
 
     examples: dict[Node, Node] = field(default_factory=dict)  # VAR -> CONST
     guards: list[Node] = field(default_factory=list)
+    limits: dict[Node, int] = field(default_factory=dict)  # the most that guards let a symbol be
     typicals: dict[Node, Node] = field(default_factory=dict)  # where an example would mislead
 
     def decide(self, condition: Node) -> bool | None:
@@ -51,3 +52,11 @@ class Sizes:
             return example
         typical = self.estimate(substitute(value, self.typicals))
         return typical if typical * example > 0 else example
+
+    def upper_bound(self, extent: Node) -> float:
+        """The most that `extent` can be while the guards hold, which may be infinite."""
+        limited = {
+            x: var(x.arg[0], low=x.arg[1], high=self.limits[x])
+            for x in extent.free & self.limits.keys()
+        }
+        return bounds(substitute(extent, limited))[1]

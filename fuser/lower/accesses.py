@@ -10,13 +10,14 @@ A load may also read elements that lie between two that are needed. A store writ
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from fuser.symbolic import (
     FALSE,
     TRUE,
     Node,
+    const,
     const_factor,
     lane,
     load,
@@ -25,6 +26,7 @@ from fuser.symbolic import (
     simplify,
     splat,
     store,
+    substitute,
 )
 from fuser.target import Target
 
@@ -57,7 +59,6 @@ def cover_loads(site: Site, accesses: Sequence[Offsets], target: Target) -> list
             }
         return [values[offset] for (offset,) in accesses if offset is not None]
 
-    transposed = _load_transposed(site, accesses)
     windows: list[range] = []
     for offsets in sorted((x for x in accesses if not _is_dense(x)), key=lambda x: _span(x).start):
         span, limit = _span(offsets), MAX_SPARSITY * len(offsets)
@@ -68,8 +69,6 @@ def cover_loads(site: Site, accesses: Sequence[Offsets], target: Target) -> list
 
     def value(offsets: Offsets) -> Node | None:
         span = _span(offsets)
-        if offsets in transposed:
-            return transposed[offsets]
         if _is_dense(offsets):
             return load(site.memory, site.at(span.start), site.gate, len(offsets))
         for window in windows:
@@ -109,29 +108,36 @@ def cover_stores(
     return stores
 
 
-def _load_transposed(site: Site, accesses: Sequence[Offsets]) -> dict[Offsets, Node]:
-    """The columns of a tile, where each lane has its own row: load the rows, and turn them."""
-    values: dict[Offsets, Node] = {}
-    columns = {x for x in accesses if None not in x and len(_span(x)) > MAX_SPARSITY * len(x)}
-    for first in sorted(columns, key=lambda x: _span(x).start):
-        rows, lanes = [x for x in first if x is not None], len(first)
-        tile = [tuple(x + shift for x in rows) for shift in range(lanes)]
-        count = next((at for at, x in enumerate(tile) if x not in columns or x in values), lanes)
-        count = 1 << count.bit_length() >> 1
-        if count < 2 or lanes.bit_count() > 1:
-            continue
-        loaded = [load(site.memory, site.at(row), site.gate, count) for row in rows]
-        each = lanes // count
-        vectors = [shuffle(loaded[at : at + each], range(lanes)) for at in range(0, lanes, each)]
-        # Interleaving the two halves of the tile moves one bit from a row's number to a column's.
-        for _ in range(lanes.bit_length() - 1):
-            vectors = [
-                shuffle(pair, (half + k // 2 + k % 2 * lanes for k in range(lanes)))
-                for pair in zip(vectors, vectors[count // 2 :])
-                for half in (0, lanes // 2)
-            ]
-        values.update(zip(tile, vectors))
+def cover_columns(site: Site, steps: Node, index: Node, starts: Collection[int]) -> dict[int, Node]:
+    """Loads whose lanes lie `steps` apart, in far rows: load the rows of a tile, and turn them.
+
+    Returns the values of those that start next to enough others, by their start.
+    """
+    values: dict[int, Node] = {}
+    lanes = index.operands[0].arg
+    for first in sorted(starts) if lanes.bit_count() == 1 else ():
+        run = next(
+            (k for k in range(lanes) if first + k not in starts or first + k in values), lanes
+        )
+        if (count := 1 << run.bit_length() >> 1) > 1:
+            rows = [substitute(site.at(first) + steps, {index: const(k)}) for k in range(lanes)]
+            values.update(enumerate(_transposed(site, rows, count), first))
     return values
+
+
+def _transposed(site: Site, rows: Sequence[Node], count: int) -> list[Node]:
+    """The first `count` columns of the rows at some offsets. Both numbers are powers of two."""
+    loaded, lanes = [load(site.memory, row, site.gate, count) for row in rows], len(rows)
+    each = lanes // count
+    vectors = [shuffle(loaded[at : at + each], range(lanes)) for at in range(0, lanes, each)]
+    # Interleaving the two halves of the tile moves one bit from a row's number to a column's.
+    for _ in range(lanes.bit_length() - 1):
+        vectors = [
+            shuffle(pair, (half + k // 2 + k % 2 * lanes for k in range(lanes)))
+            for pair in zip(vectors, vectors[count // 2 :])
+            for half in (0, lanes // 2)
+        ]
+    return vectors
 
 
 def _assemble(picks: list[tuple[Node, int]]) -> Node:

@@ -7,11 +7,12 @@ dimension for each thread loop around it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fuser.errors import ScheduleError
-from fuser.ir import BLOCK, GRID, ParallelType, TensorView
+from fuser.ir import BLOCK, GRID, ParallelType, Sizes, TensorView
 from fuser.lower.kernel import Buffer
 from fuser.lower.loops import Loop
 from fuser.symbolic import ZERO, Node, Op, buffer, const, node
@@ -38,13 +39,19 @@ class Array:
 
 
 def allocate(
-    tv: TensorView, enclosing: Sequence[Loop], own: Sequence[Loop], shared: bool, role: str = ""
+    tv: TensorView,
+    enclosing: Sequence[Loop],
+    own: Sequence[Loop],
+    sizes: Sizes,
+    shared: bool,
+    role: str,
 ) -> Array:
     loops = [loop for loop in enclosing if shared and loop.parallel in BLOCK]
     loops += (loop for loop in own if loop.parallel not in (GRID if shared else GRID + BLOCK))
-    if unknown := [loop.promotion for loop in loops if not loop.promotion.extent.is_const]:
+    trips = {loop: sizes.upper_bound(loop.promotion.extent) for loop in loops}
+    if unknown := [loop.promotion for loop in loops if math.isinf(trips[loop])]:
         raise ScheduleError(
-            f"{tv} needs an array along {unknown[0]}, whose extent is not a constant: inline it "
+            f"{tv} needs an array along {unknown[0]}, whose extent has no bound: inline it "
             "inside that loop"
         )
     # Threads x fill a row. One more bank a row puts the elements of a column in different banks.
@@ -54,7 +61,7 @@ def allocate(
     for loop in reversed(unrolled + [x for x in loops if x not in unrolled]):
         if loop in across:
             size += max(1, BANK_BYTES // tv.dtype.itemsize)
-        strides[loop], size = size, size * loop.promotion.extent.arg
+        strides[loop], size = size, size * int(trips[loop])
     memory = buffer(f"{tv.name}_{role or ('shared' if shared else 'local')}", tv.dtype)
     return Array(Buffer(memory, const(size), tv.dtype.itemsize, True, shared), strides)
 

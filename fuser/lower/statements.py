@@ -322,7 +322,7 @@ class _Builder:
         self, tv: TensorView, depth: int, own: list[Loop], shared: bool, role: str = ""
     ) -> Array:
         enclosing = [x for x in self.loops[tv][:depth] if x.index is not ZERO]
-        array = allocate(tv, enclosing, own, shared, role)
+        array = allocate(tv, enclosing, own, self.calc.model.fusion.sizes, shared, role)
         self.buffers.append(array.buffer)
         # Stating a version of shared memory is a barrier: the last trip's readers must be done.
         if shared and any(x.parallel not in GRID + BLOCK for x in enclosing):

@@ -16,7 +16,14 @@ import numpy as np
 
 from fuser.errors import ScheduleError
 from fuser.ir import ParallelType
-from fuser.lower.accesses import Offsets, Site, cover_loads, cover_stores
+from fuser.lower.accesses import (
+    MAX_SPARSITY,
+    Offsets,
+    Site,
+    cover_columns,
+    cover_loads,
+    cover_stores,
+)
 from fuser.lower.kernel import Block, For, Kernel, Stmt, map_bodies
 from fuser.lower.reductions import fold_lanes
 from fuser.lower.unroll import constant_extent
@@ -24,6 +31,7 @@ from fuser.symbolic import (
     DataType,
     Node,
     Op,
+    bounds,
     conjunction,
     conjuncts,
     const,
@@ -83,9 +91,11 @@ class _Widener:
         self._by_lane: dict[Node, list[int]] = {}
 
     def statements(self) -> list[Node]:
+        every_load = [x for x in walk(self.stores) if x.op is Op.LOAD]
+        self._cover_tiles(every_load)
         loads: dict[Site, dict[Node, Offsets]] = defaultdict(dict)
-        for x in walk(self.stores):
-            if x.op is Op.LOAD and (access := self._access(x, x.operands[2])):
+        for x in every_load:
+            if x not in self.wide and (access := self._access(x, x.operands[2])):
                 loads[access[0]][x] = access[1]
         for site, accesses in loads.items():
             values = cover_loads(self._widen_site(site), list(accesses.values()), self.target)
@@ -101,6 +111,25 @@ class _Widener:
                 irregular.append(self._widen(stmt))
         covered = (cover_stores(self._widen_site(x), regular[x], self.target) for x in regular)
         return [*itertools.chain(*covered), *irregular]
+
+    def _cover_tiles(self, loads: list[Node]) -> None:
+        """Give values to the loads that are neighbouring columns of a transposed tile."""
+        tiles: dict[tuple[Site, Node, Node], dict[int, Node]] = defaultdict(dict)
+        for x in loads:
+            memory, offset, gate, _ = x.operands
+            lane = self._lane(offset)
+            if (
+                lane is not None
+                and lane not in gate.free
+                and all(map(_is_index_arithmetic, (offset, gate)))
+            ):
+                rest, steps = split_terms(offset, lane)
+                if max(map(abs, bounds(steps))) > MAX_SPARSITY * self.lanes[lane]:
+                    base, start = split_constant(rest)
+                    tiles[Site(memory, base, gate, 1), steps, lane][start] = x
+        for (site, steps, lane), columns in tiles.items():
+            values = cover_columns(site, steps, lane, columns)
+            self.wide.update((columns[start], value) for start, value in values.items())
 
     def _widen_site(self, site: Site) -> Site:
         """A base or a gate may itself be loaded or reduced, as a gather's is."""

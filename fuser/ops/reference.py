@@ -107,7 +107,8 @@ def _folded(expr: Reduce, operand: Array) -> Array:
     fold, dtype = expr.op.reference, expr.output.dtype
     assert isinstance(fold, np.ufunc)
     axes = tuple(at for at, axis in enumerate(expr.output.root) if axis.is_reduction)
-    total = fold.reduce(operand, axes, np.float64 if dtype.is_float else dtype.numpy)
+    once = tuple(slice(1 if axis.is_broadcast else None) for axis in expr.output.root)
+    total = fold.reduce(operand[once], axes, np.float64 if dtype.is_float else dtype.numpy)
     return np.asarray(total).astype(dtype.numpy)
 
 

@@ -41,7 +41,7 @@ from fuser.target import Target
 MAX_COPIES = 12  # of one computed tensor; this fits three stacked rotations in a kernel
 MAX_RECOMPUTED = 16  # terms of a reduction for each use of its result, if it is not shared
 NEGLIGIBLE = 1 << 15  # terms that cost less to recompute than a launch does
-MAX_ARRAY = 1 << 14  # elements
+MAX_ARRAY = 1 << 15  # elements
 
 _IN_TURN = (ParallelType.serial, ParallelType.unroll)  # the loops that can add into an array
 
@@ -179,10 +179,7 @@ class _Sweep:
             kept = [x for x in own if calc.model.promotion(x).extent is not ONE]
             if all(x.parallel is not ParallelType.serial for x in kept):
                 continue
-            extents = [calc.model.promotion(x).extent for x in kept]
-            small = (
-                all(x.is_const for x in extents) and math.prod(x.arg for x in extents) <= MAX_ARRAY
-            )
+            size = math.prod(self.sizes.upper_bound(calc.model.promotion(x).extent) for x in kept)
             spread = any(x.is_reduction and x.parallel not in _IN_TURN for x in tv.loop)
-            if spread or not small or self.machine.target.simt:
+            if spread or size > MAX_ARRAY or self.machine.target.simt:
                 raise Declined({original.name: "its readers loop over it in different orders"})

@@ -11,7 +11,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fuser.idmodel import Dependence, Direction, Path, ValGraph, ValGroup, bfs
-from fuser.ir import IterDomain, Merge, Pad, Reduce, Resize, Sizes, Split, TensorView, ancestors
+from fuser.ir import (
+    IterDomain,
+    IterType,
+    Merge,
+    Pad,
+    Reduce,
+    Resize,
+    Sizes,
+    Split,
+    TensorView,
+    ancestors,
+)
 from fuser.symbolic import ZERO, Node, simplify
 
 SHORT_AXIS = 4  # too short to fill lanes, so it is unrolled and the next axis gets them
@@ -65,6 +76,7 @@ class Survey:
     inputs: list[TensorView]
     tvs: list[TensorView]
     bulk: list[TensorView]  # those large enough for their types to matter
+    row_limit: float  # the most elements that the axes above level 0 can have
     row_level: int  # that of the axes which can share lanes and threads with the reductions
     work: int  # the terms of the largest reduction, for each element of the output
 
@@ -97,7 +109,7 @@ def survey(outputs: Sequence[TensorView], graph: ValGraph, sizes: Sizes) -> Surv
     work = max(1, *(counts[tv] // counts[outputs[0]] for tv in (*reductions, outputs[0])))
     # A reduction that is cheap beside the rest of an element's work is simply done again.
     spans = {
-        tv: _forward(graph, [graph.group(x.id) for x in each.kept], list(groups.values())).reached
+        tv: _forward(graph, _kept_groups(tv, graph), list(groups.values())).reached
         for tv, each in reductions.items()
         if volume(each.reduced) * CHEAP > work
     }
@@ -115,12 +127,13 @@ def survey(outputs: Sequence[TensorView], graph: ValGraph, sizes: Sizes) -> Surv
     partial = (tv for tv, span in spans.items() if len(span) < len(set(groups.values())))
     least = max(counts.values()) / 64
     bulk = [tv for tv in tvs if counts[tv] >= least]
+    row_limit = math.prod(sizes.upper_bound(axis.id.extent) for axis in axes if axis.level)
     row_level = max([1, *(axis.level for axis in axes)])
     if inner := [tv for tv in spans if reductions[tv].is_inner]:
         span = spans[max(inner, key=counts.__getitem__)]
         row_level += any(axis.level == row_level and groups[axis.id] in span for axis in axes)
     normalizers = {tv: reductions[tv] for tv in partial}
-    return Survey(axes, reductions, normalizers, inputs, tvs, bulk, row_level, work)
+    return Survey(axes, reductions, normalizers, inputs, tvs, bulk, row_limit, row_level, work)
 
 
 def describe_reduction(
@@ -150,6 +163,11 @@ def describe_reduction(
     inside = axes[axes.index(reduced[-1]) + 1 :]
     is_inner = volume(inside) <= SHORT_AXIS < volume(reduced) // volume(inside)
     return Reduction(reduced, kept, is_inner)
+
+
+def _kept_groups(tv: TensorView, graph: ValGraph) -> list[ValGroup]:
+    """Those of a reduction's result, and of the parts of any reshape that was cancelled there."""
+    return [graph.group(x) for x in (*tv.logical, *tv.loop) if x.kind is IterType.iteration]
 
 
 def _forward(graph: ValGraph, sources: list[ValGroup], targets: list[ValGroup]) -> Path:

@@ -98,11 +98,12 @@ class Cores:
     def staged(self, survey: Survey) -> Collection[TensorView]:
         """The tensors to compute once a row, in a local array, and not in each pass over it."""
         row = [axis for axis in survey.axes if axis.level]
-        alike = all(axis.level == len(survey.reductions) and axis.is_constant for axis in row)
+        alike = all(axis.level == len(survey.reductions) for axis in row)
         if not (row and alike and all(each.is_inner for each in survey.reductions.values())):
             return []
         costly = [tv for tv in survey.tvs if getattr(tv.definition, "op", None) in _COSTLY]
-        return costly[: STAGED_BYTES // (8 * volume(row))]
+        size = max((tv.dtype.itemsize for tv in costly), default=1) * survey.row_limit
+        return costly[: int(STAGED_BYTES // size)]
 
     def stage_input(self, cache: TensorView) -> None:
         """Nothing to do: a tile is transposed in registers, when its accesses are covered."""

@@ -96,7 +96,7 @@ class Threads:
             return independent < target.processors and (is_long or in_turn > MAX_IN_TURN)
         busy = independent >= THREADS * target.processors
         work = volume(survey.axes) * survey.work
-        return not busy and length > MIN_CHUNK and work >= PARALLEL_WORK
+        return not busy and length > (MIN_CHUNK if work >= PARALLEL_WORK else LONGEST_COLUMN)
 
     def wastes_threads(self, survey: Survey) -> bool:
         """Whether many short rows would each get the threads that another nest's long rows need."""

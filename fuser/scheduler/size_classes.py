@@ -41,6 +41,8 @@ def choose_size_classes(fusion: Fusion, target: Target) -> None:
             limit = SHORTEST_CLASS
             while not sizes.decide(length <= limit):
                 limit *= CLASS_RATIO
+            if (symbol := simplify(length)).op is Op.VAR:
+                sizes.limits[symbol] = limit
             # Long rows are divided between blocks only if there are few of them.
             rows = math.prod(tv.shape, start=ONE)
             if limit > SHORTEST_CLASS * CLASS_RATIO and sizes.decide(rows < target.processors):

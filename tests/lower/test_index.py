@@ -169,7 +169,7 @@ def test_loops_must_cover_every_axis():
 
 
 @pytest.mark.parametrize(
-    ("extent", "reason"), [(var("n", low=2), "not a constant"), (1 << 20, "inline them deeper")]
+    ("extent", "reason"), [(var("n", low=2), "has no bound"), (1 << 20, "inline them deeper")]
 )
 def test_a_local_array_is_small_and_of_constant_size(extent, reason):
     f, x = inputs([extent])

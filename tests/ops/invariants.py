@@ -44,7 +44,9 @@ def check_invariants(fusion):
 def _check_reduce(expr):
     (operand,), output = expr.operands, expr.output
     assert output.root == output.logical
-    assert tuple(axis.size for axis in output.root) == operand.shape
+    for old, new in zip(operand.axes, output.root, strict=True):
+        # Every repeat is folded, but a kept axis is expanded only afterwards.
+        assert new.size is (old.size if new.is_reduction else old.extent)
     folded = [axis for axis in output.root if axis.is_reduction]
     assert folded and not any(axis.extent in (ZERO, ONE) for axis in folded)
     assert output.dtype.bits >= 32

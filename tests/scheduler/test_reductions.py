@@ -219,3 +219,10 @@ def test_short_rows_do_not_take_the_block_of_long_ones():
 
     threads = sum(k.ir.grid[0].arg * math.prod(k.ir.block) for k in program.kernels)
     assert threads < x.numel()
+
+
+def test_a_reduction_of_a_reshape_that_merges_a_repeat(device):
+    def function(x):
+        return x[:, None].expand(70, 86, 51).reshape(70, -1).sum(0)
+
+    run(function, noise(70, 51), device=device)
