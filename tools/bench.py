@@ -54,8 +54,15 @@ def take_turns(contestants: dict[str, Callable[[], object]], rounds: int) -> dic
     return {name: statistics.median(taken) for name, taken in times.items()}
 
 
-def measure(workload: Workload, rounds: int) -> dict[str, float]:
+def measure(make: Callable[..., Workload], rounds: int) -> dict[str, float]:
+    workload = make()
     inputs = workload.inputs
+    varying = [
+        (position, axis)
+        for position, (x, other) in enumerate(zip(inputs, make(3).inputs))
+        for axis in range(x.ndim)
+        if x.shape[axis] != other.shape[axis]
+    ]
     torch.compiler.reset()
     compiled = torch.compile(workload.reference, dynamic=False)
     theirs = seconds(lambda: compiled(*inputs))
@@ -69,8 +76,12 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     del results
     moved = sum(kernel.bytes_moved for kernel in fd.compile(inputs).kernels)
     source, destination = torch.ones(moved // 8), torch.ones(moved // 8)
+    # As a server would get it, once it had seen two numbers of rows.
+    general = fd.compile(inputs, symbolic_axes=varying)
+    workload.check(general(*inputs))
     contestants = {
         "fuser": lambda: fd.execute(inputs),
+        "symbolic": lambda: general(*inputs),
         "eager": lambda: workload.reference(*inputs),
         "compile": lambda: compiled(*inputs),
         "copy": lambda: destination.copy_(source),
@@ -98,12 +109,13 @@ def main() -> None:
         start_up()
         print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; times in ms\n")
         header = ["workload", "fuser", "eager", "torch.compile", "copy", "speed-up", "of copy"]
-        header += ["first call", "its first call", "speed-up"]
+        header += ["symbolic", "first call", "its first call", "speed-up"]
         print(f"| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
         for name in arguments.names or WORKLOADS:
-            t = measure(WORKLOADS[name](), arguments.rounds)
+            t = measure(WORKLOADS[name], arguments.rounds)
             cells = [name, *(in_ms(t[who]) for who in ("fuser", "eager", "compile", "copy"))]
             cells += [f"{t['compile'] / t['fuser']:.2f}x", f"{t['fuser'] / t['copy']:.2f}x"]
+            cells += [f"{t['symbolic'] / t['fuser']:.2f}x"]
             cells += [in_ms(t["first"]), in_ms(t["first compile"])]
             print(f"| {' | '.join(cells)} | {t['first compile'] / t['first']:.0f}x |", flush=True)
 

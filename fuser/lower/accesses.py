@@ -13,6 +13,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from fuser.lower.kernel import Buffer
 from fuser.symbolic import (
     FALSE,
     TRUE,
@@ -42,7 +43,7 @@ class Site:
     memory: Node
     base: Node
     gate: Node  # one Bool for all lanes
-    alignment: int  # of the buffer, in bytes
+    buffer: Buffer
 
     def at(self, offset: int) -> Node:
         return simplify(self.base + offset)
@@ -52,7 +53,8 @@ def cover_loads(site: Site, accesses: Sequence[Offsets], target: Target) -> list
     """The value of each access, or None where it is best left as a gather."""
     if target.simt:
         values: dict[int, Node] = {}
-        for window in _aligned_windows(site, accesses, target, exact=False):
+        # Reading a neighbour's elements would race with that thread's stores.
+        for window in _aligned_windows(site, accesses, target, exact=site.buffer.written):
             loaded = load(site.memory, site.at(window.start), site.gate, len(window))
             values |= {
                 x: lane(loaded, k) if len(window) > 1 else loaded for k, x in enumerate(window)
@@ -167,7 +169,9 @@ def _aligned_windows(
     needed = {offset for offsets in accesses for offset in offsets if offset is not None}
     low, high = min(needed), max(needed)
     itemsize = site.memory.dtype.itemsize
-    widest = math.gcd(target.vector_bytes, site.alignment, const_factor(site.base) * itemsize)
+    widest = math.gcd(
+        target.vector_bytes, site.buffer.alignment, const_factor(site.base) * itemsize
+    )
     end = low
     for offset in sorted(needed):
         width = max(1, widest // itemsize)

@@ -25,6 +25,7 @@ from fuser.lower.accesses import (
     cover_stores,
 )
 from fuser.lower.kernel import Block, For, Kernel, Stmt, map_bodies
+from fuser.lower.linearize import buffer_of
 from fuser.lower.reductions import fold_lanes
 from fuser.lower.unroll import constant_extent
 from fuser.symbolic import (
@@ -70,7 +71,7 @@ class _Widener:
 
     def __init__(self, run: list[Stmt], kernel: Kernel, target: Target) -> None:
         self.target = target
-        self.alignments = {x.node: x.alignment for x in kernel.buffers + kernel.arrays}
+        self.buffers = {x.node: x for x in kernel.buffers + kernel.arrays}
         self.lanes = {  # the lane variables
             index: constant_extent(index, parallel)
             for index, parallel in kernel.folded.items()
@@ -126,7 +127,8 @@ class _Widener:
                 rest, steps = split_terms(offset, lane)
                 if max(map(abs, bounds(steps))) > MAX_SPARSITY * self.lanes[lane]:
                     base, start = split_constant(rest)
-                    tiles[Site(memory, base, gate, 1), steps, lane][start] = x
+                    site = Site(memory, base, gate, self.buffers[buffer_of(memory)])
+                    tiles[site, steps, lane][start] = x
         for (site, steps, lane), columns in tiles.items():
             values = cover_columns(site, steps, lane, columns)
             self.wide.update((columns[start], value) for start, value in values.items())
@@ -139,11 +141,11 @@ class _Widener:
         """A load or store as constant offsets from a base, if its lanes differ by no more."""
         memory, offset = access.operands[:2]
         lane = self._lane(offset, gate)
-        alignment = self.alignments[memory.operands[0] if memory.op is Op.VERSION else memory]
+        buffer = self.buffers[buffer_of(memory)]
         if lane is None:
             base, start = split_constant(offset)
             scalar = self.target.simt and self._lane(access) is None
-            return (Site(memory, base, gate, alignment), (start,)) if scalar else None
+            return (Site(memory, base, gate, buffer), (start,)) if scalar else None
         base, varying = split_terms(offset, lane)
         mask = conjunction(x for x in conjuncts(gate) if lane in x.free)
         if not all(x.free <= {lane} and _is_index_arithmetic(x) for x in (varying, mask)):
@@ -154,7 +156,7 @@ class _Widener:
         offsets = tuple(start + step if live else None for step, live in by_lane)
         if all(x is None for x in offsets):
             return None
-        return Site(memory, base, uniform, alignment), offsets
+        return Site(memory, base, uniform, buffer), offsets
 
     def _widen(self, root: Node) -> Node:
         stack = [root]

@@ -22,6 +22,7 @@ from fuser.scheduler.axes import SHORT_AXIS, Axis, volume
 MAX_UNROLL = 8  # copies of the loop body; compile time and register use grow with it
 MAX_REPEAT = 8  # a longer repeat is worth spreading over the machine
 MAX_RUN = 32  # terms added one after another; longer sums nest, which keeps their error small
+RUN = 16  # the length that they are cut into
 MIN_TRANSPOSED = 16  # shorter axes fill no tile
 
 
@@ -128,8 +129,8 @@ def short_runs(axes: list[Axis]) -> list[Axis]:
     runs: list[Axis] = []
     for axis in reversed(axes):
         while axis.size > MAX_RUN:
-            factors = range(MAX_RUN, MAX_RUN // 2 - 1, -1)
-            axis, run = split_axis(axis, next((n for n in factors if axis.size % n == 0), MAX_RUN))
+            factors = range(RUN, RUN // 2 - 1, -1)
+            axis, run = split_axis(axis, next((n for n in factors if axis.size % n == 0), RUN))
             runs.append(run)
         runs.append(axis)
     return runs[::-1]

@@ -37,6 +37,21 @@ def test_random_graphs_with_every_free_size_a_symbol(seed, device):
     Graph(seed).run(device, all_symbolic=True)
 
 
+FAULTS = {
+    "a reduction inside its consumer's thread loop": ("sim", 129),
+    "partial sums with as many chunks as columns": ("sim", 274),
+    "a wide load of another thread's elements, written in place": ("sim", 4500),
+    "a seam along an axis that is added into an array": ("cpu", 635),
+    "a producer that lacks a reduced axis": ("cpu", 761),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_graphs_that_found_faults(fault):
+    device, seed = FAULTS[fault]
+    Graph(seed).run(device)
+
+
 def test_symbolic_programs_usually_serve_a_second_size():
     graphs = [graph for graph in map(Graph, range(2000, 2070)) if graph.outer]
     assert sum(graph.run("cpu") for graph in graphs) > 0.5 * len(graphs)
