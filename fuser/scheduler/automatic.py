@@ -62,6 +62,7 @@ def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalc
 
     If `modest`, only the results of reductions are shared between loops over a row.
     """
+    cuttable = {tv for tv, readers in fusion.consumers().items() if readers}
     materialize_outputs(fusion)
     graph = IdModel(fusion, allow_self_mapping=True).exact
     # A reshape's split only tells the axes apart better, so it stays.
@@ -71,7 +72,7 @@ def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalc
     machine = Threads(target, fusion.sizes, surveys) if target.simt else Cores(target)
     nests = adopt_followers(nests, graph, fusion, machine, modest)
     for nest in nests:
-        _decline_if_starved(nest.survey, machine)
+        _decline_if_starved(nest.survey, machine, cuttable)
         if len(nests) > 1 and machine.wastes_threads(nest.survey):
             names = (tv.name for tv in nest.outputs + nest.followers)
             raise Declined(dict.fromkeys(names, "its rows need a narrower block"), apart=True)
@@ -117,9 +118,10 @@ def cache_inputs(fusion: Fusion, tvs: Collection[TensorView]) -> dict[TensorView
     return caches
 
 
-def _decline_if_starved(survey: Survey, machine: Machine) -> None:
-    if any(axis.level for axis in survey.axes) and machine.starves(survey):
-        tv, reduction = min(survey.normalizers.items(), key=lambda x: volume(x[1].kept))
+def _decline_if_starved(survey: Survey, machine: Machine, cuttable: set[TensorView]) -> None:
+    normalizers = [item for item in survey.normalizers.items() if item[0] in cuttable]
+    if normalizers and any(axis.level for axis in survey.axes) and machine.starves(survey):
+        tv, reduction = min(normalizers, key=lambda x: volume(x[1].kept))
         reason = f"its {volume(reduction.kept)} results are too few to keep the machine busy"
         raise Declined({tv.name: reason})
 
