@@ -189,6 +189,9 @@ class LoopDomainScheduler:
         """Run `loop` like the reference's, with `rest` innermost."""
         for x, model in zip(loop, self.reference.loop):
             x.parallel = model.parallel
+            # Only a guard may say that a symbolic extent equals the reference's constant one.
+            if x.extent.free and model.extent.is_const and not model.is_broadcast:
+                x.extent = model.extent
         while any(x.is_reduction for x in rest) and loop and loop[-1].is_broadcast:
             loop.pop()
         tv.loop = loop + [x for x in rest if x not in loop]

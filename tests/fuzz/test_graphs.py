@@ -32,7 +32,7 @@ def test_random_graphs_on_the_simulator(seed):
     Graph(seed).run("sim")
 
 
-@pytest.mark.parametrize("seed", range(3000, 3020))
+@pytest.mark.parametrize("seed", [*range(3000, 3020), 7067])
 def test_random_graphs_with_every_free_size_a_symbol(seed, device):
     Graph(seed).run(device, all_symbolic=True)
 
