@@ -516,3 +516,15 @@ def test_only_the_looser_graphs_map_a_broadcast():
     modes = (IdMappingMode.exact, IdMappingMode.broadcast, IdMappingMode.permissive)
     graphs = (model.maybe_build_graph(mode).disjoint_val_sets() for mode in modes)
     assert [x.strict_are_mapped(a.axis(0), b.axis(0)) for x in graphs] == [False, True, True]
+
+
+def test_a_schedule_can_be_validated_and_printed():
+    fd, _, _, y = biased()
+    y.split(1, 4)
+    inputs = [data(3, 9), data(9)]
+
+    fd.manual_validate(inputs)
+    with pytest.raises(fuser.FuserError):
+        fd.manual_validate(inputs, [inputs[0] + inputs[1]])
+    assert "split(4)" in fd.fusion.print_transforms()
+    assert "{4}" in fd.sched.user_schedule_ir()
