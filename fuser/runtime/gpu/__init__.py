@@ -1,0 +1,1 @@
+"""Running CUDA kernels: one `driver` protocol, its three implementations, and the device on top."""

@@ -1,0 +1,1 @@
+"""The libraries whose arrays a Program takes and returns."""
