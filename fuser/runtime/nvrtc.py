@@ -27,6 +27,11 @@ _NEWER_OPTIONS = {
     "--minimal": (12, 4),  # parse no texture or runtime declarations: a tenth of a small compile
     "--no-cache": (12, 9),  # the cache would start the driver, and a hit has no ptxas report
 }
+_FIRST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
+_CUDA_12_WHEELS = (
+    "switch to the CUDA 12 wheels with `pip uninstall nvidia-cuda-nvrtc` and "
+    "`pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12`"
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,37 @@ def compile_cuda(source: str, arch: str) -> CudaBinary:
         )
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def version() -> tuple[int, int]:
+    """The version of the NVRTC that is in use."""
+    _, major, minor = _load()[0].nvrtcVersion()
+    return major, minor
+
+
+def require_support(gpu: str, capability: tuple[int, int], driver: tuple[int, int]) -> None:
+    """Raise unless NVRTC makes cubins for the GPU, and a driver for that CUDA loads them."""
+    major, minor = version()
+    known = _value(*_load()[0].nvrtcGetSupportedArchs())
+    arch = 10 * capability[0] + capability[1]
+    if arch < min(known):
+        remedy = _CUDA_12_WHEELS if major > 12 and arch >= 50 else "use device='cpu'"
+        raise DeviceError(
+            f"{gpu} (sm_{arch}) is too old for NVRTC {major}.{minor}, which starts at "
+            f"sm_{min(known)}: {remedy}"
+        )
+    if arch not in known:
+        raise DeviceError(
+            f"NVRTC {major}.{minor} does not know {gpu} (sm_{arch}): get a newer one with "
+            "`pip install --upgrade cuda-bindings nvidia-cuda-nvrtc`"
+        )
+    if driver[0] < major:  # within a major version, any driver loads any cubin
+        first = f" to {_FIRST_DRIVERS[major]} or later" if major in _FIRST_DRIVERS else ""
+        raise DeviceError(
+            f"the NVIDIA driver supports CUDA {driver[0]}.{driver[1]}, which is too old for NVRTC "
+            f"{major}.{minor}: update the driver{first}"
+            + (f", or {_CUDA_12_WHEELS}" if driver[0] == 12 else "")
+        )
 
 
 @functools.cache

@@ -1,0 +1,354 @@
+"""The Driver protocol on NVIDIA's cuda-bindings, in the primary context that PyTorch and CuPy use.
+
+Nothing here blocks but `synchronize`, `seconds_between` and `free_mapped`, and no finalizer calls
+the driver (see `release`). A kernel that was ever captured stays loaded, since nothing tells when
+the caller's graph is gone. The context is retained for the life of the process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import struct
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from fuser.errors import DeviceError
+from fuser.runtime import nvrtc
+from fuser.runtime.gpu.driver import Dim3, OutOfMemoryError, Properties, Region
+from fuser.runtime.gpu.release import Releases
+from fuser.runtime.gpu.status import failure
+from fuser.symbolic import Number
+
+_LEGACY, _PER_THREAD = 1, 2  # stream handles; 0 also means the legacy stream
+_IDLE_MODULES = 32  # unloaded in batches, so that most programs never meet a fence
+_UNCHANGED = contextlib.nullcontext()
+_ATTRIBUTES = {
+    "processors": "MULTIPROCESSOR_COUNT",
+    "threads_per_block": "MAX_THREADS_PER_BLOCK",
+    "threads_per_processor": "MAX_THREADS_PER_MULTIPROCESSOR",
+    "blocks_per_processor": "MAX_BLOCKS_PER_MULTIPROCESSOR",
+    "registers_per_processor": "MAX_REGISTERS_PER_MULTIPROCESSOR",
+    "shared_bytes_per_block": "MAX_SHARED_MEMORY_PER_BLOCK",
+    "shared_bytes_per_processor": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+}
+
+
+def device_count() -> int:
+    """At least 1: where there is no GPU to be had, a DeviceError says why."""
+    return int(_call(_api().cuDeviceGetCount))
+
+
+def current_ordinal() -> int | None:
+    """The GPU whose context is current on this thread, if one is."""
+    cu = _api()
+    return int(_call(cu.cuCtxGetDevice)) if int(_call(cu.cuCtxGetCurrent)) else None
+
+
+@functools.cache
+def _api() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DeviceError(
+            f"device 'cuda' needs cuda-bindings, which did not load ({error}): install fuser with "
+            "its 'cuda' extra, or run `pip install cuda-bindings nvidia-cuda-nvrtc`"
+        ) from error
+    try:
+        _call(driver.cuInit, 0)  # the first call loads the library
+    except DeviceError:
+        raise
+    except (OSError, RuntimeError) as error:
+        raise DeviceError(
+            f"no NVIDIA driver for CUDA 12 or later was found ({error}): install one (in a "
+            "container, pass `--gpus all`), or use device='cpu' or 'sim'"
+        ) from error
+    return driver
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The call's one result, if it has any."""
+    result = function(*arguments)
+    if result[0]:
+        raise failure(result[0].name, function.__name__)
+    return result[-1]
+
+
+class _Pushed:
+    """Reusable on any thread, as the driver keeps each thread's stack of contexts."""
+
+    def __init__(self, cu: Any, context: Any) -> None:
+        self._cu, self._context = cu, context
+
+    def __enter__(self) -> None:
+        _call(self._cu.cuCtxPushCurrent, self._context)
+
+    def __exit__(self, *_: object) -> None:
+        self._cu.cuCtxPopCurrent()
+
+
+class BindingsDriver:
+    name = "cuda-bindings"
+
+    def __init__(self, ordinal: int = 0) -> None:
+        cu = self._cu = _api()
+        if not 0 <= ordinal < (count := device_count()):
+            raise DeviceError(
+                f"there is no GPU {ordinal}: this process sees {count}, numbered from 0. "
+                "Choose one of those, or check CUDA_VISIBLE_DEVICES"
+            )
+        device = _call(cu.cuDeviceGet, ordinal)
+
+        def attribute(name: str) -> int:
+            which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_call(cu.cuDeviceGetAttribute, which, device))
+
+        version = _call(cu.cuDriverGetVersion)
+        self.ordinal = ordinal
+        self.properties = gpu = Properties(
+            name=_call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode(),
+            capability=(
+                attribute("COMPUTE_CAPABILITY_MAJOR"),
+                attribute("COMPUTE_CAPABILITY_MINOR"),
+            ),
+            memory_bytes=_call(cu.cuDeviceTotalMem, device),
+            driver_version=(version // 1000, version % 1000 // 10),
+            **{field: attribute(name) for field, name in _ATTRIBUTES.items()},
+        )
+        nvrtc.require_support(gpu.name, gpu.capability, gpu.driver_version)
+        self._pooled = bool(attribute("MEMORY_POOLS_SUPPORTED"))
+        context = _call(cu.cuDevicePrimaryCtxRetain, device)
+        self._context, self._pushed = int(context), _Pushed(cu, context)
+        self._process = os.getpid()
+        self._code, self._memory = Releases(self, self._is_done), Releases(self, self._is_done)
+        self._graph_memory: set[int] = set()  # allocated within a capture
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        if os.getpid() != self._process:
+            raise failure("CUDA_ERROR_NOT_INITIALIZED", "entering the GPU's context")
+        context = int(_call(self._cu.cuCtxGetCurrent))
+        return _UNCHANGED if context == self._context else self._pushed
+
+    @contextlib.contextmanager
+    def _beside_captures(self) -> Iterator[None]:
+        """Allow calls that no graph will replay; otherwise they would spoil any open capture."""
+        exchange = self._cu.cuThreadExchangeStreamCaptureMode
+        mode = _call(exchange, self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            yield
+        finally:
+            exchange(mode)
+
+    def load(self, binary: nvrtc.CudaBinary, name: str, signature: str, block: Dim3) -> _Function:
+        cu = self._cu
+        with self._beside_captures():
+            if len(self._code) >= _IDLE_MODULES:
+                self._code.collect()
+            module = _call(cu.cuModuleLoadData, binary.cubin)
+            try:
+                handle = _call(cu.cuModuleGetFunction, module, name.encode())
+                which = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+                if math.prod(block) > (most := _call(cu.cuFuncGetAttribute, which, handle)):
+                    raise DeviceError(
+                        f"kernel {name} has blocks of {math.prod(block)} threads, but with its "
+                        f"{binary.registers} registers a thread {self.properties.name} allows "
+                        f"{most}: schedule smaller blocks, or unroll less"
+                    )
+            except DeviceError:
+                cu.cuModuleUnload(module)
+                raise
+        return _Function(self, module, handle, name, signature, block)
+
+    def allocate(self, nbytes: int, stream: int) -> int:
+        cu, nbytes, capturing = self._cu, max(nbytes, 1), self.is_capturing(stream)
+        if capturing and not self._pooled:
+            raise DeviceError(
+                f"{self.properties.name} has no stream-ordered allocator, so it cannot allocate "
+                "within a capture: pass arrays of a library that can, such as PyTorch"
+            )
+        with self._beside_captures():
+            self._memory.collect()
+            if stream in self._memory.awaited and not capturing:
+                self._memory.fence(stream)
+            try:
+                if not self._pooled:
+                    return int(_call(cu.cuMemAlloc, nbytes))
+                address = int(_call(cu.cuMemAllocAsync, nbytes, stream))
+            except OutOfMemoryError:
+                _, free, total = cu.cuMemGetInfo()
+                doing = f"allocating {nbytes} bytes on GPU {self.ordinal} ({free} of {total} free)"
+                raise failure("CUDA_ERROR_OUT_OF_MEMORY", doing) from None
+        if capturing:
+            self._graph_memory.add(address)
+        return address
+
+    def free(self, address: int, stream: int) -> None:
+        cu, capturing = self._cu, self.is_capturing(stream)
+        # A graph may free only what a graph allocated.
+        if self._pooled and (address in self._graph_memory or not capturing):
+            self._graph_memory.discard(address)
+            with self._beside_captures():
+                _call(cu.cuMemFreeAsync, address, stream)
+            return
+        self._memory.after({stream}, functools.partial(_call, cu.cuMemFree, address))
+        if not capturing:
+            self._memory.fence(stream)
+
+    def allocate_mapped(self, nbytes: int) -> tuple[int, int]:
+        cu = self._cu
+        flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+        with self._beside_captures():
+            host = int(_call(cu.cuMemHostAlloc, max(nbytes, 1), flags))
+            ctypes.memset(host, 0, nbytes)
+            return host, int(_call(cu.cuMemHostGetDevicePointer, host, 0))
+
+    def free_mapped(self, host_address: int) -> None:
+        with self._beside_captures():
+            _call(self._cu.cuMemFreeHost, host_address)
+
+    def upload(self, address: int, host_address: int, nbytes: int, stream: int) -> None:
+        _call(self._cu.cuMemcpyHtoDAsync, address, host_address, nbytes, stream)
+
+    def download(self, host_address: int, address: int, nbytes: int, stream: int) -> None:
+        _call(self._cu.cuMemcpyDtoHAsync, host_address, address, nbytes, stream)
+
+    def copy(self, address: int, source: int, nbytes: int, stream: int) -> None:
+        _call(self._cu.cuMemcpyDtoDAsync, address, source, nbytes, stream)
+
+    def create_stream(self) -> int:
+        cu = self._cu
+        return int(_call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+
+    def destroy_stream(self, stream: int) -> None:
+        self._fence(stream)
+        _call(self._cu.cuStreamDestroy, stream)
+
+    def synchronize(self, stream: int) -> None:
+        if self.is_capturing(stream):  # the driver would refuse too, and spoil the capture
+            raise failure("CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", "waiting for a stream")
+        with self._beside_captures():
+            self._fence(stream)
+            _call(self._cu.cuStreamSynchronize, stream)
+            self._memory.collect()
+
+    def _fence(self, stream: int) -> None:
+        for releases in (self._code, self._memory):
+            if stream in releases.awaited and not self.is_capturing(stream):
+                releases.fence(stream)
+
+    def create_event(self, timed: bool = False) -> int:
+        flags = self._cu.CUevent_flags
+        flag = flags.CU_EVENT_DEFAULT if timed else flags.CU_EVENT_DISABLE_TIMING
+        return int(_call(self._cu.cuEventCreate, flag.value))
+
+    def destroy_event(self, event: int) -> None:
+        _call(self._cu.cuEventDestroy, event)
+
+    def record(self, event: int, stream: int) -> None:
+        _call(self._cu.cuEventRecord, event, stream)
+
+    def wait(self, stream: int, event: int) -> None:
+        _call(self._cu.cuStreamWaitEvent, stream, event, 0)
+
+    def _is_done(self, event: int) -> bool:
+        return not self._cu.cuEventQuery(event)[0]
+
+    def seconds_between(self, start: int, end: int) -> float:
+        with self._beside_captures():
+            _call(self._cu.cuEventSynchronize, start)
+            _call(self._cu.cuEventSynchronize, end)
+            return float(_call(self._cu.cuEventElapsedTime, start, end)) / 1000
+
+    def is_capturing(self, stream: int) -> bool:
+        return stream > _LEGACY and bool(_call(self._cu.cuStreamIsCapturing, stream).value)
+
+    def begin_capture(self, stream: int) -> None:
+        cu = self._cu
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        _call(cu.cuStreamBeginCapture, stream, mode)
+
+    def end_capture(self, stream: int) -> _Graph:
+        cu = self._cu
+        graph = _call(cu.cuStreamEndCapture, stream)
+        # Without this flag, a graph that leaves memory allocated could be launched only once.
+        flag = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH
+        with self._beside_captures():
+            try:
+                self._memory.collect()
+                return _Graph(self, _call(cu.cuGraphInstantiate, graph, flag.value))
+            finally:
+                cu.cuGraphDestroy(graph)
+
+    def ordinal_of(self, address: int) -> int | None:
+        cu, ask = self._cu, self._cu.CUpointer_attribute
+        unknown, kind = cu.cuPointerGetAttribute(ask.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
+        if unknown or kind == cu.CUmemorytype.CU_MEMORYTYPE_HOST.value:
+            return None
+        which = ask.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return int(_call(cu.cuPointerGetAttribute, which, address))
+
+
+class _Function:
+    def __init__(
+        self, driver: BindingsDriver, module: Any, handle: Any, name: str, codes: str, block: Dim3
+    ) -> None:
+        self._driver, self._handle, self._name, self._block = driver, handle, name, block
+        self._layout = struct.Struct(codes)
+        self._offsets = [
+            struct.calcsize(codes[: i + 1]) - struct.calcsize(code) for i, code in enumerate(codes)
+        ]
+        self._spare: list[tuple[Any, Any, int]] = []  # one for each launch that ever overlapped
+        self._streams: set[int] = set()
+        unload = functools.partial(_call, driver._cu.cuModuleUnload, module)
+        self._unload = weakref.finalize(self, driver._code.after, self._streams, unload)
+
+    def _parameters(self) -> tuple[Any, Any, int]:
+        """Room for the values, an array of pointers to each, and that array's address."""
+        values = (ctypes.c_uint64 * (self._layout.size // 8 + 1))()
+        starts = [ctypes.addressof(values) + offset for offset in self._offsets]
+        pointers = (ctypes.c_void_p * len(starts))(*starts)
+        return values, pointers, ctypes.addressof(pointers)
+
+    def launch(
+        self, grid: Dim3, stream: int, values: Sequence[Number], regions: Sequence[Region] = ()
+    ) -> None:
+        driver = self._driver
+        # No one fence covers the per-thread streams, which share a handle.
+        if stream == _PER_THREAD or driver.is_capturing(stream):
+            self._unload.detach()
+        elif stream in driver._code.awaited:
+            driver._code.fence(stream)
+        self._streams.add(stream)
+        try:
+            parameters = self._spare.pop()
+        except IndexError:
+            parameters = self._parameters()
+        try:
+            self._layout.pack_into(parameters[0], 0, *values)
+            (status,) = driver._cu.cuLaunchKernel(
+                self._handle, *grid, *self._block, 0, stream, parameters[2], 0
+            )
+        except (struct.error, OverflowError) as error:
+            raise DeviceError(
+                f"kernel {self._name} cannot take the grid {grid} and values {values}: {error}"
+            ) from error
+        finally:
+            self._spare.append(parameters)  # the driver has copied them
+        if status:
+            doing = f"launching {self._name} on a grid of {grid} with blocks of {self._block}"
+            raise failure(status.name, doing)
+
+
+class _Graph:
+    def __init__(self, driver: BindingsDriver, handle: Any) -> None:
+        self._cu, self._handle = driver._cu, handle
+        # It needs no fence: the driver frees a running graph when that ends.
+        destroy = functools.partial(_call, self._cu.cuGraphExecDestroy, handle)
+        weakref.finalize(self, driver._memory.after, set(), destroy)
+
+    def launch(self, stream: int) -> None:
+        _call(self._cu.cuGraphLaunch, self._handle, stream)
