@@ -37,17 +37,19 @@ def fusion_to_dot(fusion: Fusion) -> str:
 def to_dot(graph: nx.MultiDiGraph[str]) -> str:
     import pydot  # slow to import
 
-    dot = pydot.Dot("G", graph_type="digraph", label=_label(graph.name), labelloc="t")
+    dot = pydot.Dot("G", graph_type="digraph", label=html_label(graph.name), labelloc="t")
     dot.set_graph_defaults(fontname="Helvetica", ranksep=0.3, nodesep=0.25)
     dot.set_node_defaults(fontname="Helvetica", color="#78828c", height=0.3)
     dot.set_edge_defaults(fontname="Helvetica", fontsize=9, color="#78828c", fontcolor="#555555")
 
     boxes: dict[str, pydot.Subgraph] = {}
     for name, data in graph.nodes(data=True):
-        node = pydot.Node(name, label=_label(data["label"], *data["details"]), **_style(data))
+        node = pydot.Node(name, label=html_label(data["label"], *data["details"]), **_style(data))
         cycle = data.get("cycle")
         if cycle and cycle not in boxes:
-            boxes[cycle] = pydot.Subgraph(f"cluster_{len(boxes)}", label=_label(cycle), **_CYCLE)
+            boxes[cycle] = pydot.Subgraph(
+                f"cluster_{len(boxes)}", label=html_label(cycle), **_CYCLE
+            )
             dot.add_subgraph(boxes[cycle])
         (boxes[cycle] if cycle else dot).add_node(node)
 
@@ -73,7 +75,8 @@ def _style(data: Mapping[str, Any]) -> dict[str, Any]:
     return style | _ON_CYCLE if "cycle" in data else style
 
 
-def _label(heading: str, *details: str) -> str:
+def html_label(heading: str, *details: str) -> str:
+    """A label that Graphviz draws as these lines of text, whatever they contain."""
     lines = [f"<b>{_escape(heading)}</b>"]
     lines += [f'<font point-size="10">{_escape(line)}</font>' for line in details]
     return f"<{'<br/>'.join(lines)}>"

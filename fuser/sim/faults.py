@@ -25,3 +25,19 @@ class Race(Fault):
     def __init__(self, lane: int, reason: str, block: int, thread: int, site: int) -> None:
         super().__init__(lane, reason)
         self.block, self.thread, self.site = block, thread, site
+
+
+class StaleHandleError(SimulatorError):
+    """A stream, event, graph or allocation was never made, or is gone."""
+
+
+class ExhaustedError(SimulatorError):
+    """The simulated GPU is out of memory."""
+
+
+class CaptureError(SimulatorError):
+    """A call broke a rule of stream capture. `code` is the name of CUDA's CUresult for it."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = f"CUDA_ERROR_{code}"
