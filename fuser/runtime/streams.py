@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fuser.errors import InternalError
 
@@ -101,7 +101,7 @@ class StreamPlan:
 
 
 _COLOURS = ("#e3eefb", "#d5efd6", "#ffe9b3", "#eadcf5")
-_WAIT = {"style": "dashed", "color": "#1f5fa8", "fontcolor": "#1f5fa8"}
+_WAIT: dict[str, Any] = {"style": "dashed", "color": "#1f5fa8", "fontcolor": "#1f5fa8"}
 
 
 def plan_streams(uses: Sequence[Use], count: int = 4, pinned: Collection[int] = ()) -> StreamPlan:
