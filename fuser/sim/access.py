@@ -103,6 +103,9 @@ class Access:
         addresses = self.lanes.spread(self.addresses)
         return Access(self.space, self.ranges, addresses, lanes, self.footprint)
 
+    def among(self, masks: list[Value]) -> Access | None:
+        return self.part(_union(masks))
+
     def lanes_among(self, masks: list[Value]) -> int:
         union = _union(masks)
         return int(np.count_nonzero(union)) * (self.lanes.count if len(union) == 1 else 1)

@@ -21,16 +21,18 @@ from fuser.sim.faults import Fault, SimulatorError
 from fuser.sim.lanes import Lanes
 from fuser.sim.meetings import Meeting
 from fuser.sim.memory import Counts, Memory, Range, Traffic, allocate
+from fuser.sim.profiler import Profiler
 from fuser.sim.races import Clock, shadows_of
 from fuser.sim.reports import report, report_deadlock
 from fuser.sim.spaces import GenericSpace, HostSpace, SharedSpace, Space, Stack
 from fuser.sim.state import Batch, Dim3, Frame
-from fuser.sim.syntax import Function
+from fuser.sim.syntax import Function, Layout
 from fuser.sim.types import Value
 
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_THREADS = 1024
+_MAX_SHARED_BYTES = 227 << 10  # of a block that opts in, on the GPUs that have the most
 _MAX_CALL_DEPTH = 128
 _BATCH_LANES = 32_768  # enough to hide the cost of a call to NumPy, yet near the cache
 _BATCH_STACK_BYTES = 1 << 27
@@ -44,10 +46,18 @@ def launch(
     block: Dim3,
     arguments: Sequence[bytes],
     memory: Memory,
+    *,
+    shared_bytes: int = 0,
+    profile: bool = False,
 ) -> Counts:
-    """Run a kernel to its end, in place on `memory`, given the bytes of each parameter."""
+    """Run a kernel to its end, in place on `memory`, given the bytes of each parameter.
+
+    Each block gets `shared_bytes` of dynamic shared memory. `profile` asks for the counts of
+    `profiler` too, which slow the launch.
+    """
     routine = _find_kernel(module, kernel_name)
     _check_shape(routine.function, grid, block)
+    layout = _lay_out_shared(module, kernel_name, shared_bytes)
     parameters = _pack_arguments(routine.function, arguments)
     address = parameters.ctypes.data
     counts = Counts(ranges={each.name: Traffic() for each in memory.ranges})
@@ -57,30 +67,45 @@ def launch(
         "param": [Range.of(variable, address) for variable in routine.function.parameters],
     }
     threads, total = math.prod(block), math.prod(grid)
+    profiler = Profiler(counts, threads) if profile else None
     clock = Clock(total, threads, sites=len(module.listing.instructions))
     shadows = shadows_of(ranges["global"], clock)
     ranges["generic"] = [each for group in ranges.values() for each in group]
     hosted = {
-        name: HostSpace(name, group, shadows if name in ("global", "generic") else (), counts)
+        name: HostSpace(
+            name, group, shadows if name in ("global", "generic") else (), counts, profiler
+        )
         for name, group in ranges.items()
     }
     with np.errstate(all="ignore"):
-        for blocks in _batches(module, total, threads):
+        for blocks in _batches(module, layout, total, threads):
             clock.start(blocks)
             stack = Stack(len(blocks) * threads)
-            shared = SharedSpace(module.listing.shared, len(blocks), threads, clock)
+            shared = SharedSpace(layout, len(blocks), threads, clock, profiler)
             spaces: dict[str, Space] = {**hosted, "local": stack, "shared": shared}
             spaces["generic"] = GenericSpace(hosted["generic"], (stack, shared))
-            batch = Batch(grid, block, blocks, stack, spaces, address, counts, clock)
+            batch = Batch(grid, block, blocks, stack, spaces, address, counts, clock, profiler)
             lanes = Lanes(np.ones(len(blocks) * threads, bool))
             _run(module, routine, _enter(routine, batch, lanes), depth=0)
+    if profiler:
+        profiler.finish()
     return counts
 
 
-def _batches(module: Module, total: int, threads: int) -> Iterator[range]:
+def _lay_out_shared(module: Module, kernel_name: str, dynamic_bytes: int) -> Layout:
+    room = _MAX_SHARED_BYTES - sum(each.size for each in module.listing.shared.variables)
+    if not 0 <= dynamic_bytes <= max(room, 0):
+        raise SimulatorError(
+            f"cannot launch {kernel_name} with {dynamic_bytes} bytes of dynamic shared memory: "
+            f"ask for 0 to {room}"
+        )
+    return module.listing.shared_with(dynamic_bytes)
+
+
+def _batches(module: Module, shared: Layout, total: int, threads: int) -> Iterator[range]:
     frame_bytes = max(each.function.frame.size for each in module.routines.values())
     most_lanes = min(_BATCH_LANES, _BATCH_STACK_BYTES // (frame_bytes + 1))
-    most_blocks = _BATCH_SHARED_BYTES // (module.listing.shared.size + 1)
+    most_blocks = _BATCH_SHARED_BYTES // (shared.size + 1)
     step = max(1, min(most_lanes // threads, most_blocks))
     return (range(first, min(first + step, total)) for first in range(0, total, step))
 
@@ -99,6 +124,8 @@ def _run(module: Module, routine: Routine, frame: Frame, depth: int) -> None:
         block, frame.lanes = routine.blocks[counter], waiting.pop(counter)
         frame.divergent = bool(waiting or parked)
         frame.batch.counts.instructions += (block.end - counter) * frame.lanes.count
+        if frame.batch.profiler:
+            frame.batch.profiler.execute(block.end - counter, frame.lanes)
         _run_steps(module, routine, block, frame, may_free=not parked)
         for target, lanes in _leave(module, block, frame, parked, depth):
             if lanes and target in routine.blocks:

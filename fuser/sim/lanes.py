@@ -8,6 +8,8 @@ import numpy as np
 
 from fuser.sim.types import Value
 
+WARP_SIZE = 32
+
 
 class Lanes:
     """A mask, with short cuts for the usual case in which it is full."""

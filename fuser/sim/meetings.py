@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fuser.sim.faults import Fault, Unsupported
-from fuser.sim.lanes import Lanes
+from fuser.sim.lanes import WARP_SIZE, Lanes
 from fuser.sim.operands import Operands
-from fuser.sim.state import WARP_SIZE, Frame
+from fuser.sim.state import Frame
 from fuser.sim.steps import Step, expect
 from fuser.sim.syntax import Instruction
 from fuser.sim.types import TYPES, Value

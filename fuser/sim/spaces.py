@@ -17,6 +17,7 @@ import numpy as np
 from fuser.sim.access import Access, Footprint
 from fuser.sim.lanes import Lanes
 from fuser.sim.memory import WINDOWS, Counts, Range, Traffic
+from fuser.sim.profiler import Profiler
 from fuser.sim.races import Clock, Shadow
 from fuser.sim.syntax import ALIGNMENT, Layout, round_up
 from fuser.sim.types import POISON, Value
@@ -34,12 +35,18 @@ class HostSpace:
     """Ranges of host memory, which all threads share."""
 
     def __init__(
-        self, name: str, ranges: Sequence[Range], shadows: Sequence[Shadow], counts: Counts
+        self,
+        name: str,
+        ranges: Sequence[Range],
+        shadows: Sequence[Shadow],
+        counts: Counts,
+        profiler: Profiler | None,
     ) -> None:
         self.name = name
         self.ranges = ranges
         self.shadows = shadows
         self.counts = counts
+        self.profiler = profiler
 
     def load(self, addresses: Value, lanes: Lanes, footprint: Footprint) -> Value:
         access = Access(self.name, self.ranges, addresses, lanes, footprint)
@@ -69,6 +76,8 @@ class HostSpace:
             if count := access.lanes_among(masks):
                 by_width = traffic.stores if access.footprint.is_store else traffic.loads
                 by_width[access.width] += count
+            if self.profiler and (part := access.among(masks)):
+                self.profiler.global_access(traffic, part)
 
         by_name: dict[str, list[Value]] = {}
         for each, inside in hits:
@@ -131,9 +140,18 @@ class Rows:
 class SharedSpace(Rows):
     """Shared memory: a row for each block."""
 
-    def __init__(self, layout: Layout, blocks: int, threads: int, clock: Clock) -> None:
+    def __init__(
+        self, layout: Layout, blocks: int, threads: int, clock: Clock, profiler: Profiler | None
+    ) -> None:
         super().__init__("shared", blocks, sharers=threads)
         self.shadow = Shadow(0, blocks * self._add(layout, 0), clock)
+        self.profiler = profiler
+
+    def _locate(self, addresses: Value, lanes: Lanes, footprint: Footprint) -> tuple[Access, Value]:
+        access, offsets = super()._locate(addresses, lanes, footprint)
+        if self.profiler:
+            self.profiler.shared_access(access)
+        return access, offsets
 
 
 class Stack(Rows):

@@ -8,8 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from fuser.sim.lanes import Lanes
+from fuser.sim.lanes import WARP_SIZE, Lanes
 from fuser.sim.memory import Counts
+from fuser.sim.profiler import Profiler
 from fuser.sim.races import Clock
 from fuser.sim.spaces import Space, Stack
 from fuser.sim.types import POISON, TYPES, UNSIGNED, Value, uniform
@@ -23,7 +24,6 @@ SPECIAL_REGISTERS = frozenset(
 # What a register holds until it is written, by size in bytes; predicates have one byte.
 UNSET = {size: np.full(size, POISON, np.uint8).view(dtype) for size, dtype in UNSIGNED.items()}
 UNSET_PREDICATE = np.ones(1, bool)
-WARP_SIZE = 32
 
 
 @dataclass
@@ -38,6 +38,7 @@ class Batch:
     parameters: int  # the address of the kernel's parameters
     counts: Counts
     clock: Clock
+    profiler: Profiler | None
     _specials: dict[str, Value] = field(default_factory=dict)
 
     @property

@@ -20,6 +20,7 @@ from fuser.sim.types import TYPES, DType, Value, uniform
 
 ALIGNMENT = 256  # of every frame and table: more than any declaration asks for
 CARRY = "carry flag"  # the register behind add.cc and addc, under a name that PTX cannot spell
+_DYNAMIC_ALIGNMENT = 1024  # the most that swizzled tiles ask for
 _GAP = 16  # left before each variable, so that a small overrun lands in none
 
 
@@ -105,9 +106,21 @@ class Listing:
     functions: dict[str, Function] = field(default_factory=dict)
     tables: Layout = field(default_factory=Layout)  # the module's .global and .const variables
     shared: Layout = field(default_factory=Layout)  # of all its functions
+    dynamic: list[str] = field(default_factory=list)  # the names of dynamic shared memory
     instructions: list[Instruction] = field(default_factory=list)  # of all its functions
     files: dict[int, str] = field(default_factory=dict)  # the names of its sources
     initializers: list[tuple[Variable, DType, list[str]]] = field(default_factory=list)
+
+    @property
+    def dynamic_offset(self) -> int:
+        """Every .extern .shared name stands for this address, after all static variables."""
+        return round_up(self.shared.size + _GAP, _DYNAMIC_ALIGNMENT)
+
+    def shared_with(self, dynamic_bytes: int) -> Layout:
+        if not self.dynamic:
+            return self.shared
+        variable = Variable(self.dynamic[0], "shared", self.dynamic_offset, dynamic_bytes)
+        return Layout([*self.shared.variables, variable], variable.offset + dynamic_bytes)
 
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -153,7 +166,10 @@ def read(ptx: str) -> Listing:
             raise SimulatorError(f"{error}\n  {_locate(line, match[kind])}") from None
     if reader.function is not None:
         raise SimulatorError(f"the PTX ends inside {reader.function.name}: pass the whole module")
-    return reader.listing
+    listing = reader.listing
+    for name in listing.dynamic:  # only now is the end of the static variables known
+        reader.scope[name] = Variable(name, "shared", listing.dynamic_offset, 0)
+    return listing
 
 
 class _Reader:
@@ -216,6 +232,9 @@ class _Reader:
     def _declare(self, text: str, layout: Layout, parameter_space: str = "local") -> None:
         parts = _DECLARATION.fullmatch(text)
         words = re.findall(r"\w+", parts["directives"]) if parts else []
+        if parts and words[:2] == ["extern", "shared"]:
+            self.listing.dynamic += re.findall(r"([\w$]+)\s*(?:\[\s*\]\s*)?(?:,|$)", parts["names"])
+            return
         space = next((word for word in words if word not in ("visible", "weak")), "")
         dtype = next((TYPES[word] for word in words if word in TYPES), None)
         spaces = "shared", *(("reg", "local", "param") if self.function else ("global", "const"))
@@ -224,7 +243,7 @@ class _Reader:
         if not parts or dtype is None or space not in spaces or {"v2", "v4"} & set(words):
             raise Unsupported(
                 "the simulator knows only scalar .reg, and .local, .param, .global, .const and "
-                "static .shared variables: run this kernel on a GPU"
+                ".shared variables: run this kernel on a GPU"
             )
         for name in "".join(parts["names"].split()).split(","):
             if space == "reg" and self.function:

@@ -21,10 +21,10 @@ def pointer(array):
     return np.uint64(array.ctypes.data).tobytes()
 
 
-def run(module, grid, block, kernel="k", fresh=(), **arguments):
+def run(module, grid, block, kernel="k", fresh=(), options=None, **arguments):
     """Arrays are mapped under their keywords and passed as pointers, and scalars by value.
 
-    Those named in `fresh` count as unwritten.
+    Those named in `fresh` count as unwritten, and `options` go to `launch`.
     """
     memory, packed = Memory(), []
     for name, argument in arguments.items():
@@ -36,7 +36,7 @@ def run(module, grid, block, kernel="k", fresh=(), **arguments):
         else:
             packed.append(argument.tobytes())
     grid, block = ((n, 1, 1) if isinstance(n, int) else n for n in (grid, block))
-    return launch(module, kernel, grid, block, packed, memory)
+    return launch(module, kernel, grid, block, packed, memory, **options or {})
 
 
 def aligned(values, misalignment=0):

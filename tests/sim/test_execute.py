@@ -295,7 +295,7 @@ def test_a_missing_kernel_is_refused():
         ("atom.shared.add.u32 %r0, [%r1], 1;", "does not know"),
         ("bar.arrive 0, 64;", "does not know"),
         ("bar.sync 0, 64;", "whole block"),
-        (".extern .shared .b8 tile[];", "knows only"),
+        (".extern .global .b8 tile[];", "knows only"),
         ("add.s32 %r0, %r1;", "expected 3 operands"),
         ("add.s32 %r0, %r2, 1;", "'%r2' is neither"),
         ("add.s32 1, %r1, 1;", "not a declared register"),
