@@ -1,5 +1,7 @@
 # Each target builds its own environment, so both work on a fresh machine.
 PYTHON ?= python3
+# `make test DEVICE=cuda` and `make bench DEVICE=cuda` use a GPU.
+DEVICE =
 
 .PHONY: demo test bench
 
@@ -11,10 +13,10 @@ test: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	.venv/bin/pytest -q -n auto
+	.venv/bin/pytest -q -n auto $(addprefix --device=,$(DEVICE))
 
 bench: .venv/installed
-	.venv/bin/python -m tools.bench
+	.venv/bin/python -m tools.bench $(addprefix --device=,$(DEVICE))
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

@@ -1,6 +1,23 @@
-import pytest
+"""A test with a `device` argument runs on each device: `pytest --device cuda` tests a GPU.
+
+One with a `cuda_device` argument runs on those of them that take CUDA kernels.
+"""
+
+DEFAULT_DEVICES = ["cpu", "sim"]
 
 
-@pytest.fixture(params=["cpu", "sim"])
-def device(request):
-    return request.param
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="append",
+        help="cpu, sim, cuda or cuda:N; give it again for several (default: cpu and sim)",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    devices = metafunc.config.getoption("device") or DEFAULT_DEVICES
+    marked = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "device" in metafunc.fixturenames and "device" not in marked:
+        metafunc.parametrize("device", devices)
+    if "cuda_device" in metafunc.fixturenames:
+        metafunc.parametrize("cuda_device", [name for name in devices if name != "cpu"])

@@ -148,7 +148,7 @@ def test_a_transpose_of_any_size_is_tiled(device):
         *inputs, device=device, symbolic_axes=every_axis
     )
 
-    assert ("__shared__" if device == "sim" else "shufflevector <8 x") in program.kernels[0].source
+    assert ("__shared__" if device != "cpu" else "shufflevector <8 x") in program.kernels[0].source
     for rows, columns in ((2, 3), (16, 32), (131, 77)):
         a, b = integers(rows, columns), integers(columns, rows)
         np.testing.assert_array_equal(program(a, b)[0], a + b.T)

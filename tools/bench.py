@@ -1,10 +1,11 @@
 """Time the workloads beside PyTorch eager, torch.compile and a plain copy of as many bytes.
 
-    python -m tools.bench [WORKLOAD ...]
+    python -m tools.bench [--device cuda] [WORKLOAD ...]
 
 Results are checked first. The contestants then take turns in one process, so that a noisy
 machine slows them alike: trust the ratios within a run, not times across runs. A first call is
 timed with cold caches, after each compiler has compiled something else to pay for its start-up.
+On a GPU, a time is that of calls queued back to back, until the last of them has finished.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -34,11 +36,18 @@ def keep_freed_memory() -> None:
         print("This is not glibc: the peers' times may include page faults.")
 
 
+def now() -> float:
+    """The time once the GPU, if one is in use, has done all that it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def seconds(call: Callable[[], object], repeats: int = 1) -> float:
-    start = time.perf_counter()
+    start = now()
     for _ in range(repeats):
         call()
-    return (time.perf_counter() - start) / repeats
+    return (now() - start) / repeats
 
 
 def take_turns(contestants: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -54,9 +63,16 @@ def take_turns(contestants: dict[str, Callable[[], object]], rounds: int) -> dic
     return {name: statistics.median(taken) for name, taken in times.items()}
 
 
-def measure(make: Callable[..., Workload], rounds: int) -> dict[str, float]:
+def moved_to(device: str, x: torch.Tensor) -> torch.Tensor:
+    """With the same strides and offset, which `x.to` does not keep for a slice or an expansion."""
+    storage = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())
+    return storage.to(device).as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def measure(make: Callable[..., Workload], rounds: int, device: str) -> dict[str, float]:
     workload = make()
-    inputs = workload.inputs
+    inputs = [moved_to(device, x) for x in workload.inputs]
+    workload = replace(workload, inputs=inputs)
     varying = [
         (position, axis)
         for position, (x, other) in enumerate(zip(inputs, make(3).inputs))
@@ -66,16 +82,16 @@ def measure(make: Callable[..., Workload], rounds: int) -> dict[str, float]:
     torch.compiler.reset()
     compiled = torch.compile(workload.reference, dynamic=False)
     theirs = seconds(lambda: compiled(*inputs))
-    start = time.perf_counter()
+    start = now()
     fd = workload.define()
     results = fd.execute(inputs)
-    ours = time.perf_counter() - start
+    ours = now() - start
 
     workload.check(results)
     workload.check(compiled(*inputs))
     del results
     moved = sum(kernel.bytes_moved for kernel in fd.compile(inputs).kernels)
-    source, destination = torch.ones(moved // 8), torch.ones(moved // 8)
+    source, destination = (torch.ones(moved // 8, device=device) for _ in range(2))
     # As a server would get it, once it had seen two numbers of rows.
     general = fd.compile(inputs, symbolic_axes=varying)
     workload.check(general(*inputs))
@@ -89,8 +105,8 @@ def measure(make: Callable[..., Workload], rounds: int) -> dict[str, float]:
     return take_turns(contestants, rounds) | {"first": ours, "first compile": theirs}
 
 
-def start_up() -> None:
-    x = torch.ones(64, 64)
+def start_up(device: str) -> None:
+    x = torch.ones(64, 64, device=device)
     torch.compile(lambda x: x.abs() + 1)(x)
     fuser.jit(lambda x: x.abs() + 1)(x)
 
@@ -99,20 +115,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=15, help="turns that each contestant takes")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()
+    on_gpu = arguments.device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        parser.error("this PyTorch sees no GPU: `python -m fuser doctor` tells what is missing")
     if unknown := set(arguments.names) - set(WORKLOADS):
         parser.error(f"no workload is named {', '.join(sorted(unknown))}")
 
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        start_up()
-        print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; times in ms\n")
+        start_up(arguments.device)
+        machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
+        print(f"torch {torch.__version__}, {machine}; times in ms\n")
         header = ["workload", "fuser", "eager", "torch.compile", "copy", "speed-up", "of copy"]
         header += ["symbolic", "first call", "its first call", "speed-up"]
         print(f"| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
         for name in arguments.names or WORKLOADS:
-            t = measure(WORKLOADS[name], arguments.rounds)
+            t = measure(WORKLOADS[name], arguments.rounds, arguments.device)
             cells = [name, *(in_ms(t[who]) for who in ("fuser", "eager", "compile", "copy"))]
             cells += [f"{t['compile'] / t['fuser']:.2f}x", f"{t['fuser'] / t['copy']:.2f}x"]
             cells += [f"{t['symbolic'] / t['fuser']:.2f}x"]

@@ -6,7 +6,7 @@ import torch
 
 import fuser
 
-LENGTHS = {"cpu": 10**8, "sim": 10**6}
+LENGTHS = {"cpu": 10**8, "sim": 10**6, "cuda": 10**8}
 
 
 def assert_as_accurate(function, x, exact, device):
@@ -20,7 +20,7 @@ def assert_as_accurate(function, x, exact, device):
 @pytest.mark.parametrize("constant", [False, True])
 def test_a_long_sum(constant, device):
     """Equal terms are the harder case, as their rounding errors do not cancel."""
-    x = torch.empty(LENGTHS[device])
+    x = torch.empty(LENGTHS[device.partition(":")[0]])
     x = x.fill_(0.1) if constant else x.uniform_(generator=torch.Generator().manual_seed(0))
     exact = sum(part.double().sum() for part in x.split(2**20))
     assert_as_accurate(torch.sum, x, exact, device)
@@ -28,6 +28,6 @@ def test_a_long_sum(constant, device):
 
 @pytest.mark.parametrize("rows", [1, 50])
 def test_the_variance_of_values_far_from_zero(rows, device):
-    shape = rows, LENGTHS[device] // 10 // rows
+    shape = rows, LENGTHS[device.partition(":")[0]] // 10 // rows
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)) + 1e4
     assert_as_accurate(lambda x: x.var(1), x, x.double().var(1), device)

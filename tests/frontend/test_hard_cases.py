@@ -162,8 +162,7 @@ def transpose_in_place(fd):
     return [a], [(skew, a.mT - a)]
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu", "sim"])
-@pytest.mark.parametrize(
+each_case = pytest.mark.parametrize(
     "case",
     [
         cat_of_unit_and_expanded_pieces,
@@ -187,12 +186,24 @@ def transpose_in_place(fd):
         transpose_in_place,
     ],
 )
-def test_case(case, device):
+
+
+def check(case, run):
     with FusionDefinition() as fd:
         inputs, outputs = case(fd)
         for tensor, _ in outputs:
             fd.add_output(tensor)
-    results = interpret(fd, *inputs) if device == "reference" else fd.execute(inputs, device=device)
+    results = run(fd, inputs)
     assert_close(results, [expected for _, expected in outputs])
     if fd.fusion.aliases:
         assert_close(inputs[:1], [outputs[0][1]])
+
+
+@each_case
+def test_case_by_the_reference(case):
+    check(case, lambda fd, inputs: interpret(fd, *inputs))
+
+
+@each_case
+def test_case(case, device):
+    check(case, lambda fd, inputs: fd.execute(inputs, device=device))

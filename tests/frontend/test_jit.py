@@ -208,7 +208,6 @@ def test_rope_is_traced_over_any_number_of_tokens_with_pytorchs_layouts():
     assert_close(ops.evaluate(fusion, [*map(to_numpy, inputs)]), grouped_rope(*inputs))
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_calls_return_what_the_function_returns(device):
     inputs = rope_inputs(5)
     results = fuser.jit(device=device)(grouped_rope)(*inputs)

@@ -84,7 +84,7 @@ def test_pointwise_with_blocks_threads_and_vectors(device, shape):
 
     a, b = data(*shape), data(shape[1], seed=1)
     check(fd, [a, b], [a - b], device)
-    if device == "sim":
+    if device != "cpu":
         (kernel,) = fd.compile([a, b], device).kernels
         assert (kernel.ir.grid[0].arg, kernel.ir.block) == (-(-a.size // 256), (64, 1, 1))
 
@@ -129,7 +129,7 @@ def test_a_reduction_with_rfactor(device, length, inlined):
 
     x = data(4, length)
     check(fd, [x], [x.sum(1)], device)
-    assert ("__shfl_xor_sync" in fd.last_cuda_code()) == (device == "sim")
+    assert ("__shfl_xor_sync" in fd.last_cuda_code()) == (device != "cpu")
 
 
 @pytest.mark.parametrize("inlined", [False, True])
@@ -149,7 +149,7 @@ def test_a_transpose_through_shared_memory(device, inlined):
             fd.sched.inline_at(y, 2)
     a = data(40, 50)
     check(fd, [a], [a.T], device)
-    assert ("__syncthreads" in fd.last_cuda_code()) == (device == "sim")
+    assert ("__syncthreads" in fd.last_cuda_code()) == (device != "cpu")
 
 
 class Centred(FusionDefinition):

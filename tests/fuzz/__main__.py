@@ -21,7 +21,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--count", type=int, default=500, help="how many seeds to run")
     parser.add_argument("--start", type=int, default=0, help="the first seed")
-    parser.add_argument("--device", default="cpu", help="cpu, sim, or reference for ops.evaluate")
+    parser.add_argument("--device", default="cpu", help="cpu, sim, cuda, or reference (NumPy)")
     parser.add_argument("--symbolic", action="store_true", help="make every free size a symbol")
     arguments = parser.parse_args()
 

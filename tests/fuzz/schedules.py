@@ -431,7 +431,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz.schedules", description=__doc__)
     parser.add_argument("--count", type=int, default=500, help="how many seeds to run")
     parser.add_argument("--start", type=int, default=0, help="the first seed")
-    parser.add_argument("--device", help="cpu or sim; by default kernels are only interpreted")
+    parser.add_argument("--device", help="cpu, sim or cuda; by default kernels are interpreted")
     parser.add_argument("--reductions", action="store_true", help="with caches and shared memory")
     arguments = parser.parse_args()
     run = check_with_reductions if arguments.reductions else check

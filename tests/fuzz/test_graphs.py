@@ -28,8 +28,8 @@ def test_random_graphs_on_the_cpu(seed):
 
 
 @pytest.mark.parametrize("seed", range(1000, 1040))
-def test_random_graphs_on_the_simulator(seed):
-    Graph(seed).run("sim")
+def test_random_graphs_on_a_gpu(seed, cuda_device):
+    Graph(seed).run(cuda_device)
 
 
 @pytest.mark.parametrize("seed", [*range(3000, 3020), 7067])

@@ -30,8 +30,8 @@ def test_random_schedules_are_interpreted_like_numpy():
         assert kinds[kind] > 0.03 * SEEDS, kind
 
 
-@pytest.mark.parametrize(("device", "count"), [("cpu", 30), ("sim", 10)])
-def test_random_schedules_run_like_numpy(device, count):
+def test_random_schedules_run_like_numpy(device):
+    count = 10 if device == "sim" else 30
     assert run(range(SEEDS, SEEDS + count), device)["accepted"] > 0.7 * count
 
 
@@ -43,8 +43,8 @@ def test_random_reductions_and_caches_run_like_numpy_on_the_cpu():
         assert kinds[kind] >= 3, kind
 
 
-def test_random_cooperation_between_threads_is_free_of_races():
-    kinds = run(range(40), "sim", check_with_reductions)
+def test_random_cooperation_between_threads_is_free_of_races(cuda_device):
+    kinds = run(range(40), cuda_device, check_with_reductions)
 
     assert kinds["accepted"] > 20
     for kind in ("rfactor", "barriers", "shuffles", "parts"):

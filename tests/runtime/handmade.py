@@ -116,8 +116,9 @@ def axpy(device="cpu", steps=1):
     x, y, *results = (tensor(fusion, [N]) for _ in range(2 + steps))
     fusion.inputs, fusion.outputs = [x, y, SCALE], results[-1:]
     blocks, threads = (N + (TILE - 1)) // TILE, TILE if device.target.simt else 1
+    source = AXPY["sim" if device.target.simt else "cpu"]
     kernels = [
-        compiled(device, AXPY[device.name], [previous, y], [z], [SCALE, N], blocks, threads)
+        compiled(device, source, [previous, y], [z], [SCALE, N], blocks, threads)
         for previous, z in zip([x, *results], results)
     ]
     return Program(fusion, kernels, results[:-1], device, "axpy, by hand")

@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 
@@ -34,9 +35,12 @@ def assert_refused(program, inputs, message, error=InputError):
         program(*inputs)
 
 
-@pytest.fixture(scope="module", params=["cpu", "sim"])
-def program(request):
-    return axpy(request.param)
+shared_axpy = functools.cache(axpy)
+
+
+@pytest.fixture
+def program(device):
+    return shared_axpy(device)
 
 
 @both_libraries
@@ -64,7 +68,6 @@ def test_a_later_call_leaves_earlier_outputs_alone(wrap, length):
         np.testing.assert_array_equal(view, (x * np.float32(scale) + x)[1:])
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_kernels_run_in_order_through_temporaries(device):
     x, y = floats(2, 100)
     (z,) = axpy(device, steps=3)(x, y, 2.0)

@@ -109,7 +109,7 @@ def test_a_reduction_across_blocks_is_two_kernels_with_the_same_bits_each_time(s
     x = noise(*shape)
     program = run(lambda x: x.sum(max(range(x.ndim), key=shape.__getitem__)), x, device=device)
 
-    if device == "sim" or shape[0] != 3:  # three rows may be enough for this machine's cores
+    if device != "cpu" or shape[0] != 3:  # three rows may be enough for this machine's cores
         assert len(program.kernels) == 2
         assert "partial results" in program.explain()
     assert all(torch.equal(program(x)[0], program(x)[0]) for _ in range(3))
@@ -151,7 +151,7 @@ def test_a_transpose_is_tiled(shape, dtype, device):
 
     assert torch.equal(program(a, b)[0], torch.maximum(a, b.t()))
     kernel = program.kernels[0]
-    if device == "sim":
+    if device != "cpu":
         (tile,) = kernel.ir.arrays
         side = 128 // a.element_size()
         assert tile.shared
