@@ -2,8 +2,6 @@
 
 from collections import Counter
 
-import pytest
-
 from tests.fuzz.schedules import check, check_with_reductions
 
 SEEDS = 200
