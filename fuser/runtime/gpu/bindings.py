@@ -1,8 +1,8 @@
 """The Driver protocol on NVIDIA's cuda-bindings, in the primary context that PyTorch and CuPy use.
 
-Nothing here blocks but `synchronize`, `seconds_between` and `free_mapped`, and no finalizer calls
-the driver (see `release`). A kernel that was ever captured stays loaded, since nothing tells when
-the caller's graph is gone. The context is retained for the life of the process.
+No finalizer calls the driver, and no release waits for a stream (see `release`). A kernel that was
+ever captured stays loaded, since nothing tells when the caller's graph is gone. The context is
+retained for the life of the process.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Any
 
 from fuser.errors import DeviceError
 from fuser.runtime import nvrtc
-from fuser.runtime.gpu.driver import Dim3, OutOfMemoryError, Properties, Region
+from fuser.runtime.gpu.driver import Dim3, Properties, Region
 from fuser.runtime.gpu.release import Releases
 from fuser.runtime.gpu.status import failure
 from fuser.symbolic import Number
@@ -171,20 +171,24 @@ class BindingsDriver:
                 "within a capture: pass arrays of a library that can, such as PyTorch"
             )
         with self._beside_captures():
-            self._memory.collect()
-            if stream in self._memory.awaited and not capturing:
-                self._memory.fence(stream)
-            try:
-                if not self._pooled:
-                    return int(_call(cu.cuMemAlloc, nbytes))
-                address = int(_call(cu.cuMemAllocAsync, nbytes, stream))
-            except OutOfMemoryError:
-                _, free, total = cu.cuMemGetInfo()
-                doing = f"allocating {nbytes} bytes on GPU {self.ordinal} ({free} of {total} free)"
-                raise failure("CUDA_ERROR_OUT_OF_MEMORY", doing) from None
+            if self._memory:
+                self._memory.collect()
+                self._fence(stream)
+            status, address = self._try_allocating(nbytes, stream)
+            if status and not capturing:  # frees that are still queued may make room
+                self.synchronize(stream)
+                status, address = self._try_allocating(nbytes, stream)
+        if status:
+            doing = f"allocating {nbytes} bytes on GPU {self.ordinal}"
+            unknown, free, total = cu.cuMemGetInfo()
+            raise failure(status.name, doing if unknown else f"{doing} ({free} of {total} free)")
         if capturing:
-            self._graph_memory.add(address)
-        return address
+            self._graph_memory.add(int(address))
+        return int(address)
+
+    def _try_allocating(self, nbytes: int, stream: int) -> Any:
+        cu = self._cu
+        return cu.cuMemAllocAsync(nbytes, stream) if self._pooled else cu.cuMemAlloc(nbytes)
 
     def free(self, address: int, stream: int) -> None:
         cu, capturing = self._cu, self.is_capturing(stream)
