@@ -1,7 +1,8 @@
-"""What the libraries are asked to do: each delegated operation, in NumPy and in PyTorch.
+"""What the libraries are asked to do: each delegated operation, in NumPy, PyTorch and CuPy.
 
 A routine takes its result, which is dense and row-major, then its operands and its options, and
 fills in the result. No array is empty, operands may have any strides, and indices are in range.
+On a GPU it only queues work on the library's current stream, and makes no array on the host.
 """
 
 from __future__ import annotations
@@ -19,11 +20,17 @@ import numpy as np
 class Routine:
     numpy: Callable[..., object]
     torch: Callable[..., object]
+    cupy: Callable[..., object]
 
 
 def _torch() -> Any:
     """PyTorch is loaded already, since the caller passed its tensors."""
     return sys.modules["torch"]
+
+
+def _numpy_like(array: Any) -> Any:
+    """NumPy, or CuPy for its arrays. What both can run is written once."""
+    return np if isinstance(array, np.ndarray) else sys.modules["cupy"]
 
 
 def _widened(array: Any) -> Any:
@@ -34,7 +41,7 @@ def _widened(array: Any) -> Any:
 
 def _numpy_matmul(out: Any, a: Any, b: Any, bias: Any = None) -> None:
     a, b = _widened(a), _widened(b)
-    product = np.matmul(a, b, out=out if out.dtype == a.dtype else None)
+    product = _numpy_like(out).matmul(a, b, out=out if out.dtype == a.dtype else None)
     if bias is not None:
         product += _widened(bias)
     if product is not out:
@@ -62,12 +69,12 @@ def _torch_linear(out: Any, x: Any, weight: Any, bias: Any = None) -> None:
 
 def _numpy_order(out: Any, x: Any, *, axis: int, descending: bool) -> None:
     """The first indices of a stable sort, as many as `out` holds. NaN is the largest value."""
-    x = _widened(x)
+    xp, x = _numpy_like(out), _widened(x)
     if descending:
-        backwards = np.argsort(np.flip(x, axis), axis, stable=True)
-        order = x.shape[axis] - 1 - np.flip(backwards, axis)
+        backwards = xp.argsort(xp.flip(x, axis), axis, kind="stable")
+        order = x.shape[axis] - 1 - xp.flip(backwards, axis)
     else:
-        order = np.argsort(x, axis, stable=True)
+        order = xp.argsort(x, axis, kind="stable")
     out[...] = order[tuple(map(slice, out.shape))]
 
 
@@ -79,13 +86,27 @@ def _torch_topk(out: Any, x: Any, *, axis: int, descending: bool) -> None:
     out.copy_(x.topk(out.shape[axis], axis, largest=descending).indices)
 
 
-def _numpy_scan(fold: np.ufunc, out: Any, x: Any, *, axis: int) -> None:
+def _numpy_scan(name: str, out: Any, x: Any, *, axis: int) -> None:
     """Floats accumulate in double precision, since a running total cannot be a tree."""
+    fold = getattr(_numpy_like(out), name)
     out[...] = fold.accumulate(x, axis, x.dtype if x.dtype.kind in "iu" else np.float64)
 
 
+def _scan_by_doubling(name: str, out: Any, x: Any, *, axis: int) -> None:
+    """CuPy accumulates only sums and products. Each round doubles the reach of every element."""
+    xp = _numpy_like(out)
+    running, reach = xp.moveaxis(_widened(x), axis, 0).copy(), 1
+    while reach < len(running):
+        running[reach:] = getattr(xp, name)(running[:-reach], running[reach:])
+        reach *= 2
+    out[...] = xp.moveaxis(running, 0, axis)
+
+
 def _torch_running_total(name: str, out: Any, x: Any, *, axis: int) -> None:
-    getattr(_torch(), name)(x, axis, dtype=out.dtype, out=out)
+    if out.is_cpu or not out.is_floating_point():
+        getattr(_torch(), name)(x, axis, dtype=out.dtype, out=out)
+    else:  # only on the CPU does PyTorch keep the total in a wider type
+        out.copy_(getattr(x, name)(axis, dtype=_torch().float64))
 
 
 def _torch_running_extreme(name: str, out: Any, x: Any, *, axis: int) -> None:
@@ -94,7 +115,8 @@ def _torch_running_extreme(name: str, out: Any, x: Any, *, axis: int) -> None:
 
 def _numpy_scatter(out: Any, x: Any, index: Any, source: Any, *, axis: int) -> None:
     out[...] = x
-    subscripts = list(np.indices(index.shape, sparse=True))
+    xp = _numpy_like(out)
+    subscripts = list(xp.ix_(*map(xp.arange, index.shape)))  # it waits only for masks
     subscripts[axis] = index
     out[tuple(subscripts)] = source
 
@@ -109,19 +131,41 @@ def _numpy_accumulate(out: Any, x: Any, index: Any, values: Any) -> None:
     out[...] = total
 
 
+def _cupy_accumulate(out: Any, x: Any, index: Any, values: Any) -> None:
+    """CuPy adds atomically, in few types. Its order varies, so floats are added in double."""
+    wide = np.uint64 if x.dtype.kind in "biu" else np.float64  # wraps as narrower integers do
+    total = x.astype(wide)
+    _numpy_like(out).add.at(total, index, values.astype(wide))
+    out[...] = total
+
+
 def _torch_accumulate(out: Any, x: Any, index: Any, values: Any) -> None:
-    out.copy_(x).index_add_(0, index, values)  # index_put_ would add in no fixed order
+    """Each device has one way that adds in a fixed order."""
+    if out.is_cpu:
+        out.copy_(x).index_add_(0, index, values)
+    else:
+        out.copy_(x).index_put_((index,), values, accumulate=True)
+
+
+def _running_total(name: str, fold: str) -> Routine:
+    scan = partial(_numpy_scan, fold)
+    return Routine(scan, partial(_torch_running_total, name), scan)
+
+
+def _running_extreme(name: str, fold: str) -> Routine:
+    in_torch = partial(_torch_running_extreme, name)
+    return Routine(partial(_numpy_scan, fold), in_torch, partial(_scan_by_doubling, fold))
 
 
 ROUTINES = {
-    "matmul": Routine(_numpy_matmul, _torch_matmul),
-    "linear": Routine(_numpy_linear, _torch_linear),
-    "argsort": Routine(_numpy_order, _torch_argsort),
-    "topk": Routine(_numpy_order, _torch_topk),
-    "cumsum": Routine(partial(_numpy_scan, np.add), partial(_torch_running_total, "cumsum")),
-    "cumprod": Routine(partial(_numpy_scan, np.multiply), partial(_torch_running_total, "cumprod")),
-    "cummin": Routine(partial(_numpy_scan, np.minimum), partial(_torch_running_extreme, "cummin")),
-    "cummax": Routine(partial(_numpy_scan, np.maximum), partial(_torch_running_extreme, "cummax")),
-    "scatter": Routine(_numpy_scatter, _torch_scatter),
-    "index_put_accumulate": Routine(_numpy_accumulate, _torch_accumulate),
+    "matmul": Routine(_numpy_matmul, _torch_matmul, _numpy_matmul),
+    "linear": Routine(_numpy_linear, _torch_linear, _numpy_linear),
+    "argsort": Routine(_numpy_order, _torch_argsort, _numpy_order),
+    "topk": Routine(_numpy_order, _torch_topk, _numpy_order),
+    "cumsum": _running_total("cumsum", "add"),
+    "cumprod": _running_total("cumprod", "multiply"),
+    "cummin": _running_extreme("cummin", "minimum"),
+    "cummax": _running_extreme("cummax", "maximum"),
+    "scatter": Routine(_numpy_scatter, _torch_scatter, _numpy_scatter),
+    "index_put_accumulate": Routine(_numpy_accumulate, _torch_accumulate, _cupy_accumulate),
 }

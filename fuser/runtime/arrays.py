@@ -1,24 +1,31 @@
 """Look at a caller's array where it lies. Nothing is ever copied or converted.
 
-PyTorch is never imported: if a caller holds a tensor, it is in `sys.modules` already.
+No array library is imported: if a caller holds one of its arrays, it is in `sys.modules` already.
+An array of any other library is *foreign*, and is read through DLPack or else through
+`__cuda_array_interface__`. Looking never orders any stream: `libraries` does that.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
 
 from fuser.errors import InputError
-from fuser.runtime import private
+from fuser.runtime import dlpack, private
 from fuser.symbolic import ELEMENT_TYPES, DataType
 
-Library = Literal["numpy", "torch"]
+Library = Literal["numpy", "torch", "cupy", "pycuda", "foreign"]
+Ints = tuple[int, ...]
 
 _FROM_NUMPY = {x.numpy: x for x in ELEMENT_TYPES}
+_FROM_DLPACK = {(code, x.bits, 1): x for x, code in dlpack.TYPE_CODES.items()}
 
 numpy_address = private.numpy_address_reader()
 
@@ -32,7 +39,8 @@ class Array:
     dtype: DataType
     address: int  # of the element whose indices are all 0
     library: Library
-    device: str = "cpu"
+    device: str = "cpu"  # or "cuda:N", or "cuda" if the array does not tell which GPU
+    read_only: bool = field(default=False, compare=False)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -43,15 +51,40 @@ class Array:
         reaches = [(size - 1) * stride * itemsize for size, stride in zip(self.shape, self.strides)]
         return self.address + sum(x for x in reaches if x < 0), sum(map(abs, reaches)) + itemsize
 
+    def items(self, owner: object) -> np.ndarray[Any, Any]:
+        """A NumPy array at this address, which keeps `owner` alive. Only the host's can be read."""
+        itemsize = self.dtype.itemsize
+        interface = {
+            "version": 3,
+            "data": (self.address or itemsize, self.read_only),  # NumPy takes null for no array
+            "shape": self.shape,
+            "strides": tuple(stride * itemsize for stride in self.strides),
+            "typestr": f"|V{itemsize}",
+        }
+        holder = SimpleNamespace(__array_interface__=interface, owner=owner)
+        return np.asarray(holder).view(self.dtype.numpy)
+
+
+def library_of(value: object) -> Library | None:
+    """None if `value` is no array."""
+    if isinstance(value, np.ndarray):
+        return "numpy"
+    for library, module, name in _CLASSES:
+        if isinstance(value, getattr(sys.modules.get(module), name, ())):
+            return library
+    if hasattr(type(value), "__dlpack__") or hasattr(type(value), "__cuda_array_interface__"):
+        return "foreign"
+    return "foreign" if "__cuda_array_interface__" in getattr(value, "__dict__", ()) else None
+
 
 def describe(value: object) -> Array | None:
     """None if `value` is no array, and an InputError if it is one that no kernel can read."""
-    if isinstance(value, np.ndarray):
-        return _describe_numpy(value)
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        return _describe_torch(value, torch)
-    return None
+    library = library_of(value)
+    return None if library is None else DESCRIBERS[library](value)
+
+
+def row_major(shape: Ints) -> Ints:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @functools.cache
@@ -73,32 +106,46 @@ def _unsupported(dtype: object) -> InputError:
 def _describe_numpy(array: np.ndarray[Any, Any]) -> Array:
     if "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray):
         raise InputError("a kernel would ignore the mask of a masked array: pass array.filled()")
-    if not array.dtype.isnative:
+    layout = _in_elements(array.shape, array.strides, array.dtype)
+    return Array(*layout, numpy_address(array), "numpy", "cpu", not array.flags.writeable)
+
+
+def _in_elements(shape: Ints, steps: Ints, item: np.dtype[Any]) -> tuple[Ints, Ints, DataType]:
+    """A layout in NumPy's terms, whose strides count bytes, in those of an Array."""
+    if not item.isnative:
         raise InputError(
-            f"an array of {array.dtype.str} is byte-swapped, and kernels read the native order: "
+            f"an array of {item.str} is byte-swapped, and kernels read the native order: "
             "pass array.astype(array.dtype.newbyteorder())"
         )
-    dtype = _FROM_NUMPY.get(array.dtype)
+    dtype = _FROM_NUMPY.get(item)
     if dtype is None:
-        raise _unsupported(array.dtype)
-    steps = (stride for size, stride in zip(array.shape, array.strides) if size > 1)
-    if array.size and any(stride % dtype.itemsize for stride in steps):
+        raise _unsupported(item)
+    taken = (step for size, step in zip(shape, steps) if size > 1)
+    if 0 not in shape and any(step % dtype.itemsize for step in taken):
         raise InputError(
-            f"the strides of an array, {array.strides} bytes, are not multiples of its item "
+            f"the strides of an array, {steps} bytes, are not multiples of its item "
             f"size, {dtype.itemsize}: pass array.copy()"
         )
-    strides = tuple(stride // dtype.itemsize for stride in array.strides)
-    return Array(array.shape, strides, dtype, numpy_address(array), "numpy")
+    return shape, tuple(step // dtype.itemsize for step in steps), dtype
 
 
-def _describe_torch(tensor: Any, torch: Any) -> Array:
+def _elsewhere(device: object) -> InputError:
+    return InputError(
+        f"an array is on {device}, and fuser reads only the memory of the host and of NVIDIA "
+        "GPUs: copy it to one of those"
+    )
+
+
+def _describe_torch(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
     if tensor.is_meta:
         raise InputError("a tensor on the meta device has no data: pass a tensor on the CPU")
-    if not tensor.is_cpu:
-        raise InputError(
-            f"a tensor is on {tensor.device}, and fuser reads only host memory so far: pass "
-            'tensor.cpu(), with device="sim" to run the CUDA kernels'
-        )
+    if tensor.is_cpu:
+        device = "cpu"
+    elif tensor.is_cuda and torch.version.hip is None:
+        device = f"cuda:{tensor.device.index}"
+    else:
+        raise _elsewhere("an AMD GPU" if tensor.is_cuda else tensor.device)
     if tensor.is_nested:
         raise InputError("a nested tensor has no single shape: pass tensor.to_padded_tensor(0)")
     if tensor.layout is not torch.strided:
@@ -121,4 +168,81 @@ def _describe_torch(tensor: Any, torch: Any) -> Array:
             f"a {type(tensor).__name__} has no memory, because its storage was freed or PyTorch is "
             "tracing or transforming it: pass an ordinary tensor"
         )
-    return Array(tuple(tensor.shape), tensor.stride(), dtype, address, "torch")
+    return Array(tuple(tensor.shape), tensor.stride(), dtype, address, "torch", device)
+
+
+def _describe_cupy(array: Any) -> Array:
+    layout = _in_elements(array.shape, array.strides, array.dtype)
+    return Array(*layout, array.data.ptr, "cupy", f"cuda:{array.device.id}")
+
+
+def _describe_pycuda(array: Any) -> Array:
+    address = 0 if array.gpudata is None else int(array.gpudata)
+    return Array(*_in_elements(array.shape, array.strides, array.dtype), address, "pycuda", "cuda")
+
+
+def _describe_foreign(value: Any) -> Array:
+    if not hasattr(value, "__dlpack__"):
+        return _describe_interface(value.__cuda_array_interface__)
+    on_host = dlpack_device(value) == "cpu"
+    return describe_capsule(dlpack.request(value, None if on_host else dlpack.NO_STREAM))
+
+
+def dlpack_device(value: Any) -> str:
+    if not hasattr(value, "__dlpack_device__"):
+        raise InputError(
+            f"a {type(value).__name__} has __dlpack__ but no __dlpack_device__, so it does not "
+            "say where it is: convert it to a NumPy, PyTorch or CuPy array"
+        )
+    return _device_name(*value.__dlpack_device__())
+
+
+def _device_name(kind: int, ordinal: int) -> str:
+    if kind in (dlpack.CPU, dlpack.CUDA_HOST):
+        return "cpu"
+    if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+        return f"cuda:{ordinal}"
+    raise _elsewhere(f"a device of DLPack type {int(kind)}")
+
+
+def describe_capsule(capsule: object) -> Array:
+    tensor, read_only = dlpack.read(capsule)
+    dtype = _FROM_DLPACK.get((tensor.code, tensor.bits, tensor.lanes))
+    if dtype is None:
+        raise _unsupported(f"(DLPack code {tensor.code}, {tensor.bits} bits x {tensor.lanes})")
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major(shape)
+    address = (tensor.data or 0) + tensor.byte_offset
+    device = _device_name(tensor.device_type, tensor.device_id)
+    return Array(shape, strides, dtype, address, "foreign", device, read_only)
+
+
+def _describe_interface(interface: Any) -> Array:
+    try:
+        shape, item = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
+        address, read_only = interface["data"]
+        steps = interface.get("strides") or [x * item.itemsize for x in row_major(shape)]
+        steps = tuple(int(step) for step, _ in zip(steps, shape, strict=True))
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"a __cuda_array_interface__ is malformed ({error!r}): it needs a shape, a typestr, "
+            "data as (address, read_only), and either no strides or one for each axis"
+        ) from error
+    if interface.get("mask") is not None:
+        raise InputError("a kernel would ignore the mask of a GPU array: fill in its gaps first")
+    layout = _in_elements(shape, steps, item)
+    return Array(*layout, int(address or 0), "foreign", "cuda", bool(read_only))
+
+
+_CLASSES: tuple[tuple[Library, str, str], ...] = (
+    ("torch", "torch", "Tensor"),
+    ("cupy", "cupy", "ndarray"),
+    ("pycuda", "pycuda.gpuarray", "GPUArray"),
+)
+DESCRIBERS: dict[Library, Callable[[Any], Array]] = {
+    "numpy": _describe_numpy,
+    "torch": _describe_torch,
+    "cupy": _describe_cupy,
+    "pycuda": _describe_pycuda,
+    "foreign": _describe_foreign,
+}

@@ -53,6 +53,15 @@ def torch_empty(torch: Any) -> Callable[[tuple[int, ...], tuple[int, ...], Any],
     return _find(torch, "_C._dynamo.guards._empty_strided_cpu") or through_dispatcher
 
 
+def torch_current_stream(torch: Any) -> Callable[[int], int]:
+    """A function from a GPU's ordinal to the handle of PyTorch's current stream there."""
+
+    def through_stream_object(ordinal: int) -> int:
+        return int(torch.cuda.current_stream(ordinal).cuda_stream)
+
+    return _find(torch, "_C._cuda_getCurrentRawStream") or through_stream_object
+
+
 def torch_storage_users(torch: Any) -> Callable[[Any], int] | None:
     """A function that counts the C++ references to a storage. Without one, none is reused."""
     count = _find(torch, "_C._storage_Use_Count")

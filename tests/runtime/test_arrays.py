@@ -99,11 +99,11 @@ def test_arrays_that_no_kernel_can_read(make, message):
         describe(make())
 
 
-def test_a_tensor_on_a_gpu_is_refused():
+def test_a_tensor_on_another_makers_gpu_is_refused():
     class OnGpu(torch.Tensor):
-        is_cpu, device = False, torch.device("cuda:0")
+        is_cpu, device = False, torch.device("mps:0")
 
-    with pytest.raises(InputError, match="cuda:0"):
+    with pytest.raises(InputError, match="mps:0"):
         describe(torch.ones(2).as_subclass(OnGpu))
 
 

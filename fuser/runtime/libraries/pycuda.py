@@ -1,0 +1,69 @@
+"""PyCUDA's GPUArrays. It has no current stream or allocator, so each comes from elsewhere.
+
+The stream is the one given to `use_stream`, and results use the first input's allocator.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from fuser.errors import InputError
+from fuser.runtime.arrays import DESCRIBERS, Array, Ints
+from fuser.runtime.gpu.driver import Driver
+from fuser.runtime.gpu.pycuda import chosen_stream
+from fuser.runtime.libraries.common import bytes_for, in_bytes, lend, no_routine, out_of_memory
+from fuser.runtime.libraries.own import GpuArray
+from fuser.symbolic import DataType
+
+_call = threading.local()  # the `allocator` of the arrays that this thread asked about last
+
+
+class PyCudaLibrary:
+    name = "pycuda"
+
+    def __init__(self) -> None:
+        self._cuda = sys.modules["pycuda.driver"]
+        self._array = sys.modules["pycuda.gpuarray"].GPUArray
+
+    def current_stream(self, arrays: Sequence[Any], driver: Driver) -> int:
+        _call.allocator = arrays[0].allocator if arrays else self._cuda.mem_alloc
+        return chosen_stream()
+
+    def borrow(self, array: Any, driver: Driver, stream: int) -> AbstractContextManager[Array]:
+        return lend(DESCRIBERS["pycuda"](array), driver, chosen_stream(), stream)
+
+    def allocate(
+        self, shape: Ints, strides: Ints, dtype: DataType, driver: Driver, stream: int
+    ) -> tuple[Any, int]:
+        allocator = getattr(_call, "allocator", self._cuda.mem_alloc)
+        try:
+            memory = allocator(bytes_for(shape, strides, dtype))
+        except (self._cuda.MemoryError, MemoryError) as error:
+            raise out_of_memory("PyCUDA", shape, dtype, driver) from error
+        if int(memory) % 256:
+            raise InputError(
+                f"the allocator of a GPUArray, {allocator!r}, gave memory that is not aligned to "
+                "256 bytes: use pycuda.driver.mem_alloc or a DeviceMemoryPool"
+            )
+        steps = in_bytes(strides, dtype)
+        array = self._array(shape, dtype.numpy, allocator, gpudata=memory, strides=steps)
+        return array, int(memory)
+
+    def view(self, array: Any, shape: Ints, strides: Ints, offset: int, dtype: DataType) -> Any:
+        address = int(array.gpudata or 0) + offset * dtype.itemsize
+        steps = in_bytes(strides, dtype)
+        return self._array(shape, dtype.numpy, array.allocator, array, address, steps)
+
+    def adopt(self, array: GpuArray) -> Any:
+        layout = array.layout
+        steps = in_bytes(layout.strides, layout.dtype)
+        return self._array(
+            layout.shape, array.dtype, base=array, gpudata=layout.address, strides=steps
+        )
+
+    def routine(self, name: str) -> Callable[..., None]:
+        raise no_routine(name, "PyCUDA")

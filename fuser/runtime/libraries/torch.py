@@ -1,0 +1,72 @@
+"""PyTorch's CUDA tensors: its current stream, and its caching allocator."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from fuser.errors import DeviceError, InputError
+from fuser.ops.routines import ROUTINES
+from fuser.runtime import private
+from fuser.runtime.arrays import DESCRIBERS, Array, Ints, torch_dtype
+from fuser.runtime.gpu.driver import Driver
+from fuser.runtime.libraries.common import lend, out_of_memory
+from fuser.runtime.libraries.own import GpuArray
+from fuser.symbolic import DataType
+
+
+class TorchLibrary:
+    name = "torch"
+
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+        self._stream = private.torch_current_stream(self._torch)
+        self._device = functools.cache(functools.partial(self._torch.device, "cuda"))
+
+    def current_stream(self, arrays: Sequence[Any], driver: Driver) -> int:
+        return self._stream(driver.ordinal)
+
+    def borrow(self, array: Any, driver: Driver, stream: int) -> AbstractContextManager[Array]:
+        return lend(DESCRIBERS["torch"](array), driver, self._stream(driver.ordinal), stream)
+
+    def allocate(
+        self, shape: Ints, strides: Ints, dtype: DataType, driver: Driver, stream: int
+    ) -> tuple[Any, int]:
+        torch, device = self._torch, self._device(driver.ordinal)
+        try:
+            tensor = torch.empty_strided(shape, strides, dtype=torch_dtype(dtype), device=device)
+        except torch.OutOfMemoryError as error:
+            raise out_of_memory("PyTorch", shape, dtype, driver) from error
+        return tensor, tensor.data_ptr()
+
+    def view(self, array: Any, shape: Ints, strides: Ints, offset: int, dtype: DataType) -> Any:
+        start = array.storage_offset() * array.element_size() // dtype.itemsize + offset
+        if array.dtype == torch_dtype(dtype):
+            return array.detach().as_strided(shape, strides, start)
+        retyped = array.new_empty(0, dtype=torch_dtype(dtype))
+        return retyped.set_(array.untyped_storage(), start, shape, strides)
+
+    def adopt(self, array: GpuArray) -> Any:
+        if any(stride < 0 for stride in array.layout.strides):
+            raise InputError(
+                "an array of another library has a negative stride, which PyTorch cannot view: "
+                "pass a contiguous copy of it"
+            )
+        return self._torch.from_dlpack(array)
+
+    def routine(self, name: str) -> Callable[..., None]:
+        function = ROUTINES[name].torch
+
+        def run(out: Any, *operands: Any, **options: Any) -> None:
+            try:
+                function(out, *operands, **options)
+            except RuntimeError as error:  # it has no integer matmul on a GPU, for one
+                raise DeviceError(
+                    f"PyTorch could not run {name} on {operands[0].dtype} tensors on {out.device} "
+                    f"({error}): if it lacks that type, cast the operands to a float type"
+                ) from error
+
+        return run
