@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from fuser.idmodel import Direction, IdMappingMode
     from fuser.ir import MemoryType, ParallelType
     from fuser.pipeline import cache_info
+    from fuser.runtime import cuda_device
     from fuser.scheduler.kinds import SchedulerType
     from fuser.symbolic import DataType
 
@@ -42,7 +43,7 @@ __all__ = [
     "BroadcastOp", "DataType", "Direction", "FuserError", "FusionDefinition", "IdMappingMode",
     "IterDomain", "LruFusionCache", "MemoryType", "Merge", "ParallelType", "ReshapeOp", "Resize",
     "Scalar", "SchedulerType", "Split", "SqueezeOp", "Tensor", "TensorView", "Val", "Vector",
-    "cache_info", "compute_tensor_descriptor", "idm", "jit", "version",
+    "cache_info", "compute_tensor_descriptor", "cuda_device", "idm", "jit", "version",
 ]  # fmt: skip
 
 # The other public names are the front end's.
@@ -54,6 +55,7 @@ _HOMES = {
     "ParallelType": "fuser.ir",
     "SchedulerType": "fuser.scheduler.kinds",
     "cache_info": "fuser.pipeline",
+    "cuda_device": "fuser.runtime",
 }
 
 

@@ -29,7 +29,7 @@ class ProgramCache:
 
     def __init__(self) -> None:
         # Replaced and never edited, so that calls need no lock.
-        self._entries: tuple[tuple[Any, Program], ...] = ()
+        self._entries: tuple[tuple[Any, Program], ...] = ()  # with `settled_name`s
         self._first_sizes: dict[_Key, int] = {}
         self._varying: set[_Key] = set()
         self._compiling = threading.RLock()
@@ -48,7 +48,10 @@ class ProgramCache:
             if outputs is not None:
                 return outputs
             program = self._compile(inputs, device, bind)
-            self._entries = ((device, program), *self._entries[: MAX_PROGRAMS - 1])
+            self._entries = (
+                (settled_name(device, program), program),
+                *self._entries[: MAX_PROGRAMS - 1],
+            )
         return program(*inputs)
 
     @property
@@ -57,9 +60,13 @@ class ProgramCache:
         return self._entries[0][1] if self._entries else None
 
     def _try(self, inputs: Sequence[Any], device: Any) -> list[Any] | None:
-        entries = self._entries
+        entries, wanted = self._entries, None
         for entry in entries:
-            if entry[0] == device and (outputs := entry[1].try_call(inputs)) is not None:
+            if entry[0] != device:
+                wanted = wanted or resolve_device(device, inputs)
+                if entry[1].device is not wanted and entry[1].device != wanted:
+                    continue
+            if (outputs := entry[1].try_call(inputs)) is not None:
                 if entry is not entries[0] and self._compiling.acquire(blocking=False):
                     self._entries = (entry, *(x for x in self._entries if x is not entry))
                     self._compiling.release()
@@ -81,6 +88,14 @@ class ProgramCache:
                 self._first_sizes.setdefault(key, size)
         self._varying |= changed
         return program
+
+
+def settled_name(device: Any, program: Program) -> Any:
+    """What a later call can give as its device, and mean that of `program` whatever its inputs.
+
+    Which GPU and driver a name stands for depends on the inputs, so for those nothing will do.
+    """
+    return object() if program.device.name.startswith("cuda") else device
 
 
 def _sizes(inputs: Sequence[Any]) -> dict[_Key, int]:

@@ -221,7 +221,11 @@ class FusionDefinition:
         `heuristic_params` is what `sched.schedule` returned, which the definition knows already.
         """
         flat = self._flattened(inputs)
-        key = (device, len(self._log.schedule), self._log.recorded.is_automatic)
+        key = (
+            resolve_device(device, flat),
+            len(self._log.schedule),
+            self._log.recorded.is_automatic,
+        )
         for known, program in tuple(self._scheduled_programs):
             if known == key and (outputs := program.try_call(flat)) is not None:
                 self._latest = program

@@ -30,6 +30,7 @@ from fuser.ir import Fusion, TensorView
 from fuser.ops.promotion import as_scalar
 from fuser.ops.views import copy
 from fuser.runtime import Program, describe, resolve_device
+from fuser.runtime.arrays import library_of
 from fuser.runtime.sharing import find_clashes, numpy_window
 from fuser.symbolic import DataType
 
@@ -133,7 +134,7 @@ def _is_argument(value: object) -> bool:
     """Whether a program takes `value` at run time. Python tests Bools by identity, so not those."""
     if isinstance(value, Proxy):
         raise DefinitionError(f"{value!r} was kept from a call of a jit function that has ended")
-    if type(value) in (int, float) or isinstance(value, np.ndarray) or _is_tensor(value):
+    if type(value) in (int, float) or library_of(value):
         return True
     return isinstance(value, np.generic) and number_type(value) is not None
 

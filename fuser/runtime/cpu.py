@@ -18,11 +18,10 @@ from typing import Any
 
 from fuser.errors import DeviceError
 from fuser.lower.kernel import Kernel
-from fuser.runtime.arrays import Library
+from fuser.runtime.arrays import Array
 from fuser.runtime.llvm import host_target, load_llvm
-from fuser.runtime.memory import Allocator, host_allocator
 from fuser.runtime.threads import cores
-from fuser.symbolic import DataType, Number
+from fuser.symbolic import Number
 from fuser.target import Target
 
 # Few enough that each is a long run for the prefetchers, and enough to make up for a late thread.
@@ -72,5 +71,5 @@ class CpuDevice:
     def load(self, kernel: Kernel, source: str) -> CpuExecutable:
         return CpuExecutable(kernel, source, self.target)
 
-    def allocator(self, library: Library, dtype: DataType, alignment: int) -> Allocator:
-        return host_allocator(library, dtype, alignment)
+    def takes(self, array: Array) -> bool:
+        return array.device == "cpu"

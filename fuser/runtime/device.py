@@ -1,4 +1,4 @@
-"""What a Program needs of a device: to load kernels, to launch them and to allocate arrays."""
+"""What a Program needs of a device: to load kernels and to launch them."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from fuser.lower.kernel import Kernel
-from fuser.runtime.arrays import Library
-from fuser.runtime.memory import Allocator
-from fuser.symbolic import DataType, Number
+from fuser.runtime.arrays import Array
+from fuser.symbolic import Number
 from fuser.target import Target
 
 
@@ -26,6 +25,7 @@ class Executable(Protocol):
         """Run a grid that is not empty.
 
         `arrays` are the kernel's buffers, which lie at `addresses` and hold `nbytes` in all.
+        On a GPU a stream follows these, and the kernel is only queued: see `GpuExecutable`.
         """
 
 
@@ -42,5 +42,5 @@ class Device(Protocol):
     def load(self, kernel: Kernel, source: str) -> Executable:
         """Compile `source`, which a back end printed from `kernel`."""
 
-    def allocator(self, library: Library, dtype: DataType, alignment: int) -> Allocator:
-        """A maker of fresh arrays that this device's kernels can write."""
+    def takes(self, array: Array) -> bool:
+        """Whether a program on this device can be given `array`, where it lies."""

@@ -6,13 +6,15 @@ put into words only if somebody asks.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuser.errors import InputError
+from fuser.errors import DeviceError, InputError
 from fuser.runtime.arrays import describe
+from fuser.runtime.device import Device
 from fuser.runtime.plan import Plan, TensorSpec
 from fuser.symbolic import DataType, Node
 
@@ -22,6 +24,9 @@ _MESSAGES = {
     "guard": "the program holds only while {0}, but the arguments give {1}: compile it for them",
     "kind": "must be {0}, but is of type {value.__class__.__name__}",
     "memory": "cannot be read",
+    "device": (
+        "is on {0}, but the program runs on {1}: move it there, or compile for its own device"
+    ),
     "dtype": "must have dtype {spec.dtype.name}, but has {array.dtype.name}: convert it",
     "rank": "must have {0} axes, but has shape {array.shape}",
     "shape": "must have shape {0}, but has {array.shape}",
@@ -59,22 +64,51 @@ class Misfit(NamedTuple):
         return InputError(f"{subject} {message.format(*self.details, spec=spec, array=array)}")
 
 
-def check_kinds(plan: Plan, inputs: Sequence[object]) -> Misfit | None:
+def check_kinds(
+    plan: Plan, inputs: Sequence[object], device: Device | None = None
+) -> Misfit | None:
     """Once this passes for some inputs, it need not be asked of others of the same types."""
     if len(inputs) != len(plan.inputs):
         return Misfit("count", None, (len(plan.inputs), len(inputs)))
     for position, (spec, value) in enumerate(zip(plan.inputs, inputs)):
         if isinstance(spec, TensorSpec):
             try:
-                if describe(value) is None:
-                    return Misfit("kind", position, ("a NumPy array or a PyTorch tensor",))
+                array = describe(value)
             except InputError:
                 return Misfit("memory", position)
+            if array is None:
+                wanted = "an array of NumPy, PyTorch, CuPy or PyCUDA, or one with DLPack"
+                return Misfit("kind", position, (wanted,))
+            if device and not device.takes(array):
+                unnamed = "another GPU" if device.name.startswith("cuda") else "a GPU"
+                place = unnamed if array.device == "cuda" else array.device
+                return Misfit("device", position, (place, device.name))
         else:
             wanted, types = _scalar_kind(spec.dtype)
             if not isinstance(value, types):
                 return Misfit("kind", position, (wanted,))
     return None
+
+
+def bad_index(earlier_on: str = "") -> InputError:
+    message = (
+        "a gather index is out of range, or a scatter index: each must be at least 0 and less than "
+        "the size of the axis that it indexes, so clamp or mask the indices first"
+    )
+    if earlier_on:
+        message = (
+            f"in an earlier call on {earlier_on}, {message}. That call used the nearest valid "
+            "index, also for the inputs that it overwrote, and this call has not run"
+        )
+    return InputError(message)
+
+
+def cannot_allocate(spec: TensorSpec, shape: tuple[int, ...]) -> DeviceError:
+    nbytes = math.prod(shape) * spec.dtype.itemsize
+    return DeviceError(
+        f"cannot allocate {nbytes:,} bytes for {spec.name}, a {spec.dtype.name} tensor of shape "
+        f"{shape}: work on smaller pieces"
+    )
 
 
 def _scalar_kind(dtype: DataType) -> tuple[str, tuple[type, ...]]:

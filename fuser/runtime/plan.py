@@ -84,6 +84,23 @@ class Plan:
     def kernels(self) -> list[CompiledKernel]:
         return [step for step in self.steps if isinstance(step, CompiledKernel)]
 
+    @property
+    def tensors(self) -> dict[int, TensorSpec]:
+        """The inputs that are tensors, by position."""
+        return {at: x for at, x in enumerate(self.inputs) if isinstance(x, TensorSpec)}
+
+    def argument_names(self) -> dict[str, str]:
+        """For each name under which steps reach an input, the caller's variable for it."""
+        positions = {spec.name: at for at, spec in self.tensors.items()} | self.overwritten
+        return {name: f"in{at}" for name, at in positions.items()}
+
+    def spec(self, name: str) -> TensorSpec:
+        """The tensor whose memory steps reach under `name`."""
+        if name in self.overwritten:
+            return self.tensors[self.overwritten[name]]
+        known = (*self.inputs, *self.results, *self.temporaries)
+        return next(x for x in known if isinstance(x, TensorSpec) and x.name == name)
+
     @staticmethod
     def of(
         fusion: Fusion,

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from fuser.errors import DeviceError
 from fuser.ir import Fusion, TensorView
 from fuser.ops.strides import View
+from fuser.runtime.arrays import describe
 from fuser.runtime.caller import Caller, write_caller
 from fuser.runtime.device import Device
+from fuser.runtime.gpu.capture import CapturedCall
 from fuser.runtime.misfits import Misfit, check_kinds
 from fuser.runtime.plan import CompiledKernel, Plan, Step
+from fuser.runtime.timetable import Timetable, estimated_bytes, planner
 
 
 class Program:
     """A list of launches and library calls. Several threads may call one program at once.
 
     A result that lies in an argument's memory is of that argument's kind. The others are fresh:
-    PyTorch tensors if any input is one, and otherwise NumPy arrays.
+    of the library that owns the GPU arrays if there are any, PyTorch tensors if any input is one,
+    and otherwise NumPy arrays. A call on GPU arrays only queues work, on the current stream.
     """
 
     def __init__(
@@ -32,16 +38,42 @@ class Program:
         self.device = device
         self._plan = Plan.of(fusion, steps, temporaries, views or {})
         self._explanation = explanation
-        self._callers: dict[tuple[type, ...], Caller] = {}
+        self._callers: dict[tuple[type, ...], Caller] = {}  # the last used for these types
+        self._written: dict[Hashable, Caller] = {}  # by the types and places of the arguments
+        self._timetable: Timetable | None = None
+        if device.target.simt:
+            sizes = estimated_bytes(self._plan.temporaries, fusion.sizes.estimate)
+            self._timetable = planner(self._plan)(sizes, False)
+            placed = tuple(
+                replace(step, stream=launch.stream) if isinstance(step, CompiledKernel) else step
+                for step, launch in zip(steps, self._timetable.streams.launches)
+            )
+            self._plan = replace(self._plan, steps=placed)
 
     @property
     def kernels(self) -> list[CompiledKernel]:
         """The generated kernels, in launch order."""
         return self._plan.kernels
 
+    @property
+    def stream_plan(self) -> Timetable:
+        """Streams, waits and the arena at the sizes compiled for, with `explain` and `to_dot`."""
+        if self._timetable is None:
+            raise DeviceError(f'{self.device.name} has no streams: compile for "cuda" or "sim"')
+        return self._timetable
+
     def explain(self) -> str:
-        """Kernels with their schedules, library calls, views, and why cuts and copies are made."""
-        return self._explanation
+        """Kernels with their schedules, library calls, views, and why cuts and copies are made.
+
+        On a GPU, also the stream of each step and the place of each temporary.
+        """
+        if self._timetable is None or not self._plan.steps:
+            return self._explanation
+        return f"{self._explanation}\n{self._timetable.explain()}"
+
+    def capture(self, *inputs: object) -> CapturedCall:
+        """Record a call on these GPU arrays as a CUDA graph, without running it."""
+        return CapturedCall(self._plan, self.device, inputs)
 
     def __call__(self, *inputs: object) -> list[Any]:
         """The outputs. Inputs that do not fit raise an InputError or a TypeError."""
@@ -58,10 +90,17 @@ class Program:
     def _run(self, inputs: Sequence[object]) -> list[Any] | Misfit:
         types = tuple(map(type, inputs))
         caller = self._callers.get(types)
-        if caller is None:
-            if misfit := check_kinds(self._plan, inputs):
-                return misfit
-            caller = self._callers[types] = write_caller(self._plan, self.device, inputs)
+        if caller is not None:
+            result = caller(*inputs)
+            # A type does not tell where an array is, so another function may take these.
+            if type(result) is list or result.rule != "memory":  # type: ignore[union-attr]
+                return result
+        if misfit := check_kinds(self._plan, inputs, self.device):
+            return misfit
+        key = types, tuple(array.device for array in map(describe, inputs) if array)
+        if key not in self._written:
+            self._written[key] = write_caller(self._plan, self.device, inputs)
+        caller = self._callers[types] = self._written[key]
         return caller(*inputs)
 
     def __repr__(self) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from fuser.errors import InternalError
@@ -43,6 +44,14 @@ class Script:
 
     def line(self, *lines: str) -> None:
         self._lines += lines
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        """Indent lines under `header`. They must always run, as later ones may use their values."""
+        self.line(header)
+        start = len(self._lines)
+        yield
+        self._lines[start:] = [f"    {line}" for line in self._lines[start:]]
 
     def refer(self, value: object, stem: str) -> str:
         """A name under which the function sees `value`."""

@@ -7,14 +7,16 @@ argument that does reach it is replaced, for that call, by a snapshot of its old
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Container, Sequence
+import sys
+from collections.abc import Callable, Container, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from fuser.errors import InputError
-from fuser.runtime.arrays import Array, describe, numpy_address
+from fuser.ops.routines import ROUTINES
+from fuser.runtime.arrays import Array, Library, describe, numpy_address, torch_dtype
 from fuser.runtime.memory import Allocation, Ints, host_allocator
 from fuser.symbolic import DataType
 
@@ -42,6 +44,31 @@ VIEWERS = {"numpy": numpy_view, "torch": torch_view}
 def numpy_window(address: int, dtype: DataType, shape: Ints, strides: Ints) -> Any:
     """Any host memory as a NumPy array, for as long as its owner lives."""
     return _elements(address, shape, strides, dtype.itemsize, False, None).view(dtype.numpy)
+
+
+def host_window(library: Library, array: Array, address: int) -> Any:
+    """Host memory at `address`, laid out like `array`, as an array of `library`."""
+    if library != "torch":
+        return numpy_window(address, array.dtype, array.shape, array.strides)
+    torch, dtype = sys.modules["torch"], torch_dtype(array.dtype)
+    if 0 in array.shape:
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
+    memory = torch.from_numpy(numpy_window(address, DataType.UInt8, (array.span[1],), (1,)))
+    return memory.view(dtype).as_strided(array.shape, array.strides)
+
+
+def host_libraries(arrays: Iterable[Array]) -> tuple[Library, Library]:
+    """For these arguments, whose arrays the results are, and who does the library calls."""
+    libraries = {array.library for array in arrays}
+    # NumPy can look at any host memory, so it also serves a mixture of libraries.
+    delegate: Library = "torch" if libraries == {"torch"} else "numpy"
+    return "torch" if "torch" in libraries else "numpy", delegate
+
+
+def host_routine(name: str, library: Library) -> Callable[..., None]:
+    routine = ROUTINES[name]
+    # Kernels overflow and make NaNs in silence, and NumPy should too.
+    return routine.torch if library == "torch" else np.errstate(all="ignore")(routine.numpy)
 
 
 def _elements(
@@ -75,7 +102,10 @@ def find_clashes(spans: list[tuple[int, int, int]], written: Container[int]) -> 
 
 
 def separate(
-    arguments: dict[int, Allocation], clashes: Sequence[Ints], written: Container[int]
+    arguments: dict[int, Allocation],
+    clashes: Sequence[Ints],
+    written: Container[int],
+    snapshot: Callable[[Any, Array], Allocation],
 ) -> list[Allocation]:
     """`arguments`, with a snapshot for each that shares an element with a written one."""
     snapshots: dict[int, Allocation] = {}
@@ -89,7 +119,7 @@ def separate(
                 f"arguments {min(target, other)} and {max(target, other)} share memory, and the "
                 "program overwrites both: pass a copy of one"
             )
-        snapshots[other] = _snapshot(b)
+        snapshots[other] = snapshot(arguments[other][0], b)
     return list((arguments | snapshots).values())
 
 
@@ -104,7 +134,7 @@ def _share_memory(*arrays: Array) -> bool:
         return True
 
 
-def _snapshot(array: Array) -> Allocation:
+def host_snapshot(_: object, array: Array) -> Allocation:
     """A copy with the same strides, and at least the same alignment."""
     itemsize = array.dtype.itemsize
     start, nbytes = array.span

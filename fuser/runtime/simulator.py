@@ -1,85 +1,114 @@
-"""The "sim" device: the CUDA kernels that an H100 would get, interpreted on host arrays.
+"""The "sim" device: the kernels, streams and arena that an H100 would get, on host arrays.
 
 It is strict where a GPU is silent. A kernel may touch only the bytes between the first and last
-element of each of its arrays, and write only those that it declares. It may not race, nor
-read a part of a fresh array that no kernel has written yet. Fresh arrays also hold poison, so that
-a result that nothing wrote cannot look right by luck.
+element of each of its tensors, and write only those that it declares. It may not race, nor read
+a part of an output or a temporary that no kernel has written yet, even if an earlier temporary
+had those bytes. Fresh memory holds poison, so that a result that nothing wrote cannot look right
+by luck. Each call runs its streams in another legal order, the same from run to run.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from fuser import sim
+from fuser.errors import DeviceError, InternalError
 from fuser.lower.kernel import Kernel
-from fuser.runtime.arrays import Library, describe
-from fuser.runtime.memory import Allocation, Allocator, Ints, host_allocator
-from fuser.runtime.nvrtc import compile_cuda
-from fuser.symbolic import DataType, Number
+from fuser.runtime.arrays import Array, Library, describe
+from fuser.runtime.gpu.calls import CopiedCall, Operand
+from fuser.runtime.gpu.device import GpuDevice, GpuExecutable, Resources
+from fuser.runtime.gpu.simulated import SimDriver
+from fuser.runtime.memory import Allocation, Ints, NumpyBlock
+from fuser.runtime.misfits import bad_index
+from fuser.runtime.plan import TensorSpec
+from fuser.runtime.sharing import host_window
 from fuser.target import H100, Target
 
 # Bytes that make a NaN of every float type, and an unlikely integer or an invalid Bool.
 _FLOAT_POISON, _INTEGER_POISON = 0xFF, 0xA5
+_ARENA_ALIGNMENT = 256
 
-# By the id of each live array from an allocator that kernels have yet to fill: which bytes they
-# have written. Any other array, such as an input that is updated in place, is written throughout.
-_unfilled: dict[int, np.ndarray[Any, Any]] = {}
-
-
-class SimExecutable:
-    """`binary` is what NVRTC made, and `counts` what the last launch did."""
-
-    def __init__(self, kernel: Kernel, source: str, target: Target) -> None:
-        self.binary = compile_cuda(source, target.name)
-        self.counts: sim.Counts | None = None
-        self._kernel = kernel
-        self._module = sim.parse(self.binary.ptx, source)
-
-    def launch(
-        self,
-        grid: tuple[int, int, int],
-        arrays: Sequence[Any],
-        addresses: Sequence[int],
-        scalars: Sequence[Number],
-        nbytes: int,
-    ) -> None:
-        kernel, memory = self._kernel, sim.Memory()
-        for buffer, value in zip(kernel.buffers, arrays, strict=True):
-            array = describe(value)
-            assert array
-            memory.map(*array.span, buffer.node.arg, buffer.written, _unfilled.get(id(value)))
-        arguments = [np.uint64(address).tobytes() for address in addresses]
-        for scalar, number in zip(kernel.scalars, scalars, strict=True):
-            arguments.append(np.array(number, scalar.dtype.numpy).tobytes())
-        self.counts = sim.launch(self._module, kernel.name, grid, kernel.block, arguments, memory)
-        for key in map(id, arrays):
-            if key in _unfilled and _unfilled[key].all():
-                del _unfilled[key]
+_driver = SimDriver()  # one, so that equal devices can run each other's kernels
+_resources = Resources(_driver)
 
 
-@dataclass(frozen=True)
-class SimDevice:
-    target: Target = H100
-    name = "sim"
+class SimDevice(GpuDevice):
+    def __init__(self, target: Target = H100) -> None:
+        super().__init__(_driver, target, _resources)
+        self.name = "sim"
 
-    def load(self, kernel: Kernel, source: str) -> SimExecutable:
-        return SimExecutable(kernel, source, self.target)
+    def load(self, kernel: Kernel, source: str) -> GpuExecutable:
+        return GpuExecutable(kernel, source, self.target, partial(_driver.load, source=source))
 
-    def allocator(self, library: Library, dtype: DataType, alignment: int) -> Allocator:
-        allocate = host_allocator(library, dtype, alignment)
-        poison = _FLOAT_POISON if dtype.is_float else _INTEGER_POISON
+    def takes(self, array: Array) -> bool:
+        return array.device == "cpu"
 
-        def allocate_poisoned(shape: Ints, strides: Ints) -> Allocation:
-            array, address = allocate(shape, strides)
-            ctypes.memset(address, poison, array.nbytes)
-            _unfilled[id(array)] = np.zeros(array.nbytes, bool)
-            weakref.finalize(array, _unfilled.pop, id(array), None)
-            return array, address
+    def __repr__(self) -> str:
+        return f"SimDevice({self.target!r})"
 
-        return allocate_poisoned
+
+class SimCall(CopiedCall):
+    """A call whose kernels work on the host arrays where they lie."""
+
+    def __init__(self, device: GpuDevice, results: Library, delegate: Library) -> None:
+        super().__init__(device, results, delegate)
+        self._tracked: list[tuple[Any, int]] = []  # kept alive while work on them is queued
+
+    def upload(self, value: Any, written: bool) -> int:
+        array = describe(value)
+        assert array
+        return array.address
+
+    def reserve(self, nbytes: int) -> int:
+        block = NumpyBlock(nbytes, _ARENA_ALIGNMENT)
+        self._track(block, block.address, nbytes, _FLOAT_POISON)
+        return block.address
+
+    def allocate(self, spec: TensorSpec, shape: Ints, strides: Ints) -> Allocation:
+        result, address = self.allocate_on_host(spec, shape, strides)
+        poison = _FLOAT_POISON if spec.dtype.is_float else _INTEGER_POISON
+        self._track(result, address, result.nbytes, poison)
+        return result, address
+
+    def _track(self, owner: object, address: int, nbytes: int, poison: int) -> None:
+        """The poison is queued, as the memory's last user on a GPU may be: only a fork waits."""
+        if nbytes:
+            self._tracked.append((owner, address))
+            _driver.gpu.track(address, nbytes)
+            _driver.gpu.enqueue(partial(ctypes.memset, address, poison, nbytes), self.stream)
+
+    def enter(self, step: int) -> int:
+        stream = super().enter(step)
+        for fresh in self.timetable.births[step]:
+            _driver.gpu.unwrite(self.arena + fresh.start, len(fresh), stream)
+        return stream
+
+    def delegate(self, routine: Callable[..., None], operands: Sequence[Operand]) -> None:
+        arrays = [operand.array for operand in operands]
+        start, nbytes = arrays[0].span
+        # The simulator does not see the library's stores, so the result counts as written now.
+        _driver.gpu.fill(start, bytes([_FLOAT_POISON]), nbytes, self.stream)
+        _driver.synchronize(self.stream)
+        routine(*(host_window(self.delegate_to, x, x.address) for x in arrays))
+
+    def protect_inputs(self) -> None:
+        if self.waits:
+            for stream in self.lanes.streams:
+                _driver.synchronize(stream)
+            if self.flag.take():
+                raise bad_index()
+
+    def finish(self) -> None:
+        super().finish()
+        if self.waits and not all(map(_driver.gpu.query, self.lanes.streams)):
+            raise InternalError("a side stream is still at work after the join")
+
+    def close(self) -> None:
+        for stream in self.lanes.streams[1:]:
+            with contextlib.suppress(DeviceError):  # only if the call has failed already
+                _driver.synchronize(stream)
+        for _, address in self._tracked:
+            _driver.gpu.forget(address)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fuser.errors import DeviceError
-from fuser.runtime import CpuDevice, cpu_target, host_target, resolve_device
+from fuser.runtime import CpuDevice, SimDevice, cpu_target, cuda_device, host_target, resolve_device
 from fuser.target import H100
 
 
@@ -17,6 +17,7 @@ def test_names_of_the_cpu(device):
 def test_the_simulator_stands_for_an_h100():
     found = resolve_device("sim", [])
     assert (found.name, found.target) == ("sim", H100)
+    assert {found: "a cache's entry"}[SimDevice()]
 
 
 def test_a_device_stands_for_itself():
@@ -25,23 +26,11 @@ def test_a_device_stands_for_itself():
     assert device != CpuDevice()
 
 
-@pytest.mark.parametrize("device", ["cuda", "cuda:1", 0, torch.device("cuda", 1)])
-def test_real_gpus_point_to_the_simulator(device):
-    with pytest.raises(DeviceError, match=r'cannot launch on cuda.*device="sim"'):
-        resolve_device(device, [])
-
-
-def test_no_device_follows_an_input_to_its_gpu():
-    class OnGpu(torch.Tensor):
-        is_cuda, device = True, torch.device("cuda:1")
-
-    with pytest.raises(DeviceError, match="cuda:1"):
-        resolve_device(None, [torch.ones(1), torch.ones(1).as_subclass(OnGpu)])
-
-
 def test_things_that_are_no_device():
     with pytest.raises(DeviceError, match="no device 'tpu'"):
         resolve_device("tpu", [])
+    with pytest.raises(DeviceError, match="no driver 'opencl'"):
+        cuda_device(0, "opencl")
     with pytest.raises(TypeError, match=r"not 1\.5"):
         resolve_device(1.5, [])
     with pytest.raises(DeviceError, match="sm_90 is a GPU"):

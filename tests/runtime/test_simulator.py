@@ -5,7 +5,7 @@ import torch
 
 from fuser.errors import DeviceError, InputError
 from fuser.ir import Fusion
-from fuser.runtime import Program, SimDevice, simulator
+from fuser.runtime import Program, SimDevice, describe
 from fuser.symbolic import DataType, var
 from tests.runtime.handmade import axpy, compiled, tensor, without_kernels
 
@@ -126,13 +126,10 @@ def test_a_fresh_output_cannot_be_read_before_it_is_written():
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
-def test_flags_for_unwritten_bytes_go_with_their_array_or_once_it_is_full(wrap):
-    before = set(simulator._unfilled)
+def test_unwritten_bytes_are_tracked_only_during_a_call(wrap):
     fusion, x = Fusion(), wrap(np.ones(4, np.float32))
     fusion.inputs, fusion.outputs = [tensor(fusion, [4])], [tensor(fusion, [4])]
-
-    unfilled, filled = without_kernels(fusion, "sim")(x), axpy("sim")(x, x, 1.0)
-
-    assert set(simulator._unfilled) - before == {id(unfilled[0])} != {id(filled[0])}
-    del unfilled
-    assert set(simulator._unfilled) <= before
+    (unfilled,) = without_kernels(fusion, "sim")(x)
+    assert SimDevice().driver.gpu.find(describe(unfilled).address) is None
+    unfilled[:] = 2
+    assert axpy("sim")(unfilled, x, 3.0)[0].tolist() == [7] * 4

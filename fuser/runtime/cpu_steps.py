@@ -1,0 +1,106 @@
+"""The part of a Program's function that follows the checks, on the CPU: one step at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fuser.lower.kernel import BAD_INDEX
+from fuser.runtime.arrays import Array, Library, numpy_address
+from fuser.runtime.checks import filled, separate_arguments
+from fuser.runtime.memory import host_allocator
+from fuser.runtime.misfits import bad_index, cannot_allocate
+from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, accesses
+from fuser.runtime.script import Script, tuple_of
+from fuser.runtime.sharing import VIEWERS, host_libraries, host_routine, host_snapshot, numpy_window
+from fuser.scheduler.delegation import LibraryCall, Window
+
+
+def write_cpu_steps(script: Script, plan: Plan, arrays: Mapping[int, Array]) -> None:
+    separate_arguments(script, plan, script.refer(host_snapshot, "snapshot"))
+    names = plan.argument_names()
+    library, delegate = host_libraries(arrays.values())
+    for position, result in enumerate(plan.results):
+        if isinstance(result, TensorSpec):
+            names[result.name] = f"out{position}"
+            _allocate(script, f"out{position}", result, library)
+    _run_steps(script, plan, names, delegate)
+
+
+def _allocate(script: Script, name: str, spec: TensorSpec, library: Library) -> None:
+    allocate = script.refer(host_allocator(library, spec.dtype, spec.alignment), "allocate")
+    shape, strides = script.values(spec.shape), script.values(spec.strides)
+    refusal = script.refer(partial(cannot_allocate, spec), "cannot_allocate")
+    script.line(
+        f"try: {name}, {name}_at = {allocate}({shape}, {strides})",
+        f"except Exception as error: raise {refusal}({shape}) from error",
+    )
+
+
+def _run_steps(script: Script, plan: Plan, names: dict[str, str], delegate: Library) -> None:
+    """A temporary lives from the first step that uses it to the last.
+
+    But none is allocated once an input has been overwritten, since that might fail.
+    """
+    temporaries = {spec.name: spec for spec in plan.temporaries}
+    last_use = {name: step for step in plan.steps for name in accesses(step)}
+    shown = {name for x in plan.steps if isinstance(x, LibraryCall) for name in accesses(x)}
+    if any(kernel.checks_indices for kernel in plan.kernels):
+        names[BAD_INDEX.arg] = "flag"
+        script.line(f"flag, flag_at = {script.refer(_new_flag, 'new_flag')}()")
+    for step in plan.steps:
+        used = [name for name in accesses(step) if name in temporaries]
+        overwrites = any(accesses(step).get(name) for name in plan.overwritten)
+        for name in temporaries if overwrites else used:
+            if name not in names:
+                names[name], spec = f"temporary{len(names)}", temporaries[name]
+                library = delegate if name in shown else "numpy"
+                _allocate(script, names[name], spec, library)
+        if isinstance(step, LibraryCall):
+            _call_library(script, step, names, delegate)
+        else:
+            _launch(script, step, names)
+        script.line(*(f"del {names[name]}" for name in used if last_use[name] is step))
+
+
+def _call_library(
+    script: Script, call: LibraryCall, names: dict[str, str], library: Library
+) -> None:
+    def array(window: Window) -> str:
+        name, offset = names[window.name], script.value(window.offset)
+        layout = f"{script.values(window.shape)}, {script.values(window.strides)}"
+        if library == "torch":
+            return f"{script.refer(VIEWERS[library], 'view')}({name}, {layout}, {offset})"
+        address = f"{name}_at + {offset} * {window.dtype.itemsize}"
+        dtype = script.refer(window.dtype, "dtype")
+        return f"{script.refer(numpy_window, 'window')}({address}, {dtype}, {layout})"
+
+    function = host_routine(call.routine, library)
+    arrays = ", ".join(map(array, (call.result, *call.operands)))
+    script.line(f"{script.refer(partial(function, **call.options), call.routine)}({arrays})")
+
+
+def _new_flag() -> tuple[Any, int]:
+    """Each call has its own, so that one thread's bad index is no concern of another's."""
+    flag = np.zeros(1, BAD_INDEX.dtype.numpy)
+    return flag, numpy_address(flag)
+
+
+def _launch(script: Script, kernel: CompiledKernel, names: dict[str, str]) -> None:
+    ir = kernel.ir
+    arrays = [names[x.node.arg] for x in ir.buffers]
+    sizes = (f"{script.value(x.size)} * {x.node.dtype.itemsize}" for x in ir.buffers)
+    arguments = (
+        script.values(ir.grid),
+        tuple_of(arrays),
+        tuple_of(f"{array}_at" for array in arrays),
+        script.values(ir.scalars),
+        " + ".join(sizes) or "0",
+    )
+    launch = script.refer(kernel.executable.launch, "launch")
+    script.line(f"if {filled(script, ir.grid)}: {launch}({', '.join(arguments)})")
+    if kernel.checks_indices:
+        script.line(f"if flag[0]: raise {script.refer(bad_index, 'bad_index')}()")

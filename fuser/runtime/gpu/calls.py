@@ -1,0 +1,400 @@
+"""One call of a Program on a GPU: its stream, its memory, and the order among its steps.
+
+    with call:   allocate ... begin   enter(0) launch ... enter(n) launch   finish
+
+Whatever can fail for want of memory comes before `begin`, so before any input is overwritten.
+Side streams start after all earlier work on the call's stream, and that stream waits for them
+before any memory is given back, even if a step fails.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from fuser.errors import DeviceError
+from fuser.runtime.arrays import Array, Library, describe, numpy_address
+from fuser.runtime.gpu.device import Flag, GpuDevice, Lanes
+from fuser.runtime.gpu.driver import OutOfMemoryError
+from fuser.runtime.libraries.protocol import GpuLibrary
+from fuser.runtime.memory import Allocation, Ints, host_allocator
+from fuser.runtime.misfits import bad_index, cannot_allocate
+from fuser.runtime.plan import TensorSpec
+from fuser.runtime.sharing import host_snapshot, host_window, numpy_window
+from fuser.runtime.timetable import Planner, Timetable
+from fuser.symbolic import DataType
+
+_ALIGNMENT = 256  # of every allocation on a GPU
+
+
+class Operand(NamedTuple):
+    """An array of a library call, in the memory of `owner` or else in the call's own."""
+
+    shape: Ints
+    strides: Ints
+    dtype: DataType
+    base: int  # the address of the tensor that holds it
+    offset: int  # from there, in elements
+    owner: Any
+
+    @property
+    def array(self) -> Array:
+        address = self.base + self.offset * self.dtype.itemsize
+        return Array(self.shape, self.strides, self.dtype, address, "numpy")
+
+
+class Call:
+    """What all calls share. Subclasses say where memory comes from and who does library calls."""
+
+    stream: int
+    timetable: Timetable
+    arena: int
+
+    def __init__(self, device: GpuDevice) -> None:
+        self.device, self.driver = device, device.driver
+        self.waits = False  # whether the call returns only once its work is done
+        self._entered: list[AbstractContextManager[object]] = []
+        self._streams: Sequence[int] = ()  # by the timetable's numbers, between fork and join
+        self._events: Sequence[int] = ()
+        self._previous = -1
+        self._written_back: list[Callable[[], None]] = []
+
+    def __enter__(self) -> Self:
+        try:
+            self.hold(self.driver.current())
+            if self.device.resources.flag.take():
+                raise bad_index(earlier_on=self.device.name)
+            self.open()
+        except BaseException:
+            self._let_go()
+            raise
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is not None:
+                self.abandon()
+        except DeviceError:
+            pass  # the first error is the one to report
+        finally:
+            try:
+                self.close()
+            finally:
+                self._let_go()
+
+    def hold(self, context: AbstractContextManager[object]) -> None:
+        """Stay inside `context` until the call ends."""
+        context.__enter__()
+        self._entered.append(context)
+
+    def _let_go(self) -> None:
+        while self._entered:
+            self._entered.pop().__exit__(None, None, None)
+
+    def open(self) -> None:
+        """Choose `stream`."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Give back the call's own memory."""
+
+    def reserve(self, nbytes: int) -> int:
+        """The address of GPU memory that lasts as long as the call."""
+        raise NotImplementedError
+
+    def allocate(self, spec: TensorSpec, shape: Ints, strides: Ints) -> Allocation:
+        """A result, and the address at which kernels write it."""
+        raise NotImplementedError
+
+    def delegate(self, routine: Callable[..., None], operands: Sequence[Operand]) -> None:
+        """The first operand is the result."""
+        raise NotImplementedError
+
+    @property
+    def lanes(self) -> Lanes:
+        return self.device.resources.lanes(self.stream)
+
+    @property
+    def flag(self) -> Flag:
+        return self.lanes.flag if self.waits else self.device.resources.flag
+
+    def snapshot(self, value: Any, array: Array) -> Allocation:
+        """A copy of an argument, with its strides and alignment."""
+        return host_snapshot(value, array)
+
+    def upload(self, value: Any, written: bool) -> int:
+        """The address at which kernels find a host array."""
+        array = describe(value)
+        assert array
+        start, nbytes = array.span
+        if not nbytes:
+            return 0
+        padding = start % _ALIGNMENT
+        there = self._reserve_for("a copy of an argument", padding + nbytes) + padding
+        self.driver.upload(there, start, nbytes, self.stream)
+        if written:
+            self._written_back.append(lambda: self._write_back(array, there))
+        return there + array.address - start
+
+    def _write_back(self, array: Array, there: int) -> None:
+        """Only the elements, since the gaps between them may be another argument's."""
+        start, nbytes = array.span
+        fetched = np.empty(nbytes, np.uint8)
+        self.driver.download(numpy_address(fetched), there, nbytes, self.stream)
+        self.driver.synchronize(self.stream)
+        first, layout = numpy_address(fetched) + array.address - start, (array.shape, array.strides)
+        new = numpy_window(first, array.dtype, *layout)
+        numpy_window(array.address, array.dtype, *layout)[...] = new
+
+    def _reserve_for(self, purpose: str, nbytes: int) -> int:
+        try:
+            return self.reserve(nbytes)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise out_of_memory(self.device, nbytes, purpose) from error
+
+    def begin(self, plan: Planner, nbytes: tuple[int, ...]) -> list[int]:
+        """Place temporaries of these sizes, and fork. It returns their addresses."""
+        table, self.arena = plan(nbytes, False), 0
+        if table.arena.nbytes:
+            try:
+                self.arena = self._reserve_for("temporaries", table.arena.nbytes)
+            except OutOfMemoryError:
+                table = plan(nbytes, True)
+                self.arena = self._reserve_for("temporaries", table.arena.nbytes)
+        self.timetable = table
+        self.start()
+        if table.streams.sides:
+            self.fork()
+        return [self.arena + offset for offset in table.offsets]
+
+    def start(self) -> None:
+        """Everything is allocated, and nothing is queued yet."""
+
+    def fork(self) -> None:
+        plan, lanes = self.timetable.streams, self.lanes
+        # A call on host arrays has the first lane as its own stream.
+        lanes.reserve(max(plan.sides) + 1, plan.events + 1)
+        self._streams, self._events = [self.stream, *lanes.streams[1:]], lanes.events
+        entry = self._events[plan.events]
+        self.driver.record(entry, self.stream)
+        for side in plan.sides:
+            self.driver.wait(self._streams[side], entry)
+
+    def enter(self, step: int) -> int:
+        """The stream for `step`, on which everything that it needs is now ahead of it."""
+        if not self._streams:
+            return self.stream
+        self._leave()
+        self._previous = step
+        launch = self.timetable.streams.launches[step]
+        stream = self._streams[launch.stream]
+        for event in launch.waits:
+            self.driver.wait(stream, self._events[event])
+        return stream
+
+    def _leave(self) -> None:
+        if self._previous >= 0:
+            launch = self.timetable.streams.launches[self._previous]
+            if launch.event is not None:
+                self.driver.record(self._events[launch.event], self._streams[launch.stream])
+
+    def protect_inputs(self) -> None:
+        """The next step overwrites an input, and an earlier one may have met a bad index."""
+
+    def finish(self) -> None:
+        if self._streams:
+            self._leave()
+            for event in self.timetable.streams.joins:
+                self.driver.wait(self.stream, self._events[event])
+            self._streams = ()
+        if self.waits:
+            self.driver.synchronize(self.stream)
+            if self.flag.take():
+                raise bad_index()
+            for write_back in self._written_back:
+                write_back()
+
+    def abandon(self) -> None:
+        """A step has failed: join whatever was queued."""
+        if self._streams:
+            for side in self.timetable.streams.sides:
+                self.driver.record(self._events[0], self._streams[side])
+                self.driver.wait(self.stream, self._events[0])
+        if self.waits:
+            try:
+                self.driver.synchronize(self.stream)
+            finally:
+                self.flag.take()
+
+
+class Arguments(NamedTuple):
+    """What is known of a call from the types of its arguments."""
+
+    library: GpuLibrary  # that allocates, and whose current stream is used
+    resident: tuple[int, ...]  # the positions of the arrays on the GPU
+    borrowed: tuple[int, ...]  # those whose producers may use another stream
+    any_on_host: bool
+    random: bool
+
+
+class ResidentCall(Call):
+    """A call on GPU arrays. It waits for nothing, unless other arguments are on the host."""
+
+    def __init__(self, device: GpuDevice, known: Arguments, values: Sequence[Any]) -> None:
+        super().__init__(device)
+        self.waits, self.library = known.any_on_host, known.library
+        self._known, self._values = known, values
+        self._blocks: list[tuple[Any, range]] = []
+        self._copies: list[tuple[int, int, int]] = []
+
+    def open(self) -> None:
+        known, values, driver = self._known, self._values, self.driver
+        self.stream = self.library.current_stream([values[at] for at in known.resident], driver)
+        if (known.any_on_host or known.random) and driver.is_capturing(self.stream):
+            raise uncapturable(known.any_on_host)
+        for at in known.borrowed:
+            self.hold(self.library.borrow(values[at], driver, self.stream))
+
+    def close(self) -> None:
+        self._blocks.clear()
+
+    def reserve(self, nbytes: int) -> int:
+        block, at = self.library.allocate((nbytes,), (1,), DataType.UInt8, self.driver, self.stream)
+        self._blocks.append((block, range(at, at + nbytes)))
+        return at
+
+    def _reserve_for(self, purpose: str, nbytes: int) -> int:
+        # Whole elements of any type, so that a library can view the block as that type.
+        return super()._reserve_for(purpose, nbytes + -nbytes % _ALIGNMENT)
+
+    def allocate(self, spec: TensorSpec, shape: Ints, strides: Ints) -> Allocation:
+        try:
+            return self.library.allocate(shape, strides, spec.dtype, self.driver, self.stream)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            nbytes = math.prod(shape) * spec.dtype.itemsize
+            raise out_of_memory(self.device, nbytes, f"{spec.name}, of shape {shape}") from error
+
+    def snapshot(self, value: Any, array: Array) -> Allocation:
+        library = self.library
+        if array.device == "cpu":
+            return host_snapshot(value, array)
+        (start, nbytes), dtype = array.span, array.dtype
+        padding = start % _ALIGNMENT
+        shape = ((padding + nbytes) // dtype.itemsize,)
+        block, address = library.allocate(shape, (1,), dtype, self.driver, self.stream)
+        self._copies.append((address + padding, start, nbytes))
+        self._blocks.append((block, range(0)))
+        offset = padding + array.address - start
+        copy = library.view(block, array.shape, array.strides, offset // dtype.itemsize, dtype)
+        return copy, address + offset
+
+    def start(self) -> None:
+        for copy in self._copies:
+            self.driver.copy(*copy, self.stream)
+
+    def delegate(self, routine: Callable[..., None], operands: Sequence[Operand]) -> None:
+        routine(*map(self._view, operands))
+
+    def _view(self, operand: Operand) -> Any:
+        shape, strides, dtype, base, offset, owner = operand
+        if 0 in shape:
+            return self.library.allocate(shape, strides, dtype, self.driver, self.stream)[0]
+        if owner is None:
+            owner, span = next(block for block in self._blocks if base in block[1])
+            offset += (base - span.start) // dtype.itemsize
+        return self.library.view(owner, shape, strides, offset, dtype)
+
+
+class CopiedCall(Call):
+    """A call on host arrays, which go to the GPU and come back."""
+
+    def __init__(self, device: GpuDevice, results: Library, delegate: Library) -> None:
+        super().__init__(device)
+        self.waits, self.results, self.delegate_to = True, results, delegate
+        self._blocks: list[int] = []
+        self._downloads: list[tuple[int, int, int]] = []
+
+    @property
+    def lanes(self) -> Lanes:
+        return self.device.resources.lanes(None)
+
+    def open(self) -> None:
+        self.lanes.reserve(1, 0)
+        self.stream = self.lanes.streams[0]
+
+    def close(self) -> None:
+        while self._blocks:
+            self.driver.free(self._blocks.pop(), self.stream)
+
+    def reserve(self, nbytes: int) -> int:
+        self._blocks.append(self.driver.allocate(nbytes, self.stream))
+        return self._blocks[-1]
+
+    def allocate(self, spec: TensorSpec, shape: Ints, strides: Ints) -> Allocation:
+        nbytes = math.prod(shape) * spec.dtype.itemsize
+        there = self._reserve_for(f"{spec.name}, of shape {shape}", nbytes) if nbytes else 0
+        result, here = self.allocate_on_host(spec, shape, strides)
+        if nbytes:
+            self._downloads.append((here, there, nbytes))
+        return result, there
+
+    def allocate_on_host(self, spec: TensorSpec, shape: Ints, strides: Ints) -> Allocation:
+        try:
+            return host_allocator(self.results, spec.dtype, spec.alignment)(shape, strides)
+        except Exception as error:
+            raise cannot_allocate(spec, shape) from error
+
+    def finish(self) -> None:
+        super().finish()
+        if self._downloads:
+            for download in self._downloads:
+                self.driver.download(*download, self.stream)
+            self.driver.synchronize(self.stream)
+
+    def delegate(self, routine: Callable[..., None], operands: Sequence[Operand]) -> None:
+        arrays = [operand.array for operand in operands]
+        copies = [np.empty(x.span[1], np.uint8) for x in arrays]
+        for array, copy in zip(arrays[1:], copies[1:]):
+            if copy.size:
+                self.driver.download(numpy_address(copy), *array.span, self.stream)
+        self.driver.synchronize(self.stream)
+        windows = [
+            host_window(self.delegate_to, x, numpy_address(copy) + x.address - x.span[0])
+            for x, copy in zip(arrays, copies)
+        ]
+        routine(*windows)
+        start, nbytes = arrays[0].span
+        if nbytes:
+            self.driver.upload(start, numpy_address(copies[0]), nbytes, self.stream)
+            self.driver.synchronize(self.stream)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch and CuPy each have an error of this name too."""
+    return isinstance(error, MemoryError) or type(error).__name__ == OutOfMemoryError.__name__
+
+
+def out_of_memory(device: GpuDevice, nbytes: int, purpose: str) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"{device.name} is out of memory: cannot allocate {nbytes:,} bytes for {purpose}. Free "
+        "other arrays, or work on smaller pieces"
+    )
+
+
+def uncapturable(on_host: bool) -> DeviceError:
+    if on_host:
+        return DeviceError(
+            "a CUDA graph cannot capture a call on host arrays: move every array to the GPU first"
+        )
+    return DeviceError(
+        "a CUDA graph would freeze this program's random seed, and repeat the same numbers at "
+        "each replay: draw them outside the program and pass them in, or call it outside the graph"
+    )

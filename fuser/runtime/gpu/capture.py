@@ -1,0 +1,127 @@
+"""A call of a Program recorded as a CUDA graph, which one launch replays.
+
+All memory is allocated before the capture begins, and lives as long as the graph. So the capture
+holds only kernels, copies and the order among them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from fuser.errors import DeviceError
+from fuser.runtime.arrays import describe
+from fuser.runtime.caller import write_caller
+from fuser.runtime.device import Device
+from fuser.runtime.gpu.calls import Call, ResidentCall, uncapturable
+from fuser.runtime.gpu.device import GpuDevice, Lanes
+from fuser.runtime.gpu.driver import Graph
+from fuser.runtime.gpu.steps import classify
+from fuser.runtime.misfits import Misfit, bad_index, check_kinds
+from fuser.runtime.plan import Plan
+from fuser.runtime.sharing import host_libraries
+from fuser.runtime.simulator import SimCall, SimDevice
+from fuser.scheduler.delegation import LibraryCall
+
+
+class _Recording(Call):
+    """A call whose steps go to a graph, on a stream of fuser's own."""
+
+    graph: Graph | None = None
+    _capturing = False
+
+    @property
+    def lanes(self) -> Lanes:
+        return self.device.resources.lanes(None)
+
+    def open(self) -> None:
+        super().open()
+        self.waits = False
+
+    def start(self) -> None:
+        self.lanes.reserve(1, 0)
+        self.stream = self.lanes.streams[0]
+        self.driver.synchronize(self.stream)
+        self.driver.begin_capture(self.stream)
+        self._capturing = True
+        super().start()
+
+    def finish(self) -> None:
+        super().finish()
+        self._capturing = False
+        self.graph = self.driver.end_capture(self.stream)
+
+    def abandon(self) -> None:
+        try:
+            super().abandon()
+        finally:
+            if self._capturing:
+                self.driver.end_capture(self.stream)
+            self.driver.synchronize(self.stream)
+
+
+class _ResidentRecording(_Recording, ResidentCall):
+    def close(self) -> None:
+        """The graph still needs the memory."""
+
+
+class _SimRecording(_Recording, SimCall):
+    def snapshot(self, *_: Any) -> Any:
+        raise DeviceError(
+            "the simulator cannot capture a call whose arguments overlap one that it overwrites: "
+            "pass a copy"
+        )
+
+
+class CapturedCall:
+    """`outputs` hold nothing until the first replay, and each replay overwrites them.
+
+    To give it new values, write them into the arrays in `inputs`. Numbers are frozen.
+    """
+
+    def __init__(self, plan: Plan, device: Device, inputs: Sequence[Any]) -> None:
+        if not isinstance(device, GpuDevice):
+            raise DeviceError(f'{device.name} has no graphs: compile for "cuda" or "sim"')
+        if misfit := check_kinds(plan, inputs, device):
+            raise misfit.error(plan, inputs)
+        self.inputs, self._plan, self._device = tuple(inputs), plan, device
+        self._open, record = self._openers()
+        self._recording = record()
+        outputs = write_caller(plan, device, inputs, lambda _: self._recording)(*inputs)
+        if isinstance(outputs, Misfit):
+            raise outputs.error(plan, inputs)
+        self._kept = tuple(outputs)
+        self.outputs: list[Any] = outputs
+
+    def _openers(self) -> tuple[Callable[[], Call], Callable[[], _Recording]]:
+        plan, device, inputs = self._plan, self._device, self.inputs
+        arrays = {at: array for at in plan.tensors if (array := describe(inputs[at]))}
+        known = classify(plan, inputs, arrays)
+        for step in plan.steps:
+            if isinstance(step, LibraryCall):
+                raise DeviceError(
+                    f"this program delegates {step.routine} to a library, which allocates in its "
+                    "own way: call it inside that library's capture, such as torch.cuda.graph"
+                )
+        if plan.seeds:
+            raise uncapturable(on_host=False)
+        if isinstance(device, SimDevice):
+            on_host = device, *host_libraries(arrays.values())
+            return partial(SimCall, *on_host), partial(_SimRecording, *on_host)
+        if known is None or known.any_on_host:
+            raise uncapturable(on_host=True)
+        on_gpu = device, known, inputs
+        return partial(ResidentCall, *on_gpu), partial(_ResidentRecording, *on_gpu)
+
+    def replay(self) -> list[Any]:
+        """Run on the caller's current stream, without waiting, and return `outputs`."""
+        assert self._recording.graph
+        with self._open() as call:
+            self._recording.graph.launch(call.stream)
+            call.finish()
+            if call.waits and self._device.resources.flag.take():
+                raise bad_index()
+        return self.outputs
+
+    __call__ = replay

@@ -1,0 +1,191 @@
+"""The "cuda" device: one GPU behind one driver, and the kernels loaded on it."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fuser.lower.kernel import BAD_INDEX, Kernel
+from fuser.runtime.arrays import Array
+from fuser.runtime.gpu.driver import Dim3, Driver, Function, Properties
+from fuser.runtime.nvrtc import CudaBinary, compile_cuda
+from fuser.symbolic import DataType, Number, const
+from fuser.target import Target
+
+MAX_LANES = 16  # callers' streams, for each host thread
+
+Loader = Callable[[CudaBinary, str, str, Dim3], Function]  # as `Driver.load`
+
+_INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
+_OTHER_CODES = {DataType.Bool: "?", DataType.Float: "f", DataType.Double: "d"}
+
+
+def gpu_target(properties: Properties) -> Target:
+    major, minor = properties.capability
+    return Target(
+        f"sm_{major}{minor}",
+        vector_bytes=16,
+        simt=True,
+        processors=properties.processors,
+        max_threads=properties.threads_per_block,
+    )
+
+
+class GpuExecutable:
+    """`binary` is what NVRTC made, and `function` what the driver made of that."""
+
+    def __init__(self, kernel: Kernel, source: str, target: Target, load: Loader) -> None:
+        self.binary = compile_cuda(source, target.name)
+        types = [scalar.dtype for scalar in kernel.scalars]
+        # `struct` knows no narrow floats, so those travel as their bits.
+        self._as_bits = {at: x for at, x in enumerate(types) if x.is_float and x.itemsize < 4}
+        signature = "Q" * len(kernel.buffers) + "".join(map(_struct_code, types))
+        self.function = load(self.binary, kernel.name, signature, kernel.block)
+
+    @property
+    def counts(self) -> Any:
+        """What the last launch did, if the driver is the simulator."""
+        return getattr(self.function, "counts", None)
+
+    def launch(
+        self,
+        grid: Dim3,
+        arrays: Sequence[Any],
+        addresses: Sequence[int],
+        scalars: Sequence[Number],
+        nbytes: int,
+        stream: int = 0,
+    ) -> None:
+        """Queue the kernel, with the context current. `arrays` are Regions, or there are none."""
+        if self._as_bits:
+            scalars = list(scalars)
+            for at, dtype in self._as_bits.items():
+                value = dtype.numpy.type(const(scalars[at], dtype).arg)
+                scalars[at] = int.from_bytes(value.tobytes(), "little")
+        self.function.launch(grid, stream, (*addresses, *scalars), arrays)
+
+
+def _struct_code(dtype: DataType) -> str:
+    code = _INTEGER_CODES[dtype.itemsize]
+    return _OTHER_CODES.get(dtype, code if dtype.is_integer and dtype.is_signed else code.upper())
+
+
+class Flag:
+    """A word of host memory that kernels set, and that the host reads without waiting for them."""
+
+    def __init__(self, driver: Driver) -> None:
+        host, self.address = driver.allocate_mapped(BAD_INDEX.dtype.itemsize)
+        self.word = ctypes.c_int32.from_address(host)
+
+    def take(self) -> bool:
+        """Whether it was set. It no longer is."""
+        if not self.word.value:
+            return False
+        self.word.value = 0
+        return True
+
+
+class Lanes:
+    """The side streams and events of one host thread's calls on one stream.
+
+    A side stream that has joined a capture stays in it until the capture ends, so it may not
+    serve a call on any other stream meanwhile.
+    """
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self.streams: list[int] = []
+        self.events: list[int] = []
+        self._flag: Flag | None = None
+
+    def reserve(self, streams: int, events: int) -> None:
+        while len(self.streams) < streams:
+            self.streams.append(self._driver.create_stream())
+        while len(self.events) < events:
+            self.events.append(self._driver.create_event())
+
+    @property
+    def flag(self) -> Flag:
+        """For calls that wait for their kernels, so that a bad index fails the right one."""
+        if self._flag is None:
+            self._flag = Flag(self._driver)
+        return self._flag
+
+
+class _Leases(OrderedDict[int | None, Lanes]):
+    """One thread's lanes, by the caller's stream. They are spare again once the thread ends."""
+
+    def __init__(self, spare: list[Lanes]) -> None:
+        super().__init__()
+        self.spare = spare
+
+    def __del__(self) -> None:
+        self.spare += self.values()
+
+
+class Resources:
+    """What calls need of a driver. It is reused and never destroyed, as captured graphs hold it."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        with driver.current():
+            self.flag = Flag(driver)  # for calls that do not wait
+        self._spare: list[Lanes] = []
+        self._thread = threading.local()
+
+    def lanes(self, stream: int | None) -> Lanes:
+        """This thread's, for calls on `stream`. None stands for calls that bring no stream."""
+        try:
+            leases: _Leases = self._thread.leases
+        except AttributeError:
+            leases = self._thread.leases = _Leases(self._spare)
+        if stream not in leases:
+            if len(leases) >= MAX_LANES:
+                self._spare.append(leases.popitem(last=False)[1])
+            try:
+                leases[stream] = self._spare.pop()
+            except IndexError:
+                leases[stream] = Lanes(self.driver)
+        leases.move_to_end(stream)
+        return leases[stream]
+
+
+class GpuDevice:
+    """Devices are equal if they have the same driver object and target."""
+
+    def __init__(
+        self, driver: Driver, target: Target | None = None, resources: Resources | None = None
+    ) -> None:
+        self.driver = driver
+        self.name = f"cuda:{driver.ordinal}"
+        self.target = target or gpu_target(driver.properties)
+        self.resources = resources or Resources(driver)
+
+    def load(self, kernel: Kernel, source: str) -> GpuExecutable:
+        with self.driver.current():
+            return GpuExecutable(kernel, source, self.target, self.driver.load)
+
+    def takes(self, array: Array) -> bool:
+        """Whether `array` is on this GPU, or on the host, from where it can be copied."""
+        if array.device != "cuda":
+            return array.device in ("cpu", self.name)
+        if 0 in array.shape:
+            return True
+        with self.driver.current():
+            return self.driver.ordinal_of(array.address) == self.driver.ordinal
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GpuDevice) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        return self.name, id(self.driver), self.target
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.driver.properties.name}, through {self.driver.name}>"

@@ -1,0 +1,153 @@
+"""The part of a Program's function that follows the checks, on a GPU or the simulator.
+
+with open_call((in0,)) as call:
+    out0, out0_at = call.allocate(spec, (n, 128), (128, 1))
+    (temporary0_at,) = call.begin(planner, (n * 4,))
+    stream = call.enter(0)
+    if n: launch((n, 1, 1), (), (in0_at, temporary0_at), (n,), 0, stream)
+    ...
+    call.finish()
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from fuser.lower.kernel import BAD_INDEX
+from fuser.runtime.arrays import Array
+from fuser.runtime.checks import filled, separate_arguments, span
+from fuser.runtime.gpu.calls import Arguments, Call, CopiedCall, Operand, ResidentCall
+from fuser.runtime.gpu.device import GpuDevice
+from fuser.runtime.gpu.driver import Region
+from fuser.runtime.libraries import gpu_library
+from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, accesses
+from fuser.runtime.script import Script, tuple_of
+from fuser.runtime.sharing import host_libraries, host_routine
+from fuser.runtime.simulator import SimCall, SimDevice
+from fuser.runtime.timetable import planner
+from fuser.scheduler.delegation import Window
+
+Opener = Callable[[Sequence[object]], Call]  # from all the arguments
+
+
+def classify(
+    plan: Plan, examples: Sequence[object], arrays: Mapping[int, Array]
+) -> Arguments | None:
+    """None if no array is on a GPU."""
+    resident = [at for at, array in arrays.items() if array.device != "cpu"]
+    library = gpu_library([examples[at] for at in resident])
+    if library is None:
+        return None
+    # PyTorch's tensors are ready on its current stream, by its own convention.
+    borrowed = tuple(at for at in resident if arrays[at].library != "torch")
+    return Arguments(
+        library, tuple(resident), borrowed, len(resident) < len(arrays), bool(plan.seeds)
+    )
+
+
+def write_gpu_steps(
+    script: Script,
+    plan: Plan,
+    device: GpuDevice,
+    examples: Sequence[object],
+    arrays: Mapping[int, Array],
+    opener: Opener | None,
+) -> None:
+    known = classify(plan, examples, arrays)
+    results, delegate = host_libraries(arrays.values())
+    if opener is None and known:
+        opener = partial(ResidentCall, device, known)
+    elif opener is None:
+        kind = SimCall if isinstance(device, SimDevice) else CopiedCall
+        opener = lambda _: kind(device, results, delegate)  # noqa: E731
+    arguments = tuple_of(f"in{position}" for position in range(len(plan.inputs)))
+    with script.block(f"with {script.refer(opener, 'open_call')}({arguments}) as call:"):
+        separate_arguments(script, plan, "call.snapshot")
+        names, owners = _place(script, plan, arrays)
+        checks = any(kernel.checks_indices for kernel in plan.kernels)
+        for at, step in enumerate(plan.steps):
+            if checks and any(accesses(step).get(name) for name in plan.overwritten):
+                script.line("call.protect_inputs()")
+            script.line(f"stream = call.enter({at})")
+            if isinstance(step, CompiledKernel):
+                _launch(script, plan, step, names, bounded=device.driver.name == "sim")
+                continue
+            if known:
+                routine = known.library.routine(step.routine)
+            else:
+                routine = host_routine(step.routine, delegate)
+            windows = (_operand(script, x, names, owners) for x in (step.result, *step.operands))
+            function = script.refer(partial(routine, **step.options), step.routine)
+            script.line(f"call.delegate({function}, {tuple_of(windows)})")
+        script.line("call.finish()")
+
+
+def _place(
+    script: Script, plan: Plan, arrays: Mapping[int, Array]
+) -> tuple[dict[str, str], set[str]]:
+    """Give each tensor a variable `x`, and `x_at` its address. Some `x` are arrays on the GPU."""
+    names, owners = plan.argument_names(), set()
+    for position, array in arrays.items():
+        if array.device == "cpu":
+            written = position in plan.overwritten.values()
+            script.line(f"in{position}_at = call.upload(in{position}, {written})")
+        else:
+            owners.add(f"in{position}")
+    for position, spec in enumerate(plan.results):
+        if isinstance(spec, TensorSpec):
+            names[spec.name] = x = f"out{position}"
+            owners.add(x)
+            layout = f"{script.values(spec.shape)}, {script.values(spec.strides)}"
+            script.line(f"{x}, {x}_at = call.allocate({script.refer(spec, 'spec')}, {layout})")
+    if any(kernel.checks_indices for kernel in plan.kernels):
+        names[BAD_INDEX.arg] = "flag"
+        script.line("flag_at = call.flag.address")
+    names |= {spec.name: f"temporary{at}" for at, spec in enumerate(plan.temporaries)}
+    sizes = tuple_of([_nbytes(script, spec) for spec in plan.temporaries])
+    addresses = tuple_of(f"{names[spec.name]}_at" for spec in plan.temporaries)
+    script.line(f"{addresses} = call.begin({script.refer(planner(plan), 'planner')}, {sizes})")
+    return names, owners
+
+
+def _nbytes(script: Script, spec: TensorSpec) -> str:
+    return " * ".join([*map(script.value, spec.shape), str(spec.dtype.itemsize)])
+
+
+def _operand(script: Script, window: Window, names: Mapping[str, str], owners: set[str]) -> str:
+    x = names[window.name]
+    fields = (
+        script.values(window.shape),
+        script.values(window.strides),
+        script.refer(window.dtype, "dtype"),
+        f"{x}_at",
+        script.value(window.offset),
+        x if x in owners else "None",
+    )
+    return f"{script.refer(Operand, 'Operand')}{tuple_of(fields)}"
+
+
+def _launch(
+    script: Script, plan: Plan, kernel: CompiledKernel, names: Mapping[str, str], bounded: bool
+) -> None:
+    ir = kernel.ir
+    regions = [_region(script, plan, x.node.arg, x.written, names) for x in ir.buffers if bounded]
+    arguments = (
+        script.values(ir.grid),
+        tuple_of(regions),
+        tuple_of(f"{names[x.node.arg]}_at" for x in ir.buffers),
+        script.values(ir.scalars),
+    )
+    launch = script.refer(kernel.executable.launch, "launch")
+    script.line(f"if {filled(script, ir.grid)}: {launch}({', '.join(arguments)}, 0, stream)")
+
+
+def _region(script: Script, plan: Plan, name: str, written: bool, names: Mapping[str, str]) -> str:
+    """The bytes from a tensor's lowest element to its highest, which the simulator enforces."""
+    if name == BAD_INDEX.arg:
+        extent = f"flag_at, {BAD_INDEX.dtype.itemsize}"
+    else:
+        spec = plan.spec(name)
+        low, high = span(script, spec)
+        extent = f"{names[name]}_at + {low}, {high} - {low} if {filled(script, spec.shape)} else 0"
+    return f"{script.refer(Region, 'Region')}({name!r}, {extent}, {written})"
