@@ -2,7 +2,7 @@
 
 No array library is imported: if a caller holds one of its arrays, it is in `sys.modules` already.
 An array of any other library is *foreign*, and is read through DLPack or else through
-`__cuda_array_interface__`. Looking never orders any stream: `libraries` does that.
+`__cuda_array_interface__`. Ordering streams around its use is left to `libraries`.
 """
 
 from __future__ import annotations
@@ -184,8 +184,13 @@ def _describe_pycuda(array: Any) -> Array:
 def _describe_foreign(value: Any) -> Array:
     if not hasattr(value, "__dlpack__"):
         return _describe_interface(value.__cuda_array_interface__)
-    on_host = dlpack_device(value) == "cpu"
-    return describe_capsule(dlpack.request(value, None if on_host else dlpack.NO_STREAM))
+    if dlpack_device(value) == "cpu":
+        return describe_capsule(dlpack.request(value, None))
+    try:
+        capsule = dlpack.request(value, dlpack.NO_STREAM)
+    except InputError:  # JAX has taken that for a stream's handle
+        capsule = dlpack.request(value, dlpack.LEGACY_STREAM)
+    return describe_capsule(capsule)
 
 
 def dlpack_device(value: Any) -> str:

@@ -87,7 +87,7 @@ class ForeignLibrary:
                     self._held.append(_Loan(owner, layout.span[1], driver, done))
 
     def release(self, count: int = 0, nbytes: int = 0) -> None:
-        """Let go of earlier calls' inputs down to these limits, waiting for the oldest if need be."""
+        """Let go of earlier calls' inputs down to these limits, waiting if they are in use."""
         with self._lock:
             while len(self._held) > count or sum(x.nbytes for x in self._held) > nbytes:
                 loan = self._held.popleft()
