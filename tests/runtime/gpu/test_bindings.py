@@ -112,7 +112,11 @@ def test_a_callers_capture_survives_loads_frees_and_dropped_kernels(cuda):
         with pytest.raises(DeviceError, match="only after the capture has ended"):
             driver.synchronize(stream)
         graph = driver.end_capture(stream)
-        assert cuda.calls["cuModuleUnload"] > 0
+        for _ in range(2):  # the fence, and the unloading, of all that has been dropped
+            driver.synchronize(stream)
+            for _ in range(32):
+                load(driver)
+        assert cuda.calls["cuModuleUnload"] > 40
         graph.launch(stream)
         graph.launch(stream)
         assert from_gpu(driver, x, stream) == (RAMP * 4 + 3).tolist()
