@@ -13,8 +13,10 @@ from fuser.runtime.arrays import describe
 from fuser.runtime.caller import Caller, write_caller
 from fuser.runtime.device import Device
 from fuser.runtime.gpu.capture import CapturedCall
+from fuser.runtime.measures import Profile
 from fuser.runtime.misfits import Misfit, check_kinds
 from fuser.runtime.plan import CompiledKernel, Plan, Step
+from fuser.runtime.profile import profile
 from fuser.runtime.timetable import Timetable, estimated_bytes, planner
 
 
@@ -70,6 +72,15 @@ class Program:
         if self._timetable is None or not self._plan.steps:
             return self._explanation
         return f"{self._explanation}\n{self._timetable.explain()}"
+
+    def profile(self, *inputs: object) -> Profile:
+        """Each kernel's counts on "sim", or its time elsewhere. The inputs may come as one list.
+
+        Inputs that a call would overwrite keep their values.
+        """
+        if len(inputs) == 1 and isinstance(inputs[0], list | tuple):
+            inputs = tuple(inputs[0])
+        return profile(self._plan, self.device, inputs)
 
     def capture(self, *inputs: object) -> CapturedCall:
         """Record a call on these GPU arrays as a CUDA graph, without running it."""
