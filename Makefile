@@ -3,7 +3,7 @@ PYTHON ?= python3
 # `make test DEVICE=cuda` and `make bench DEVICE=cuda` use a GPU.
 DEVICE =
 
-.PHONY: demo test bench
+.PHONY: demo test test-pycuda bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m fuser demo
@@ -14,6 +14,10 @@ test: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	.venv/bin/pytest -q -n auto $(addprefix --device=,$(DEVICE))
+
+# The real PyCUDA, on the stand-in driver. Building it takes a C++ compiler and two minutes.
+test-pycuda: .venv/installed build/pycuda/installed
+	PYTHONPATH=build/pycuda/site .venv/bin/python -m tools.libcuda -m pytest -q tests/with_pycuda
 
 bench: .venv/installed
 	.venv/bin/python -m tools.bench $(addprefix --device=,$(DEVICE))
@@ -26,4 +30,8 @@ bench: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install -q -e '.[test]'
+	touch $@
+
+build/pycuda/installed: tools/build_pycuda.py | .venv/installed
+	.venv/bin/python -m tools.build_pycuda build/pycuda
 	touch $@
