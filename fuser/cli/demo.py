@@ -24,13 +24,16 @@ def demo(tokens: int, device: str) -> None:
     print(f"Llama 3 RoPE on {tokens} tokens of bfloat16, compiled in {compiling:.0f} ms")
     print(program.explain())
 
-    results, ours = _timed(lambda: program(*inputs), runs=1 if device == "sim" else 10)
+    simt = program.device.target.simt
+    results, ours = _timed(lambda: program(*inputs), runs=1 if simt else 10)
     expected, theirs = _timed(lambda: _with_numpy(*inputs), runs=3)
     if not all(map(np.array_equal, results, expected)):
         raise InternalError("the kernel's results differ from NumPy's: please report this")
     print("The results equal NumPy's.")
     if device == "sim":
         print("The simulator checks a CUDA kernel, but says nothing of its speed.")
+    elif simt:  # a call's own time would be mostly that of the copies
+        print(program.profile(inputs))
     else:
         moved = sum(kernel.bytes_moved for kernel in program.kernels)
         print(f"fuser {ours:9.2f} ms   {moved / ours / 1e6:.1f} GB/s")
