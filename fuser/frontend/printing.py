@@ -17,6 +17,7 @@ from typing import Any
 from fuser.frontend.declarations import Declaration
 from fuser.frontend.handles import Handle, Tensor, Vector
 from fuser.frontend.recording import Call, Input, each
+from fuser.frontend.validation import as_numpy
 from fuser.runtime import Array, describe
 
 FUNCTION = "nvfuser_fusion"
@@ -110,7 +111,7 @@ def repro_script(function: str, inputs: Sequence[Any] | None, device: object = N
     """A program that defines a fusion, and runs it on random inputs laid out like `inputs`."""
     arrays = [describe(x) for x in inputs or ()]
     libraries = {array.library for array in arrays if array}
-    lines = ["import numpy as np"] * ("numpy" in libraries)
+    lines = ["import numpy as np"] * bool(libraries - {"torch"})
     lines += ["import torch"] * ("torch" in libraries)
     enums = [x for x in ("Direction", "MemoryType", "ParallelType") if x in function]
     lines += [
@@ -122,6 +123,8 @@ def repro_script(function: str, inputs: Sequence[Any] | None, device: object = N
         for value, array in zip(inputs, arrays):
             number = value.item() if not array and hasattr(value, "item") else value
             lines.append(f"    {_random(value, array) if array else literal(number, {})},")
+        if device is None:  # other libraries' arrays come back as NumPy's, which go to the same GPU
+            device = next((x.device for x in arrays if x and x.device != "cpu"), None)
         named = getattr(device, "name", None) or (device if device is None else str(device))
         named = device if type(device) is int else named
         lines += ["]", f"fd.execute(inputs{f', device={named!r}' * (device is not None)})"]
@@ -133,14 +136,16 @@ def _random(value: Any, array: Array) -> str:
     dtype, is_empty = array.dtype, 0 in array.shape
     start, count = (x // dtype.itemsize for x in (array.address - array.span[0], array.span[1]))
     if not dtype.is_float:
-        low, high = (0, 0) if is_empty else (int(value.min()), int(value.max()))
+        values = value if array.library in ("numpy", "torch") else as_numpy(value)
+        low, high = (0, 0) if is_empty else (int(values.min()), int(values.max()))
     if array.library == "torch":
         data = (
             f"torch.randn({count})"
             if dtype.is_float
             else f"torch.randint({low}, {max(low + 1, min(high + 1, 2**63 - 1))}, ({count},))"
         )
-        return f"{data}.to({value.dtype}).as_strided({array.shape}, {array.strides})"
+        place = "" if array.device == "cpu" else f"{array.device!r}, "
+        return f"{data}.to({place}{value.dtype}).as_strided({array.shape}, {array.strides})"
     data = (
         f"np.random.randn({count})"
         if dtype.is_float
@@ -148,5 +153,5 @@ def _random(value: Any, array: Array) -> str:
     )
     return (
         f"np.ndarray({array.shape}, {dtype!r}.numpy, {data}.astype({dtype!r}.numpy), "
-        f"{start * dtype.itemsize}, {value.strides})"
+        f"{start * dtype.itemsize}, {tuple(x * dtype.itemsize for x in array.strides)})"
     )

@@ -50,6 +50,7 @@ class Trace:
 
     fusion: Fusion
     library: Library  # whose dtypes the proxies show
+    device: str = "cpu"  # where the arguments are
 
     def run(self, function: Callable[..., Any], args: Any, keywords: Any) -> Any:
         token = _running.set(self)
@@ -295,7 +296,8 @@ class TensorProxy(Proxy):
 
     @property
     def device(self) -> Any:
-        return sys.modules["torch"].device("cpu") if self.owner.library == "torch" else "cpu"
+        name = self.owner.device
+        return sys.modules["torch"].device(name) if self.owner.library == "torch" else name
 
     @property
     def data(self) -> TensorProxy:

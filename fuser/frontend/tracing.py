@@ -177,7 +177,8 @@ class _Signature:
     def bind(self, leaves: Sequence[Any], symbolic_axes: SymbolicAxes = ()) -> Fusion:
         binder = Binder(leaves, symbolic_axes)
         fusion = binder.fusion
-        trace = Trace(fusion, "torch" if self._tensors else "numpy")
+        gpus = (x.device for x in binder.arrays if x and x.device != "cpu")
+        trace = Trace(fusion, "torch" if self._tensors else "numpy", next(gpus, "cpu"))
         inputs = [binder.undeclared() for _ in leaves]
         proxies = [
             trace.wrap(Typed(x, x.dtype) if isinstance(x, TensorView) else x) for x in inputs

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from fuser import ops
 from fuser.errors import FuserError
 from fuser.ir import Fusion, Pointwise, TensorView, ancestors
-from fuser.runtime import describe
+from fuser.runtime import GpuDevice, describe, resolve_device
+from fuser.runtime.libraries import GpuArray, gpu_library, host_view
 
 # In units of the last place. Long sums and chains of functions drift in the types that compute;
 # the narrow types are only rounded to.
@@ -26,9 +27,21 @@ def as_numpy(value: Any) -> Any:
     if array is None:
         return value
     if array.library == "torch":
-        flat = value.detach().new_empty(array.shape).copy_(value.detach()).view(-1)
+        flat = value.detach().new_empty(array.shape, device="cpu").copy_(value.detach()).view(-1)
         value = flat.view(sys.modules["torch"].uint8).numpy().view(array.dtype.numpy)
-    return np.array(value).reshape(array.shape)
+    elif array.device != "cpu":
+        value = _downloaded(value)
+    return np.array(host_view(value)).reshape(array.shape)
+
+
+def _downloaded(value: Any) -> Any:
+    device, library = resolve_device(None, [value]), gpu_library([value])
+    assert isinstance(device, GpuDevice) and library
+    driver = device.driver
+    with driver.current():
+        stream = library.current_stream([value], driver)
+        with library.borrow(value, driver, stream) as layout:
+            return GpuArray(layout, driver, stream, value).numpy()
 
 
 def compare(name: str, tv: TensorView, result: Any, reference: Any) -> None:

@@ -65,7 +65,7 @@ def host_libraries(arrays: Iterable[Array]) -> tuple[Library, Library]:
     return "torch" if "torch" in libraries else "numpy", delegate
 
 
-def host_routine(name: str, library: Library) -> Callable[..., None]:
+def host_routine(name: str, library: Library) -> Callable[..., object]:
     routine = ROUTINES[name]
     # Kernels overflow and make NaNs in silence, and NumPy should too.
     return routine.torch if library == "torch" else np.errstate(all="ignore")(routine.numpy)
