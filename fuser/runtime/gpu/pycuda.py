@@ -101,8 +101,7 @@ def _reported(function: Callable[_P, _T]) -> Callable[_P, _T]:
     return call
 
 
-def current_context() -> Any:
-    """PyCUDA's on this thread. Contexts that are equal and hash alike can share a driver."""
+def _current_context() -> Any:
     context = _api().Context.get_current()
     if context is None:
         raise DeviceError(
@@ -129,7 +128,7 @@ class PyCudaDriver:
         cuda = self._cuda = _api()
         devices = [cuda.Device(at) for at in range(cuda.Device.count())]
         if ordinal is None:
-            self.context = current_context()
+            self.context = _current_context()
             ordinal = devices.index(cuda.Context.get_device())
         elif 0 <= ordinal < len(devices):
             self.context = devices[ordinal].retain_primary_context()
@@ -148,7 +147,6 @@ class PyCudaDriver:
             **{
                 field: device.get_attribute(getattr(known, name))
                 for field, name in _ATTRIBUTES.items()
-                if hasattr(known, name)
             },
         )
         nvrtc.require_support(gpu.name, gpu.capability, gpu.driver_version)

@@ -84,13 +84,17 @@ class _Library:
     def stream(self):
         return getattr(self._local, "stream", 0)
 
+    @stream.setter
+    def stream(self, stream):
+        self._local.stream = stream
+
     @contextmanager
     def on(self, stream):
-        before, self._local.stream = self.stream, stream
+        before, self.stream = self.stream, stream
         try:
             yield
         finally:
-            self._local.stream = before
+            self.stream = before
 
     def _allocate(self, nbytes):
         with self.driver.current():
