@@ -26,7 +26,8 @@ from fuser.runtime.gpu.driver import Dim3, Properties, Region
 from fuser.runtime.gpu.status import failure
 from fuser.symbolic import Number
 
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING, for which PyCUDA has no name
 _IDLE_MODULES = 32  # unloaded in batches, since each batch waits for the GPU
@@ -208,7 +209,8 @@ class PyCudaDriver:
         """Freeing waits for the whole GPU, so a block freed on the same stream is used again."""
         nbytes, queue = max(nbytes, 1), self._stream(stream)
         for address, freed in self._freed.copy().items():
-            if freed.nbytes == nbytes and freed.stream is queue and self._freed.pop(address, None):
+            fits = freed.nbytes == nbytes and freed.stream is queue
+            if fits and self._freed.pop(address, None) is not None:
                 self._memory[address] = freed.memory, nbytes
                 return address
         self._release(wait=False)

@@ -28,7 +28,9 @@ _LIBRARIES: dict[str, Callable[[], _Member]] = {
 def gpu_library(values: Iterable[object]) -> GpuLibrary | None:
     """None if no value is on a GPU. The answer serves any GPU arrays of the same libraries."""
     owners = {x.library for x in map(describe, values) if x and x.device != "cpu"}
-    members = {name: make() for name, make in _LIBRARIES.items() if name in owners}
+    members: dict[str, _Member] = {
+        name: make() for name, make in _LIBRARIES.items() if name in owners
+    }
     if len(members) > 1:
         return Mixture(members)
     return next(iter(members.values()), None)
