@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from ml_dtypes import bfloat16, finfo
+from ml_dtypes import bfloat16
 
 import fuser
 from fuser.cli.doctor import one_line
@@ -110,7 +110,7 @@ def _run(case: Case, device: GpuDevice) -> float:
 
 def _compare(what: str, results: Sequence[GpuArray], expected: Sequence[Any]) -> None:
     for position, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-        tolerance = max(1e-4, float(finfo(wanted.dtype).eps))
+        tolerance = max(1e-4, float(result.layout.dtype.finfo.eps))
         ours, theirs = (np.asarray(x, np.float32) for x in (result.numpy(), wanted))
         close = np.isclose(ours, theirs, rtol=tolerance, atol=tolerance)
         if not close.all():

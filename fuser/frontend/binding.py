@@ -66,7 +66,7 @@ class Binder:
         position = len(self.fusion.inputs)
         array = self.arrays[position]
         if array is None:
-            raise self._wrong_kind(position, "a NumPy array or a PyTorch tensor")
+            raise self._wrong_kind(position, "a NumPy array, a PyTorch tensor or the like")
         if objection := declaration.objection(array):
             raise InputError(f"argument {position} {objection}")
         expanded = []

@@ -1,6 +1,7 @@
 import functools
 import gc
 import weakref
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -288,3 +289,27 @@ def test_a_kernel_that_sets_the_flag_fails_that_call_at_once():
     assert value[0] == 0
     program(value, 0)
     assert value[0] == 7
+
+
+class Exported:
+    """A host array of a library that fuser knows only through DLPack and the array API."""
+
+    def __init__(self, source):
+        self.values = np.from_dlpack(source)
+
+    def __dlpack__(self, **options):
+        return self.values.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.values.__dlpack_device__()
+
+    def __array_namespace__(self):
+        return SimpleNamespace(from_dlpack=Exported)
+
+
+def test_dlpack_arrays_on_the_host_go_in_and_come_back(program):
+    x, y = floats(2, 100)
+    (z,) = program(Exported(x), y, 2.0)
+    np.testing.assert_array_equal(z.values, x * 2 + y)
+    assert type(program(Exported(x), torch.from_numpy(y), 2.0)[0]) is torch.Tensor
+    assert_refused(program, [Exported(x.astype(np.float64)), y, 2.0], "but has Double")

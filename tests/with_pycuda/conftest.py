@@ -1,5 +1,7 @@
 """These tests need the real PyCUDA, and a driver for it: `make test-pycuda` provides both."""
 
+import gc
+
 import pycuda.driver as cuda
 import pytest
 
@@ -15,4 +17,5 @@ def context(request):
         context.push()
     yield context
     context.synchronize()
+    gc.collect()  # a GPUArray and its flags are a cycle, which another thread could not free
     context.pop()

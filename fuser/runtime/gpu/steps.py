@@ -73,6 +73,7 @@ def write_gpu_steps(
             if isinstance(step, CompiledKernel):
                 _launch(script, plan, step, names, bounded=device.driver.name == "sim")
                 continue
+            routine: Callable[..., object]
             if known:
                 routine = known.library.routine(step.routine)
             else:
