@@ -72,9 +72,7 @@ class FusionDefinition:
         self._log = Log()
         self._lock = threading.RLock()  # held while a subclass's methods run
         self._programs: ProgramCache | None = None
-        self._scheduled_programs: deque[tuple[object, Program]] = deque(
-            maxlen=MAX_PROGRAMS
-        )
+        self._scheduled_programs: deque[tuple[object, Program]] = deque(maxlen=MAX_PROGRAMS)
         self._latest: Program | None = None
         self._repro: str | None = None
         self._debug_output: str | None = None
