@@ -30,7 +30,7 @@ from fuser.scheduler.axes import Axis, Reduction, Survey, describe_reduction, vo
 from fuser.scheduler.propagate import outer_and_tile
 from fuser.scheduler.rfactor import rfactor
 from fuser.scheduler.tiling import MAX_UNROLL, Tiling, short_runs, split_axis
-from fuser.symbolic import Op
+from fuser.symbolic import DataType, Op
 from fuser.target import Target
 
 Machine = on_cores.Cores | on_threads.Threads
@@ -43,11 +43,25 @@ def narrow_accumulators(fusion: Fusion) -> None:
     for tv in fusion.tvs:
         if isinstance(expr := tv.definition, Reduce) and expr.is_widened:
             (source,) = producers(expr.producers[0])
-            axes = [x.clone() for x in tv.root]
-            total = TensorView(f"{tv.name}_narrow", source.dtype, axes, axes)
-            define(Reduce(expr.name, total, (source,), expr.op))
-            tv.root = tv.logical = tv.loop = tv.axes
-            define(Pointwise("cast", tv, (total,), Op.CAST))
+            _reduce_and_cast(tv, source, f"{tv.name}_narrow")
+
+
+def _widen_last_stage(tv: TensorView, partial: TensorView) -> None:
+    """Partial sums are few and large, so adding them in Double is cheap and spares most error."""
+    axes = [x.clone() for x in partial.axes]
+    wide = TensorView(f"{partial.name}_wide", DataType.Double, axes, axes)
+    define(Pointwise("cast", wide, (partial,), Op.CAST))
+    _reduce_and_cast(tv, wide, f"{tv.name}_wide")
+
+
+def _reduce_and_cast(tv: TensorView, source: TensorView, name: str) -> None:
+    """Let `tv` be a cast of the same reduction of `source`, which has another type."""
+    assert isinstance(expr := tv.definition, Reduce)
+    axes = [x.clone() for x in tv.root]
+    total = TensorView(name, source.dtype, axes, axes)
+    define(Reduce(expr.name, total, (source,), expr.op))
+    tv.root = tv.logical = tv.loop = tv.axes
+    define(Pointwise("cast", tv, (total,), Op.CAST))
 
 
 def divide_long_reductions(fusion: Fusion, target: Target) -> dict[TensorView, str]:
@@ -69,6 +83,9 @@ def divide_long_reductions(fusion: Fusion, target: Target) -> dict[TensorView, s
                 f"{tv.name} reduces {volume(reduction.reduced)} values into each of only "
                 f"{volume(reduction.kept)}, so each goes through {count} partial results"
             )
+            assert isinstance(tv.definition, Reduce)
+            if target.simt and tv.dtype is DataType.Float and tv.definition.op is Op.ADD:
+                _widen_last_stage(tv, partial)
     return cuts
 
 

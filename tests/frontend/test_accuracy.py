@@ -28,6 +28,6 @@ def test_a_long_sum(constant, device):
 
 @pytest.mark.parametrize("rows", [1, 50])
 def test_the_variance_of_values_far_from_zero(rows, device):
-    shape = rows, LENGTHS[device.partition(":")[0]] // 10 // rows
+    shape = rows, 10**7 // rows
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)) + 1e4
     assert_as_accurate(lambda x: x.var(1), x, x.double().var(1), device)
