@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from fuser.ir import Fusion, TensorView
-from fuser.pipeline import compile_fusion
+from fuser.pipeline import DEFAULTS, Options, compile_fusion
 from fuser.runtime import Program, describe, resolve_device
 
 MAX_PROGRAMS = 64  # for one definition
@@ -25,9 +25,10 @@ _Key = tuple[int, int, int]  # position, rank and axis
 
 
 class ProgramCache:
-    """The programs of one definition, most recently used first."""
+    """The programs of one definition under one set of options, most recently used first."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: Options = DEFAULTS) -> None:
+        self._options = options
         # Replaced and never edited, so that calls need no lock.
         self._entries: tuple[tuple[Any, Program], ...] = ()  # with `settled_name`s
         self._first_sizes: dict[_Key, int] = {}
@@ -78,7 +79,7 @@ class ProgramCache:
         changed = {key for key, size in sizes.items() if self._first_sizes.get(key, size) != size}
         varying = (self._varying | changed) & sizes.keys()
         fusion = bind(sorted((position, axis) for position, _, axis in varying))
-        program = compile_fusion(fusion, resolve_device(device, inputs))
+        program = compile_fusion(fusion, resolve_device(device, inputs), self._options)
 
         # Only a call that was accepted counts, and only the integers that served as sizes.
         guarded = {x for guard in fusion.sizes.guards for x in guard.free}
@@ -113,11 +114,12 @@ _definitions: OrderedDict[Hashable, ProgramCache] = OrderedDict()
 _lock = threading.Lock()
 
 
-def cache_for(definition: Hashable) -> ProgramCache:
-    """The cache that all definitions equal to this one share."""
+def cache_for(definition: Hashable, options: Options = DEFAULTS) -> ProgramCache:
+    """The cache that all definitions equal to this one share, under these options."""
+    key = definition, options
     with _lock:
-        cache = _definitions.setdefault(definition, ProgramCache())
-        _definitions.move_to_end(definition)
+        cache = _definitions.setdefault(key, ProgramCache(options))
+        _definitions.move_to_end(key)
         if len(_definitions) > MAX_DEFINITIONS:
             _definitions.popitem(last=False)
     return cache

@@ -21,7 +21,21 @@ from fuser.scheduler import MaxPosCalculator, Segments, explain, partition
 from fuser.scheduler.delegation import LibraryCall, refuse_delegated
 
 
-def compile_fusion(fusion: Fusion, device: Device) -> Program:
+@dataclass(frozen=True)
+class Options:
+    """What a caller can choose about a compile. Programs are shared only under equal options."""
+
+    algebra: bool = True  # take float factors out of a sum where that leaves exact integers
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.algebra, bool):
+            raise TypeError(f"algebra must be True or False, not {self.algebra!r}")
+
+
+DEFAULTS = Options()
+
+
+def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) -> Program:
     """Compile a fusion whose inputs are bound."""
     views, target = find_views(fusion), device.target
     stored = [tv for tv in fusion.outputs if tv not in views]
@@ -62,7 +76,9 @@ def compile_step(
     )
 
 
-def id_model(fusion: Fusion, device: Device, scheduled: bool) -> IdModel:
+def id_model(
+    fusion: Fusion, device: Device, scheduled: bool, options: Options = DEFAULTS
+) -> IdModel:
     """The ID graphs of `fusion` as it was defined, or as its one kernel is scheduled."""
     if not scheduled:
         return IdModel(fusion, allow_self_mapping=True)

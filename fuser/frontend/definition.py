@@ -20,6 +20,7 @@ from fuser.frontend.scheduling import Scheduling
 from fuser.idmodel import IdModel
 from fuser.ir import Fusion
 from fuser.ops.promotion import as_scalar, cast_scalar, element_type
+from fuser.pipeline import Options
 from fuser.runtime import Program, describe, resolve_device
 from fuser.scheduler.manual import finish
 from fuser.symbolic import DataType, Node, Number
@@ -71,7 +72,7 @@ class FusionDefinition:
         """`max_length` is nvFuser's limit on the number of calls; fuser needs none."""
         self._log = Log()
         self._lock = threading.RLock()  # held while a subclass's methods run
-        self._programs: ProgramCache | None = None
+        self._programs: dict[bool, ProgramCache] = {}  # by `algebra`
         self._scheduled_programs: deque[tuple[object, Program]] = deque(maxlen=MAX_PROGRAMS)
         self._latest: Program | None = None
         self._repro: str | None = None
@@ -177,6 +178,7 @@ class FusionDefinition:
         inputs: Sequence[Any],
         *,
         device: object = None,
+        algebra: bool = True,
         override_user_schedule: bool = False,
         save_repro_inputs: bool = False,
         print_repro: bool = False,
@@ -187,34 +189,39 @@ class FusionDefinition:
     ) -> list[Any]:
         """The outputs, as arrays of the inputs' own kind. Compiles unless a program fits.
 
-        A manual schedule is followed, if there is one. `profile` and the options address parts of
-        nvFuser that fuser lacks, and have no effect.
+        A manual schedule is followed, if there is one. With `algebra=False`, a sum of scaled
+        integers is computed in floats, as it is written. `profile` and the last two options
+        address parts of nvFuser that fuser lacks, and have no effect.
         """
         flat = self._flattened(inputs)
         if save_repro_inputs:
-            self._repro = self.repro_script_for(flat, device=device)
+            self._repro = self.repro_script_for(flat, device=device, algebra=algebra)
         if print_repro:
-            print(self.repro_script_for(flat, device=device))
+            print(self.repro_script_for(flat, device=device, algebra=algebra))
         try:
             if self._is_scheduled and not override_user_schedule:
-                outputs = self.manual_execute(flat, device=device)
+                outputs = self.manual_execute(flat, device=device, algebra=algebra)
             else:
-                if self._programs is None:
-                    self._check_complete()
-                    self._programs = cache_for(printing.source(self._log.definition))
-                outputs = self._programs.run(flat, device, lambda axes: self.bind(flat, axes))
-                self._latest = self._programs.latest
+                programs = self._programs.get(algebra) or self._find_programs(algebra)
+                outputs = programs.run(flat, device, lambda axes: self.bind(flat, axes))
+                self._latest = programs.latest
         except FuserError as error:
             level = logging.ERROR if isinstance(error, InternalError) else logging.INFO
             if _logger.isEnabledFor(level):
                 given = None if isinstance(error, InputError) else flat
-                _logger.log(level, "%s\n%s", error, self.repro_script_for(given, device=device))
+                script = self.repro_script_for(given, device=device, algebra=algebra)
+                _logger.log(level, "%s\n%s", error, script)
             raise
         self._debug_output = self._last_program().explain() if capture_debug_output else None
         return outputs
 
     def manual_execute(
-        self, inputs: Sequence[Any], heuristic_params: object = None, *, device: object = None
+        self,
+        inputs: Sequence[Any],
+        heuristic_params: object = None,
+        *,
+        device: object = None,
+        algebra: bool = True,
     ) -> list[Any]:
         """Run as one kernel, with the loops as they were scheduled: by default, serial ones.
 
@@ -225,12 +232,13 @@ class FusionDefinition:
             resolve_device(device, flat),
             len(self._log.schedule),
             self._log.recorded.is_automatic,
+            algebra,
         )
         for known, program in tuple(self._scheduled_programs):
             if known == key and (outputs := program.try_call(flat)) is not None:
                 self._latest = program
                 return outputs
-        self._latest = program = self._compile_scheduled(flat, device)
+        self._latest = program = self._compile_scheduled(flat, device, Options(algebra))
         self._scheduled_programs.appendleft((key, program))
         return program(*flat)
 
@@ -256,7 +264,12 @@ class FusionDefinition:
         )
 
     def compile(
-        self, inputs: Sequence[Any], device: object = None, *, symbolic_axes: SymbolicAxes = ()
+        self,
+        inputs: Sequence[Any],
+        device: object = None,
+        *,
+        symbolic_axes: SymbolicAxes = (),
+        algebra: bool = True,
     ) -> Program:
         """A program for inputs like these, and of other sizes along `symbolic_axes`.
 
@@ -265,8 +278,9 @@ class FusionDefinition:
         """
         flat = self._flattened(inputs)
         if self._is_scheduled:
-            return self._compile_scheduled(flat, device)
-        return pipeline.compile_fusion(self.bind(flat, symbolic_axes), resolve_device(device, flat))
+            return self._compile_scheduled(flat, device, Options(algebra))
+        fusion = self.bind(flat, symbolic_axes)
+        return pipeline.compile_fusion(fusion, resolve_device(device, flat), Options(algebra))
 
     def id_model(
         self, inputs: Sequence[Any], scheduled: bool = False, *, device: object = None
@@ -288,11 +302,11 @@ class FusionDefinition:
         return printing.source([*self._log.definition, *self._log.schedule])
 
     def repro_script_for(
-        self, inputs: Sequence[Any] | None = None, *, device: object = None
+        self, inputs: Sequence[Any] | None = None, *, device: object = None, algebra: bool = True
     ) -> str:
         """A script that makes this definition, and runs it on random inputs like these."""
         flat = None if inputs is None else self._flattened(inputs)
-        return printing.repro_script(repr(self), flat, device)
+        return printing.repro_script(repr(self), flat, device, algebra)
 
     def last_repro_script(self) -> str:
         if self._repro is None:
@@ -339,11 +353,18 @@ class FusionDefinition:
             raise FuserError("this FusionDefinition has not run yet: call execute first")
         return self._latest
 
-    def _compile_scheduled(self, inputs: Sequence[Any], device: object) -> Program:
+    def _find_programs(self, algebra: bool) -> ProgramCache:
+        self._check_complete()
+        programs = cache_for(printing.source(self._log.definition), Options(algebra))
+        return self._programs.setdefault(algebra, programs)
+
+    def _compile_scheduled(
+        self, inputs: Sequence[Any], device: object, options: Options
+    ) -> Program:
         where = resolve_device(device, inputs)
         if fusion := self._schedule(inputs):
             return pipeline.compile_scheduled(fusion, where)
-        return pipeline.compile_fusion(self.bind(inputs), where)
+        return pipeline.compile_fusion(self.bind(inputs), where, options)
 
     def _schedule(self, inputs: Sequence[Any]) -> Fusion | None:
         """IR with the manual schedule applied, or None if that asks for the automatic one."""

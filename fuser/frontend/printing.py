@@ -107,7 +107,9 @@ def literal(value: Any, names: Names) -> str:
     return repr(value)
 
 
-def repro_script(function: str, inputs: Sequence[Any] | None, device: object = None) -> str:
+def repro_script(
+    function: str, inputs: Sequence[Any] | None, device: object = None, algebra: bool = True
+) -> str:
     """A program that defines a fusion, and runs it on random inputs laid out like `inputs`."""
     arrays = [describe(x) for x in inputs or ()]
     libraries = {array.library for array in arrays if array}
@@ -127,7 +129,8 @@ def repro_script(function: str, inputs: Sequence[Any] | None, device: object = N
             device = next((x.device for x in arrays if x and x.device != "cpu"), None)
         named = getattr(device, "name", None) or (device if device is None else str(device))
         named = device if type(device) is int else named
-        lines += ["]", f"fd.execute(inputs{f', device={named!r}' * (device is not None)})"]
+        keywords = f", device={named!r}" * (device is not None) + ", algebra=False" * (not algebra)
+        lines += ["]", f"fd.execute(inputs{keywords})"]
     return "\n".join(lines) + "\n"
 
 

@@ -29,6 +29,7 @@ from fuser.idmodel import IdModel
 from fuser.ir import Fusion, TensorView
 from fuser.ops.promotion import as_scalar
 from fuser.ops.views import copy
+from fuser.pipeline import DEFAULTS, Options
 from fuser.runtime import Program, describe, resolve_device
 from fuser.runtime.arrays import library_of
 from fuser.runtime.sharing import find_clashes, numpy_window
@@ -43,7 +44,9 @@ MAX_SIGNATURES = 256  # for one function
 class Jitted:
     """A function or a method of tensors, numbers and static values, nested in any way."""
 
-    def __init__(self, function: Function, device: object = None) -> None:
+    def __init__(
+        self, function: Function, device: object = None, options: Options = DEFAULTS
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._bound: tuple[object, ...] = ()  # an object whose attributes are arguments too
         if isinstance(function, MethodType):
@@ -51,7 +54,7 @@ class Jitted:
         elif hasattr(function, "forward"):  # a module
             self._bound, function = (function,), operator.call
         self._function: Function = function
-        self._device = device
+        self._device, self._options = device, options
         self._attributes: dict[type, tuple[str, ...]] = {}
         self._signatures: dict[Hashable, _Signature] = {}
         self._lock = threading.Lock()
@@ -77,7 +80,8 @@ class Jitted:
 
         def compiled(signature: _Signature, leaves: Sequence[Any]) -> Program:
             resolved = resolve_device(self._device if device is None else device, leaves)
-            return pipeline.compile_fusion(signature.bind(leaves, symbolic_axes), resolved)
+            fusion = signature.bind(leaves, symbolic_axes)
+            return pipeline.compile_fusion(fusion, resolved, self._options)
 
         program: Program = self._with_leaves(args, keywords, compiled)
         return program
@@ -87,7 +91,7 @@ class Jitted:
 
         def modelled(signature: _Signature, leaves: Sequence[Any]) -> IdModel:
             device = resolve_device(self._device, leaves)
-            return pipeline.id_model(signature.bind(leaves), device, scheduled)
+            return pipeline.id_model(signature.bind(leaves), device, scheduled, self._options)
 
         model: IdModel = self._with_leaves(args, keywords, modelled)
         return model
@@ -121,7 +125,7 @@ class Jitted:
         with self._lock:
             if len(self._signatures) >= MAX_SIGNATURES:
                 del self._signatures[next(iter(self._signatures))]
-            signature = _Signature(self._function, self._device, structure, leaves)
+            signature = _Signature(self._function, self._device, structure, leaves, self._options)
             return self._signatures.setdefault(key, signature)
 
 
@@ -151,10 +155,15 @@ class _Signature:
     """The programs for arguments of one structure, whose leaves have the same types."""
 
     def __init__(
-        self, function: Function, device: object, structure: Structure, leaves: Sequence[Any]
+        self,
+        function: Function,
+        device: object,
+        structure: Structure,
+        leaves: Sequence[Any],
+        options: Options,
     ) -> None:
         self._function, self._device, self._structure = function, device, structure
-        self._programs = ProgramCache()
+        self._programs = ProgramCache(options)
         self._tensors = [at for at, leaf in enumerate(leaves) if _is_tensor(leaf)]
         self._written: frozenset[int] = frozenset()  # by any of the programs
         # How to pack a program's results is known from their number.
@@ -266,11 +275,13 @@ def _check_apart(leaves: Sequence[Any], written: Collection[int]) -> None:
 
 
 @overload
-def jit(function: Function, *, device: object = None) -> Jitted: ...
+def jit(function: Function, *, device: object = None, algebra: bool = True) -> Jitted: ...
 @overload
-def jit(*, device: object = None) -> Callable[[Function], Jitted]: ...
-def jit(function: Function | None = None, *, device: object = None) -> Any:
-    """Decorate a function or a method with `@jit`, or with `@jit(device="sim")`."""
-    return (
-        functools.partial(Jitted, device=device) if function is None else Jitted(function, device)
-    )
+def jit(*, device: object = None, algebra: bool = True) -> Callable[[Function], Jitted]: ...
+def jit(function: Function | None = None, *, device: object = None, algebra: bool = True) -> Any:
+    """Decorate a function or a method with `@jit`, or with `@jit(device="sim")`.
+
+    With `algebra=False`, a sum of scaled integers is computed in floats, as it is written.
+    """
+    decorate = functools.partial(Jitted, device=device, options=Options(algebra))
+    return decorate if function is None else decorate(function)
