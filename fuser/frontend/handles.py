@@ -104,6 +104,16 @@ class Tensor(Handle[TensorView]):
     def rfactor(self, axes: Sequence[int]) -> Tensor:
         return self._derived("rfactor", axes)
 
+    def eager_inline(self, producers: Sequence[Tensor]) -> Tensor:
+        self.log.transform("eager_inline", self, producers)
+        return self
+
+    def hoist_invariants(self) -> Tensor | tuple[Tensor, ...]:
+        return self._derived("hoist_invariants")
+
+    def change_type(self, dtype: DataType, unsafe: bool = False) -> Tensor:
+        return self._derived("change_type", dtype, unsafe)
+
     def cache_after(self) -> Tensor:
         return self._derived("cache_after")
 

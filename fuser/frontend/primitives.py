@@ -15,7 +15,8 @@ from fuser.errors import ScheduleError
 from fuser.idmodel import Direction
 from fuser.ir import Fusion, MemoryType, ParallelType, TensorView
 from fuser.ops.extents import Size, as_index
-from fuser.scheduler import manual
+from fuser.scheduler import algebra, manual
+from fuser.symbolic import DataType
 
 T = TypeVar("T")
 Selection = Sequence[TensorView]
@@ -83,6 +84,28 @@ def rfactor(fusion: Fusion, tensor: TensorView, dims: Sequence[int]) -> TensorVi
 
 
 PRIMITIVES["reduction_factor"] = rfactor
+
+
+@_primitive
+def eager_inline(fusion: Fusion, tensor: TensorView, producers: Selection) -> None:
+    """Give `tensor` its own copies of these pointwise producers."""
+    listed = [producers] if isinstance(producers, TensorView) else producers
+    algebra.eager_inline(_checked(tensor, TensorView), [_checked(x, TensorView) for x in listed])
+
+
+@_primitive
+def hoist_invariants(fusion: Fusion, tensor: TensorView) -> TensorView | tuple[TensorView, ...]:
+    """A new producer that reduces the term without its factors, or a tuple: one for each addend."""
+    return algebra.hoist_invariants(_checked(tensor, TensorView))
+
+
+@_primitive
+def change_type(
+    fusion: Fusion, tensor: TensorView, dtype: DataType, unsafe: bool = False
+) -> TensorView:
+    """A new producer that accumulates in `dtype`, which must hold the result unless `unsafe`."""
+    tv = _checked(tensor, TensorView)
+    return algebra.change_type(tv, _checked(dtype, DataType), fusion, bool(unsafe))
 
 
 @_primitive

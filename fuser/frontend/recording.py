@@ -73,6 +73,12 @@ class Build:
     def replay(self, calls: Iterable[Call]) -> None:
         for call in calls:
             results = self.make(call.function, call.arguments, call.keywords)
+            if call.name.startswith("sched.") and len(each(results)) != len(each(call.results)):
+                raise ScheduleError(
+                    f"{call.name} makes {len(each(results))} tensors, and made "
+                    f"{len(each(call.results))} when it was called: declare the sizes, or "
+                    "schedule in a subclass's `schedule` method, which sees them"
+                )
             self.values.update(zip(each(call.results), each(results)))
 
 

@@ -98,7 +98,7 @@ def _kept(fusion: Fusion, folded: TensorView, axes: Axes) -> TensorView:
     return views.broadcast(fusion, folded, [at in axes for at in range(folded.ndim + len(axes))])
 
 
-def _identity(op: Op, dtype: DataType) -> Node:
+def identity(op: Op, dtype: DataType) -> Node:
     if op in (Op.ADD, Op.MUL):
         return const(op is Op.MUL, dtype)
     if dtype is DataType.Float8_e8m0fnu:  # an infinity would become NaN
@@ -116,7 +116,7 @@ def _fold(fusion: Fusion, name: str, arg: TensorView, axes: Axes) -> TensorView:
     op, dtype, shape = FOLDS[name], arg.dtype, arg.shape
     if ZERO in shape:
         rest = [size for at, size in enumerate(shape) if at not in axes]
-        return views.filled(fusion, "full", rest, _identity(op, dtype))
+        return views.filled(fusion, "full", rest, identity(op, dtype))
     units = [at for at in axes if shape[at] is ONE]
     if len(units) == len(axes):
         return views.squeeze(fusion, arg, units)

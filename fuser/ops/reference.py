@@ -30,6 +30,7 @@ from fuser.ir import (
     Value,
 )
 from fuser.ops.random import fresh_seed
+from fuser.ops.reductions import identity
 from fuser.ops.routines import ROUTINES
 from fuser.symbolic import node, var
 
@@ -69,7 +70,7 @@ def _compute(expr: TensorExpr, shape: list[int], values: Values) -> Array:
         formula = node(expr.op, expr.output.dtype, symbols)
         return np.asarray(symbolic.evaluate(formula, dict(zip(symbols, operands))))
     if isinstance(expr, Reduce):
-        return _folded(expr, operands[0])
+        return _folded(expr, operands[0], values)
     if isinstance(expr, Iota):
         return np.arange(shape[0], dtype=np.int64)
     if isinstance(expr, CheckIndex):
@@ -102,14 +103,28 @@ def _compute(expr: TensorExpr, shape: list[int], values: Values) -> Array:
     return np.where(inside, operands[0][tuple(clipped)], fill)
 
 
-def _folded(expr: Reduce, operand: Array) -> Array:
+def _folded(expr: Reduce, operand: Array, values: Values) -> Array:
     """Floats accumulate in double precision, so that the order of the terms hardly matters."""
     fold, dtype = expr.op.reference, expr.output.dtype
     assert isinstance(fold, np.ufunc)
-    axes = tuple(at for at, axis in enumerate(expr.output.root) if axis.is_reduction)
-    once = tuple(slice(1 if axis.is_broadcast else None) for axis in expr.output.root)
-    total = fold.reduce(operand[once], axes, np.float64 if dtype.is_float else dtype.numpy)
-    return np.asarray(total).astype(dtype.numpy)
+    tv, working = expr.output, np.float64 if dtype.is_float else dtype.numpy
+    axes = tuple(at for at, axis in enumerate(tv.logical) if axis.is_reduction)
+    terms = operand[tuple(slice(1 if axis.is_broadcast else None) for axis in tv.root)]
+    if tv.root != tv.logical:
+        terms = _in_blocks(expr, terms, values)
+    return np.asarray(fold.reduce(terms, axes, working)).astype(dtype.numpy)
+
+
+def _in_blocks(expr: Reduce, terms: Array, values: Values) -> Array:
+    """The terms of an rfactor along its logical axes, with the identity past every tail."""
+    tv = expr.output
+    shape = [int(_value(axis.extent, values)) for axis in tv.logical]
+    index = _root_indices(tv, np.indices(shape, sparse=True), values)
+    inside = np.ones(shape, bool)
+    for axis, at in index.items():
+        inside &= at < _value(axis.extent, values)
+    picked = terms[tuple(np.minimum(index[x], size - 1) for x, size in zip(tv.root, terms.shape))]
+    return np.where(inside, picked, _value(identity(expr.op, tv.dtype), values))
 
 
 def _checked(index: Array, extent: int) -> Array:
@@ -125,7 +140,7 @@ def _checked(index: Array, extent: int) -> Array:
 def _root_indices(
     tv: TensorView, coordinates: Sequence[Array], values: Values
 ) -> dict[IterDomain, Array]:
-    index = dict(zip(tv.axes, coordinates))
+    index = dict(zip(tv.logical, coordinates))
     for transform in reversed(tv.root_to_logical):
         symbols = [var(str(at)) for at in range(len(transform.outputs))]
         known = dict(values)

@@ -38,7 +38,9 @@ def check_arguments(plan: Plan, device: Device, examples: Mapping[int, Array]) -
         if device.target.simt:
             _check_alignment(script, position, spec)
     for guard in plan.guards:
-        _check_guard(script, guard)
+        _check_condition(script, "guard", guard, guard)
+    for condition, words in plan.checks:
+        _check_condition(script, "check", condition, words)
     for position in sorted(plan.overwritten.values()):
         if examples[position].library == "numpy":
             script.line(f"if not in{position}.flags.writeable: raise read_only({position})")
@@ -160,11 +162,11 @@ def filled(script: Script, extents: Sequence[Node]) -> str:
     return " and ".join(doubtful) or "True"
 
 
-def _check_guard(script: Script, guard: Node) -> None:
-    holds = script.value(guard)
-    symbols = sorted(guard.free, key=lambda symbol: symbol.arg[0])
+def _check_condition(script: Script, rule: str, condition: Node, shown: object) -> None:
+    holds = script.value(condition)
+    symbols = sorted(condition.free, key=lambda symbol: symbol.arg[0])
     values = ", ".join(f"{x.arg[0]!r}: {script.value(x)}" for x in symbols)
-    misfit = _misfit("guard", None, script.refer(guard, "guard"), f"{{{values}}}")
+    misfit = _misfit(rule, None, script.refer(shown, rule), f"{{{values}}}")
     script.line(f"if not {holds}: {misfit}")
 
 

@@ -79,6 +79,7 @@ class Plan:
     temporaries: tuple[TensorSpec, ...]
     overwritten: dict[str, int]  # the names under which kernels store to inputs, with positions
     steps: tuple[Step, ...]
+    checks: tuple[tuple[Node, str], ...] = ()  # conditions on the sizes, with their rules in words
 
     @property
     def kernels(self) -> list[CompiledKernel]:
@@ -129,6 +130,7 @@ class Plan:
             tuple(map(TensorSpec.of, temporaries)),
             overwritten,
             tuple(steps),
+            tuple(fusion.sizes.checks.items()),
         )
 
     def __post_init__(self) -> None:

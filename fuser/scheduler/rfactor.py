@@ -19,6 +19,10 @@ from fuser.ir import IterDomain, IterType, Reduce, TensorView, define, history
 
 def rfactor(tv: TensorView, axes: Collection[int], name: str | None = None) -> TensorView:
     """Insert and return a producer that reduces the loops at `axes`; `tv` reduces the rest."""
+    if not isinstance(tv.definition, Reduce):
+        raise ScheduleError(
+            f"cannot rfactor {tv}, which is not a reduction: it has no reduction loops"
+        )
     first = {tv.loop[axis] for axis in axes if -len(tv.loop) <= axis < len(tv.loop)}
     rest = [x for x in tv.loop if x.is_reduction and x not in first]
     if len(first) != len(axes) or not all(x.is_reduction for x in first) or not (first and rest):
@@ -28,11 +32,8 @@ def rfactor(tv: TensorView, axes: Collection[int], name: str | None = None) -> T
         )
     if tv.position or tv.max_producer_pos:
         raise ScheduleError(f"{tv} shares loops with another tensor: rfactor before inlining")
-    assert isinstance(tv.definition, Reduce)
 
-    twins = {x: _twin(x, x.is_reduction and x not in first) for x in tv.ids}
-    for transform in tv.transforms:
-        transform.link([twins[x] for x in transform.inputs], [twins[x] for x in transform.outputs])
+    twins = twin_ids(tv, [x for x in tv.ids if x.is_reduction and x not in first])
     kept, reduced = tv.axes, [x for x in tv.loop if x.is_reduction]
     root, logical = [twins[x] for x in tv.root], [twins[x] for x in (*kept, *reduced)]
     partial = TensorView(name or f"{tv.name}_rf", tv.dtype, root, logical)
@@ -47,6 +48,16 @@ def rfactor(tv: TensorView, axes: Collection[int], name: str | None = None) -> T
     tv.loop = [x for x in tv.loop if x not in first]
     tv.definition.operands = (partial,)
     return partial
+
+
+def twin_ids(
+    tv: TensorView, iterating: Collection[IterDomain] = ()
+) -> dict[IterDomain, IterDomain]:
+    """A new ID for each of `tv`, linked as those are. The twins of `iterating` do not reduce."""
+    twins = {x: _twin(x, x in iterating) for x in tv.ids}
+    for transform in tv.transforms:
+        transform.link([twins[x] for x in transform.inputs], [twins[x] for x in transform.outputs])
+    return twins
 
 
 def _twin(x: IterDomain, iterates: bool) -> IterDomain:

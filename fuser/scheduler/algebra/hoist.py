@@ -1,0 +1,35 @@
+"""hoist_invariants: reduce what varies, and apply the factors once."""
+
+from __future__ import annotations
+
+from fuser.ir import TensorView
+from fuser.scheduler.algebra.building import Builder, has_terms
+from fuser.scheduler.algebra.laws import converted, factorize
+from fuser.scheduler.algebra.term import Term, reduction_of
+from fuser.symbolic import Node, Op, apply, var
+
+
+def hoist_invariants(tv: TensorView) -> TensorView | tuple[TensorView, ...]:
+    """`hoist`, returning the intermediate itself if there is one, and a tuple if several."""
+    accumulators = hoist(tv)
+    return accumulators[0] if len(accumulators) == 1 else tuple(accumulators)
+
+
+def hoist(tv: TensorView) -> list[TensorView]:
+    """Insert and return a reduction for each addend, in order of appearance, with no factors.
+
+    Each has the type and the loops of `tv`, which no longer reduces but applies the factors.
+    """
+    term = Term(reduction_of("hoist_invariants", tv))
+    law, nonempty, dtype = factorize(term), has_terms("hoist_invariants", term), term.tv.dtype
+    builder = Builder("hoist_invariants", term, "h")
+    accumulators: dict[Node, TensorView] = {}
+    results = []
+    for body, factor in law.addends.items():
+        total = var(f"{len(accumulators)}:total", dtype)
+        accumulators[total] = builder.accumulator(converted(body, dtype))
+        is_unit = law.op is Op.MUL and factor is factor.like(1)
+        results.append(total if is_unit else apply(law.op, factor, converted(total, factor.dtype)))
+    value = converted(sum(results[1:], results[0]), dtype)
+    builder.finish(value, accumulators, nonempty)
+    return list(accumulators.values())
