@@ -1,6 +1,6 @@
 """Every stage in order.
 
-bound Fusion -> find views -> segment -> schedule and inline -> lower -> codegen -> load -> Program
+bound Fusion -> find views -> algebra -> segment -> schedule -> lower -> codegen -> load -> Program
 """
 
 from __future__ import annotations
@@ -39,7 +39,9 @@ def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) 
     """Compile a fusion whose inputs are bound."""
     views, target = find_views(fusion), device.target
     stored = [tv for tv in fusion.outputs if tv not in views]
-    lowered = lower_program(fusion, lambda: partition(fusion.computing(stored), target), target)
+    lowered = lower_program(
+        fusion, lambda: partition(fusion.computing(stored), target, options.algebra), target
+    )
     steps = [compile_step(step, fusion.sizes, device) for step in lowered.steps]
     schedules = explain(lowered.segments) if stored else "no kernels"
     explanation = "\n".join([schedules, *lowered.notes, *explain_views(views)])
@@ -82,7 +84,7 @@ def id_model(
     """The ID graphs of `fusion` as it was defined, or as its one kernel is scheduled."""
     if not scheduled:
         return IdModel(fusion, allow_self_mapping=True)
-    parts = partition(fusion, device.target).kernels
+    parts = partition(fusion, device.target, options.algebra).kernels
     if len(parts) != 1:
         raise ScheduleError(
             f"this fusion takes {len(parts)} kernels, and a scheduled IdModel is that of one: "

@@ -90,7 +90,8 @@ def measure(make: Callable[..., Workload], rounds: int, device: str) -> dict[str
     workload.check(results)
     workload.check(compiled(*inputs))
     del results
-    moved = sum(kernel.bytes_moved for kernel in fd.compile(inputs).kernels)
+    program = fd.compile(inputs)
+    moved = sum(kernel.bytes_moved for kernel in program.kernels)
     source, destination = (torch.ones(moved // 8, device=device) for _ in range(2))
     # As a server would get it, once it had seen two numbers of rows.
     general = fd.compile(inputs, symbolic_axes=varying)
@@ -102,6 +103,9 @@ def measure(make: Callable[..., Workload], rounds: int, device: str) -> dict[str
         "compile": lambda: compiled(*inputs),
         "copy": lambda: destination.copy_(source),
     }
+    if program.explain() != fd.compile(inputs, algebra=False).explain():
+        workload.check(fd.execute(inputs, algebra=False))
+        contestants["as written"] = lambda: fd.execute(inputs, algebra=False)
     return take_turns(contestants, rounds) | {"first": ours, "first compile": theirs}
 
 
@@ -132,13 +136,24 @@ def main() -> None:
         header = ["workload", "fuser", "eager", "torch.compile", "copy", "speed-up", "of copy"]
         header += ["symbolic", "first call", "its first call", "speed-up"]
         print(f"| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
+        times = {}
         for name in arguments.names or WORKLOADS:
-            t = measure(WORKLOADS[name], arguments.rounds, arguments.device)
+            t = times[name] = measure(WORKLOADS[name], arguments.rounds, arguments.device)
             cells = [name, *(in_ms(t[who]) for who in ("fuser", "eager", "compile", "copy"))]
             cells += [f"{t['compile'] / t['fuser']:.2f}x", f"{t['fuser'] / t['copy']:.2f}x"]
             cells += [f"{t['symbolic'] / t['fuser']:.2f}x"]
             cells += [in_ms(t["first"]), in_ms(t["first compile"])]
             print(f"| {' | '.join(cells)} | {t['first compile'] / t['first']:.0f}x |", flush=True)
+        print_algebra({name: t for name, t in times.items() if "as written" in t})
+
+
+def print_algebra(times: dict[str, dict[str, float]]) -> None:
+    """The workloads that the reduction algebra rewrites, beside themselves without it."""
+    if times:
+        print("\n| workload | fuser | algebra=False | speed-up |\n|---|--:|--:|--:|")
+    for name, t in times.items():
+        on, off = t["fuser"], t["as written"]
+        print(f"| {name} | {in_ms(on)} | {in_ms(off)} | {off / on:.2f}x |")
 
 
 def in_ms(taken: float) -> str:

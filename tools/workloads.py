@@ -358,6 +358,12 @@ def int8_matvec(rows: int = 14336) -> Workload:
 
 
 @workload
+def int8_matvec_in_cache(rows: int = 1024) -> Workload:
+    """Few enough rows for arithmetic to set the pace, and not memory."""
+    return int8_matvec(rows)
+
+
+@workload
 def decode_rope(rows: int = 1) -> Workload:
     """One token, so that only the cost of a call counts."""
     return rope_llama3(rows)

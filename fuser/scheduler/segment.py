@@ -31,6 +31,7 @@ from fuser.ir import (
     producers,
     replace_operand,
 )
+from fuser.scheduler.algebra.automatic import use_integer_sums
 from fuser.scheduler.automatic import MAX_COPIES, Declined, schedule
 from fuser.scheduler.delegation import LibraryCall, plan_calls
 from fuser.scheduler.inline import MaxPosCalculator
@@ -47,13 +48,14 @@ class Segments:
     steps: list[Step] = field(default_factory=list)  # in launch order
     cuts: dict[str, str] = field(default_factory=dict)  # the reason for each, by name
     temporaries: list[TensorView] = field(default_factory=list)  # the cuts that are not outputs
+    rewrites: list[str] = field(default_factory=list)  # what the algebra did
 
     @property
     def kernels(self) -> list[MaxPosCalculator]:
         return [step for step in self.steps if isinstance(step, MaxPosCalculator)]
 
 
-def partition(fusion: Fusion, target: Target) -> Segments:
+def partition(fusion: Fusion, target: Target, algebra: bool = True) -> Segments:
     """Cut `fusion` into kernels and schedule them. Tensors in memory are known by their names."""
     segments = Segments()
     names = {tv.name for tv in fusion.outputs}
@@ -70,6 +72,8 @@ def partition(fusion: Fusion, target: Target) -> Segments:
         return _split(whole, cuts)[::-1]
 
     choose_size_classes(fusion, target)
+    if algebra:
+        segments.rewrites = use_integer_sums(fusion)
     if target.simt:
         narrow_accumulators(fusion)
     calls = plan_calls(fusion)
@@ -213,7 +217,7 @@ def _extract(fusion: Fusion, outputs: list[TensorView], cuts: Collection[TensorV
 
 
 def explain(segments: Segments) -> str:
-    """The kernels with their schedules, the library calls, and the reason for each cut."""
+    """The kernels with their schedules, the library calls, the rewrites, and why each cut is."""
     lines, numbers = [], itertools.count()
     for step in segments.steps:
         if isinstance(step, LibraryCall):
@@ -230,5 +234,6 @@ def explain(segments: Segments) -> str:
         for tv in part.tvs:
             if reduced := [f"{x.extent} {x.parallel.name}" for x in tv.loop if x.is_reduction]:
                 lines.append(f"  {tv.name} reduces {' x '.join(reduced)}")
+    lines += segments.rewrites
     lines += (f"cut at {name}, because {reason}" for name, reason in segments.cuts.items())
     return "\n".join(lines) or "no kernels: every output is empty"

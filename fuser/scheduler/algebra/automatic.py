@@ -1,0 +1,218 @@
+"""The automatic scheduler's use of the algebra: wherever it makes an accumulator an exact integer.
+
+    sum(s[k // 32] * w[k] * x[k])  =  sum(s[b] * float(sum(int32(w[b, i]) * int32(x[b, i]))))
+
+A sum is cut into *blocks*: the largest sets of its terms in which every float factor is invariant,
+and which cannot overflow Int32. Blocks are tried on a scratch copy of the sum, so the fusion
+changes only once all the directives are known to succeed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import reduce
+
+from fuser.errors import ScheduleError
+from fuser.ir import Fusion, Reduce, Sizes, TensorView, clone_tensor, producers
+from fuser.ops.extents import product
+from fuser.scheduler.algebra.building import Builder, has_terms
+from fuser.scheduler.algebra.laws import Addends, converted, factorize
+from fuser.scheduler.algebra.pieces import join_as_bytes
+from fuser.scheduler.algebra.ranges import held, integer_range, integer_ranges
+from fuser.scheduler.algebra.retype import change_type, most_terms
+from fuser.scheduler.algebra.term import Read, Term
+from fuser.scheduler.rfactor import rfactor
+from fuser.symbolic import DataType, Node, Op, const, loop, substitute, var, walk
+
+BYTES = (DataType.Int8, DataType.UInt8)
+SHORTEST_BLOCK = 4  # the terms of one dot-product instruction
+SHORTEST_CHUNK = 256  # if Int32 holds fewer terms than this, they are too wide to be worth it
+
+# For each reduced axis, how many neighbouring indices a block has. WHOLE suits a gcd.
+Block = tuple[int, ...]
+WHOLE = 0
+
+
+def use_integer_sums(fusion: Fusion) -> list[str]:
+    """Rewrite, in place, the sums that can add integers. Returns a line about each."""
+    tvs = fusion.tvs
+    if not any(tv.dtype in BYTES for tv in tvs):
+        return []
+    from_bytes: set[TensorView] = set()
+    notes = []
+    for tv in tvs:
+        if tv.dtype in BYTES or not from_bytes.isdisjoint(producers(tv)):
+            from_bytes.add(tv)
+            if _is_wide_sum(tv) and (note := _rewrite(tv, fusion)):
+                notes.append(note)
+    return notes
+
+
+def _is_wide_sum(tv: TensorView) -> bool:
+    is_sum = isinstance(tv.definition, Reduce) and tv.definition.op is Op.ADD
+    return is_sum and tv.dtype is not DataType.Int32
+
+
+def _rewrite(tv: TensorView, fusion: Fusion) -> str | None:
+    scratch = join_as_bytes(fusion, tv)
+    block = _choose_block(scratch, fusion.sizes)
+    if block is None:
+        return None
+    assert tv.definition
+    tv.definition.operands = tuple(producers(scratch))
+
+    inner = _rfactor(tv, block)
+    term = _Dequantised(inner)
+    count, addends = term.count, _addends(term)
+    # Addends may cancel, as those of a float zero point do. Double has the bits to spare.
+    is_widened = len(addends) > 1 and inner.dtype is DataType.Float
+    if is_widened:
+        term = _Dequantised(change_type(inner, DataType.Double, fusion))
+        addends = _addends(term)
+    has_factors = list(addends.values()) != [const(1, term.tv.dtype)]
+    accumulators = _hoist(term, addends) if has_factors else [term.tv]
+    for accumulator in accumulators:
+        # Guards already bound a symbolic count, so a longer one recompiles and needs no check.
+        change_type(accumulator, DataType.Int32, Sizes())
+
+    terms = f"its {count} terms" if inner is tv else f"blocks of {count} terms"
+    note = f"algebra: {tv.name} adds {terms} in Int32"
+    note += f", with {len(accumulators)} accumulators" * (len(accumulators) > 1)
+    return note + (", and applies the factors once" + " in Double" * is_widened) * has_factors
+
+
+class _Dequantised(Term):
+    """A term whose byte-sized zero points count as varying, so that they are not hoisted.
+
+    `w - z` is then one exact integer: it needs no second accumulator, and nothing can cancel.
+    """
+
+    def __init__(self, tv: TensorView) -> None:
+        super().__init__(tv)
+        self._zero_points: set[Node] = set()
+        ranges = integer_ranges(self.value)
+        for x, values in ranges.items():
+            if values and x.op in (Op.ADD, Op.SUB) and not super().is_invariant(x):
+                for y in filter(super().is_invariant, x.operands):
+                    if any(held(ranges[y], byte) for byte in BYTES):
+                        self._zero_points.update(walk([y]))
+
+    def is_invariant(self, value: Node) -> bool:
+        return value not in self._zero_points and super().is_invariant(value)
+
+
+def _addends(term: Term) -> Addends:
+    try:
+        return factorize(term).addends
+    except ScheduleError:  # there is no factor, and none may be needed
+        return {term.value: const(1, term.tv.dtype)}
+
+
+def _hoist(term: Term, addends: Addends) -> list[TensorView]:
+    name, dtype = "hoist_invariants", term.tv.dtype
+    builder = Builder(name, term, "h")
+    totals = {var(f"{at}:total", dtype): body for at, body in enumerate(addends)}
+    accumulators = {x: builder.accumulator(converted(body, dtype)) for x, body in totals.items()}
+    value = reduce(Node.__add__, (addends[body] * x for x, body in totals.items()))
+    builder.finish(value, accumulators, has_terms(name, term))
+    return list(accumulators.values())
+
+
+def _rfactor(tv: TensorView, block: Block) -> TensorView:
+    """The reduction over one block, which is `tv` itself if there is only one."""
+    inside = []
+    for x, length in zip([x for x in tv.logical if x.is_reduction], block):
+        if length == WHOLE:
+            inside.append(x)
+        elif length > 1:
+            at = tv.loop.index(x)
+            inside.append(tv.split(at, length).loop[at + 1])
+    if not any(block):
+        return tv
+    return rfactor(tv, [tv.loop.index(x) for x in inside], f"{tv.name}_block")
+
+
+def _choose_block(tv: TensorView, sizes: Sizes) -> Block | None:
+    """The largest block whose bodies are dot products, or else the largest with integer ones."""
+    extents = [x.extent for x in tv.logical if x.is_reduction]
+
+    def volume(block: Block) -> int:
+        return math.prod(length or sizes.estimate(x) for length, x in zip(block, extents))
+
+    found: list[tuple[bool, Block, int | None]] = []
+    for block in sorted(dict.fromkeys(_blocks(Term(tv))), key=volume, reverse=True):
+        if any(block) and volume(block) < SHORTEST_BLOCK:
+            break
+        bodies = list(_addends(_Dequantised(_rfactor(clone_tensor(tv, tv.name), block))))
+        ranges = [values for values in map(integer_range, bodies) if values]
+        if len(ranges) < len(bodies) or not any(body.free for body in bodies):
+            continue
+        # A variance or a distance must not be multiplied out: it could come out negative.
+        if len(bodies) > 1 and any(map(_has_square, bodies)):
+            continue
+        limits = [x for values in ranges if (x := most_terms(values, DataType.Int32)) is not None]
+        if min(limits, default=SHORTEST_CHUNK) >= SHORTEST_CHUNK:
+            found.append((max(map(_degree, bodies)) > 2, block, min(limits, default=None)))
+    if not found:
+        return None
+    _, block, most = min(found, key=lambda x: x[0])
+    return block if most is None else _at_most(most, block, extents, sizes)
+
+
+def _blocks(term: Term) -> Iterator[Block]:
+    """That in which all float factors are invariant, and those in which an integer is too."""
+    variables = [at for x, at in term.variables.items() if x.is_reduction]
+    runs = {x: tuple(_run(read, at) for at in variables) for x, read in term.leaves.items()}
+    ranges = integer_ranges(term.value)
+    floats = {term.value}
+    for x in reversed(ranges):
+        if x in floats and not ranges[x]:
+            floats.update(x.operands)
+    scales = [run for x, run in runs.items() if x in floats and not ranges.get(x)]
+    largest = tuple(map(math.gcd, [WHOLE] * len(variables), *scales))
+    yield largest
+    for run in runs.values():
+        yield tuple(map(math.gcd, largest, run))
+
+
+def _run(read: Read, variable: Node) -> int:
+    """The length of the aligned runs of `variable` that read one element."""
+    indices = [x.at for x in read.subscripts if variable in x.at.free]
+    if not indices:
+        return WHOLE
+    divisors = (x.operands[1] for x in walk(indices) if x.op in (Op.FLOORDIV, Op.TRUNCDIV))
+    for length in sorted({x.arg for x in divisors if x.is_const and x.arg > 1}, reverse=True):
+        inner = loop("inner", const(length))
+        split = {variable: var("outer", low=0) * length + inner}
+        if not any(inner in substitute(at, split).free for at in indices):
+            return int(length)
+    return 1
+
+
+def _at_most(most: int, block: Block, extents: list[Node], sizes: Sizes) -> Block:
+    """`block`, cut down from its outermost axis to `most` terms. Symbols get guards."""
+    lengths = list(block)
+    for axis in range(len(block)):
+        counts = [const(length) if length else x for length, x in zip(lengths, extents)]
+        if sizes.decide(product(counts) <= most):
+            break
+        rest = product(counts[axis + 1 :])
+        room = most // rest.arg if rest.is_const else 0
+        # A power of two keeps chunks aligned, and they must not straddle the runs of a scale.
+        lengths[axis] = math.gcd(block[axis], 1 << max(room.bit_length() - 1, 0))
+    return tuple(lengths)
+
+
+def _has_square(body: Node) -> bool:
+    products = (x.operands for x in walk([body]) if x.op is Op.MUL)
+    return any(a.free & b.free for a, b in products)
+
+
+def _degree(body: Node) -> int:
+    """How many varying integers are multiplied together."""
+    degrees: dict[Node, int] = {}
+    for x in walk([body]):
+        own = [degrees[y] for y in x.operands]
+        degrees[x] = sum(own) if x.op is Op.MUL else max(own, default=int(not x.is_const))
+    return degrees[body]
