@@ -21,6 +21,13 @@ class Target:
     has_half_casts: bool = True  # between Half and Float
     triple: str = ""
     features: str = ""
+    dot: str = ""  # a CPU's best instruction for sums of products of bytes; "" if it has none
+
+    @property
+    def dot_signs(self) -> tuple[tuple[bool, bool], ...]:
+        """The signs that the two factors of a dot product may have; True is signed."""
+        mixed, same = ((False, True),), ((False, False), (True, True))
+        return {"vpdpbusd": mixed, "sdot": same}.get(self.dot, (*mixed, *same))
 
 
 H100 = Target("sm_90", vector_bytes=16, simt=True, processors=132, max_threads=1024)

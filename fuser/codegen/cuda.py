@@ -264,6 +264,10 @@ class _Printer:
         source = node.operands[0].dtype
         if node.op is Op.WHERE:
             row = "{0} ? {1} : {2}"
+        elif node.op is Op.WORDS:
+            row = "(int){0}"
+        elif node.op is Op.DOT:
+            row = f"dp4a_{''.join('us'[signed] for signed in node.arg)}({{1}}, {{2}}, {{0}})"
         elif node.op is Op.BUTTERFLY:
             lanes = min(math.prod(self.kernel.block), 32)
             row = f"__shfl_xor_sync(0x{(1 << lanes) - 1:x}u, {{0}}, {node.arg})"
@@ -310,9 +314,31 @@ class _Printer:
         if all(_rounds_a_float(lane) and lane in self.inlinable for lane in lanes):
             low, high = (self.value(lane.operands[0]) for lane in lanes)
             return f"to_{HALF_NAMES[dtype]}x2({low}, {high})"
+        if all(lane.is_const and lane.dtype.is_integer and lane.arg == 0 for lane in lanes):
+            return "0u"
+        if len(lanes) == 4 and (moved := self.moved_bytes(lanes)):
+            return moved
         mask = f"0x{(1 << dtype.bits) - 1:x}u"
         fields = [_fill(f"({{0}} & {mask})", self.value(lane)) for lane in lanes]
         return " | ".join(f"{x} << {i * dtype.bits}" if i else x for i, x in enumerate(fields))
+
+    def moved_bytes(self, lanes: Sequence[Node]) -> str | None:
+        """Four bytes that come from at most two words of other vectors, in one instruction."""
+        if lanes[0].dtype is DataType.Bool or any(x.op is not Op.LANE for x in lanes):
+            return None
+        if any(x.operands[0] not in self.values for x in lanes):
+            return None
+        sources = [
+            self.value(x.operands[0])
+            + (f".{'xyzw'[x.arg // 4]}" if x.operands[0].lanes > 4 else "")
+            for x in lanes
+        ]
+        words = list(dict.fromkeys(sources))
+        picks = [4 * words.index(source) + x.arg % 4 for source, x in zip(sources, lanes)]
+        if picks == [0, 1, 2, 3]:
+            return words[0]
+        selector = "".join(map(str, reversed(picks)))
+        return f"__byte_perm({words[0]}, {words[-1]}, 0x{selector})" if len(words) <= 2 else None
 
     # Memory. A Bool is a byte there, and an Index has 64 bits.
 

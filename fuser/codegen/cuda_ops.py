@@ -208,7 +208,7 @@ def literal(dtype: DataType, number: Number) -> str:
 
 # Helpers, by name. Each is emitted only if it is called, and none calls another.
 
-_REGISTERS = {"float": "f", "unsigned short": "h", "unsigned": "r"}
+_REGISTERS = {"float": "f", "unsigned short": "h", "unsigned": "r", "int": "r"}
 
 
 def _helper(result: str, name: str, parameters: str, *lines: str) -> tuple[str, str]:
@@ -302,6 +302,11 @@ HELPERS = dict(
         _ptx("unsigned", "to_bf16x2", "cvt.rn.bf16x2.f32 %0, %2, %1", "float", "low", "high"),
         _ptx("float", "minimumf", "min.NaN.f32 %0, %1, %2", "float", "a", "b"),
         _ptx("float", "maximumf", "max.NaN.f32 %0, %1, %2", "float", "a", "b"),
+        *(
+            _ptx("int", f"dp4a_{a}{b}", f"dp4a.{a}32.{b}32 %0, %1, %2, %3", "int", "a", "b", "c")
+            for a in "us"
+            for b in "us"
+        ),
         _propagating("minimum", "fmin"),
         _propagating("maximum", "fmax"),
         _to_odd("double_to_odd", "double", "__double2float"),

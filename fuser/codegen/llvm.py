@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuser.codegen import llvm_ops
+from fuser.codegen import llvm_dots, llvm_ops
 from fuser.codegen.llvm_builder import I32, I64, POINTER, VOID, Builder, Type, Value, constant
 from fuser.errors import InternalError
 from fuser.lower.kernel import Block, For, If, Kernel
@@ -194,6 +194,10 @@ class _Printer:
             case Op.BITCAST:
                 bits = b.convert("bitcast", self.to_stored(xs[0], source), self.stored(node.dtype))
                 return self.from_stored(bits, node.dtype)
+            case Op.WORDS:
+                return llvm_dots.reinterpret(b, xs[0], 32)
+            case Op.DOT:
+                return llvm_dots.dot(b, self.target.dot, xs, node.arg)
             case Op.PACK:
                 return b.pack(xs)
             case Op.SPLAT:

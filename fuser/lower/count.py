@@ -36,10 +36,10 @@ def count(kernel: Kernel, with_addressing: bool = True) -> Counts:
 
     def flops(node: Node) -> int:
         op = node.arg if node.op is Op.REDUCE else node.op
-        arithmetic = op.kind is not Kind.SPECIAL or op is Op.WHERE
+        arithmetic = op.kind is not Kind.SPECIAL or op in (Op.WHERE, Op.DOT)
         if not arithmetic or not (with_addressing or node in data):
             return 0
-        return node.lanes * (2 if op is Op.FMA else 1)
+        return node.lanes * {Op.FMA: 2, Op.DOT: 8}.get(op, 1)
 
     def accessed(node: Node) -> int:
         if node.op in (Op.LOAD, Op.STORE) and buffer_of(node.operands[0]) in buffers:

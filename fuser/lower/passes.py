@@ -18,6 +18,7 @@ from fuser.lower.reductions import peel_tails
 from fuser.lower.statements import build_statements
 from fuser.lower.unroll import unroll, unswitch
 from fuser.lower.vectorize import vectorize
+from fuser.lower.word_dots import group_products
 from fuser.scheduler import MaxPosCalculator
 from fuser.symbolic import ONE, DataType, Op, Rewriter, bounds, buffer, simplify, var, walk
 from fuser.target import Target
@@ -42,9 +43,10 @@ def lower_by_stages(
         "peel tails": peel_tails,
         "assign hardware": lambda kernel: assign_hardware(kernel, target),
         "unswitch": unswitch,
-        "unroll": lambda kernel: unroll(kernel, expanded),
+        "unroll": lambda kernel: unroll(kernel, expanded, keep_dots=not target.simt),
         "write in place": write_in_place or (lambda kernel: kernel),
         "vectorize": lambda kernel: vectorize(kernel, target),
+        "group products": lambda kernel: group_products(kernel) if target.simt else kernel,
         "legalize": _on_body(lambda body: map_nodes(body, legalize)),
         "narrow indices": lambda kernel: _narrow_indices(kernel, sizes) if target.simt else kernel,
         "linearize": _on_body(linearize),

@@ -36,7 +36,7 @@ from fuser.ir import (
 )
 from fuser.lower.arrays import Array, allocate, check_sizes
 from fuser.lower.index import Indexer, Point
-from fuser.lower.kernel import BAD_INDEX, Block, Buffer, For, Kernel, Stmt
+from fuser.lower.kernel import BAD_INDEX, Block, Buffer, For, Kernel, Stmt, roots
 from fuser.lower.legality import check_coverage, check_launch, check_reduction
 from fuser.lower.loops import Loop, Nest, build_nests, find_loops
 from fuser.lower.reductions import WARP, identity
@@ -77,7 +77,17 @@ def build_statements(calc: MaxPosCalculator, target: Target, name: str) -> Kerne
     check_sizes(builder.buffers)
     checks = any(isinstance(expr, CheckIndex) for expr in calc.model.tv_exprs)
     flag = (Buffer(BAD_INDEX, ONE, BAD_INDEX.dtype.itemsize, written=True),) if checks else ()
-    return Kernel(name, flag, (), body, tuple(builder.buffers), folded=builder.folded)
+    folded = builder.folded | _renamed_loops(body, builder.folded)
+    return Kernel(name, flag, (), body, tuple(builder.buffers), folded=folded)
+
+
+def _renamed_loops(body: Block, folded: dict[Node, ParallelType]) -> dict[Node, ParallelType]:
+    """Substitution renames a reduction's loop that would capture a variable. It stays unrolled."""
+    unrolled = {x.arg for x, parallel in folded.items() if parallel is ParallelType.unroll}
+    loops = (x.operands[2] for x in walk(roots(body)) if x.op is Op.REDUCE) if unrolled else ()
+    return {
+        x: ParallelType.unroll for x in loops if x.op is Op.LOOP and x.arg.rstrip("_") in unrolled
+    }
 
 
 class _Builder:

@@ -12,6 +12,7 @@ from itertools import chain
 
 from fuser.errors import ScheduleError
 from fuser.ir import TILE, ParallelType
+from fuser.lower.dots import is_dot
 from fuser.lower.kernel import Block, For, If, Kernel, Stmt, loops_in, map_bodies, map_nodes, roots
 from fuser.lower.reductions import fold_copies, for_all, rewrite_reductions
 from fuser.symbolic import (
@@ -73,8 +74,11 @@ def unswitch(kernel: Kernel) -> Kernel:
     return replace(kernel, body=visit(kernel.body, None))
 
 
-def unroll(kernel: Kernel, types: Collection[ParallelType]) -> Kernel:
-    """Replace each loop of one of `types` by a copy of its body for every trip."""
+def unroll(kernel: Kernel, types: Collection[ParallelType], keep_dots: bool = False) -> Kernel:
+    """Replace each loop of one of `types` by a copy of its body for every trip.
+
+    With `keep_dots`, sums of products of bytes stay whole, for the vectoriser.
+    """
 
     def expand(body: Block) -> Block:
         return tuple(new for stmt in body for new in visit(stmt))
@@ -90,9 +94,12 @@ def unroll(kernel: Kernel, types: Collection[ParallelType]) -> Kernel:
     if folded := {
         x for x, kind in kernel.folded.items() if kind in types and constant_extent(x, kind)
     }:
-        body = rewrite_reductions(
-            body, lambda x: fold_copies(x) if x.operands[2] in folded else None
-        )
+
+        def fold(x: Node) -> Node | None:
+            stays = x.operands[2] not in folded or (keep_dots and is_dot(x))
+            return None if stays else fold_copies(x)
+
+        body = rewrite_reductions(body, fold)
     return replace(kernel, body=expand(body))
 
 

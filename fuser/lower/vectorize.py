@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from fuser.errors import ScheduleError
-from fuser.ir import ParallelType
+from fuser.ir import TILE, ParallelType
 from fuser.lower.accesses import (
     MAX_SPARSITY,
     Offsets,
@@ -24,8 +25,9 @@ from fuser.lower.accesses import (
     cover_loads,
     cover_stores,
 )
+from fuser.lower.dots import DotPlan, is_dot
 from fuser.lower.kernel import Block, For, Kernel, Stmt, map_bodies
-from fuser.lower.linearize import buffer_of
+from fuser.lower.linearize import buffer_of, postorder
 from fuser.lower.reductions import fold_lanes
 from fuser.lower.unroll import constant_extent
 from fuser.symbolic import (
@@ -90,9 +92,22 @@ class _Widener:
                 self.stores.append(inner)
         self.wide: dict[Node, Node] = {}
         self._by_lane: dict[Node, list[int]] = {}
+        self.short_loops = {x for x, parallel in kernel.folded.items() if parallel in TILE}
+        self.dots: dict[Node, DotPlan] = {}
+
+    def _inputs(self, x: Node) -> Sequence[Node]:
+        """What `x` is widened from: its operands, unless it becomes dot products."""
+        if x.op is not Op.REDUCE or x.operands[2] not in self.short_loops:
+            return x.operands
+        if x not in self.dots:
+            if not is_dot(x):
+                return x.operands
+            self.dots[x] = plan = DotPlan(x, self._lane(x), self.target)
+            self.lanes |= {index: index.operands[0].arg for index in plan.variables}
+        return self.dots[x].operands
 
     def statements(self) -> list[Node]:
-        every_load = [x for x in walk(self.stores) if x.op is Op.LOAD]
+        every_load = [x for x in postorder(self.stores, self._inputs) if x.op is Op.LOAD]
         self._cover_tiles(every_load)
         loads: dict[Site, dict[Node, Offsets]] = defaultdict(dict)
         for x in every_load:
@@ -167,8 +182,10 @@ class _Widener:
                 stack.pop()
             elif lane is not None and x.free == {lane} and _is_index_arithmetic(x):
                 self.wide[x] = pack(*(const(value, x.dtype) for value in self._values(x, lane)))
-            elif waiting := [y for y in x.operands if y not in self.wide]:
+            elif waiting := [y for y in self._inputs(x) if y not in self.wide]:
                 stack += waiting
+            elif x in self.dots:
+                self.wide[x] = self.dots[x].build(self._as_vector)
             elif x.op is Op.REDUCE and x.operands[2] in self.lanes:
                 if lane is not None:
                     raise ScheduleError(

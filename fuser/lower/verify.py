@@ -149,6 +149,15 @@ def _reduce(node: Node, initial: Node, term: Node, loop: Node) -> _Rules:
     yield binary and _accepts(op, node.dtype), "the arg is an op that combines two accumulators"
 
 
+def _words(node: Node, vector: Node) -> _Rules:
+    yield node.dtype is DataType.Int32, "a word is an Int32"
+    yield vector.dtype.bits == 8 and vector.lanes == 4 * node.lanes, "a word is four bytes"
+
+
+def _dot(node: Node, *operands: Node) -> _Rules:
+    yield node.dtype is DataType.Int32 and _alike(node, *operands), "a dot product is of words"
+
+
 def _traded(node: Node, value: Node) -> _Rules:
     yield node.lanes == 1 and _alike(node, value), "threads trade scalars of one dtype"
 
@@ -177,7 +186,7 @@ _WRITTEN = frozenset({Op.STORE, Op.PREFETCH, Op.VERSION})  # statements before l
 _ON_MEMORY = _WRITTEN | {Op.LOAD}
 _NAMED = (Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER, Op.VERSION)
 _WITH_ARG = frozenset(
-    {*_NAMED, Op.LANE, Op.SHUFFLE, Op.REDUCE, Op.PREFETCH, Op.BUTTERFLY, Op.EXCHANGE}
+    {*_NAMED, Op.LANE, Op.SHUFFLE, Op.REDUCE, Op.PREFETCH, Op.BUTTERFLY, Op.EXCHANGE, Op.DOT}
 )
 _ROWS: dict[Op, Callable[..., _Rules]] = {
     Op.WHERE: _where,
@@ -192,6 +201,8 @@ _ROWS: dict[Op, Callable[..., _Rules]] = {
     Op.SPLAT: _pack,
     Op.LANE: _lanes,
     Op.SHUFFLE: _lanes,
+    Op.WORDS: _words,
+    Op.DOT: _dot,
     Op.REDUCE: _reduce,
     Op.BUTTERFLY: _traded,
     Op.EXCHANGE: _traded,

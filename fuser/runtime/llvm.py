@@ -36,6 +36,10 @@ _LEVELS = {"x86-64": _V1, "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 
 # What a machine-specific intrinsic needs, by the first prefix that matches. Others are refused.
 _INTRINSICS = {
+    "aarch64.neon.sdot": frozenset({"dotprod"}),
+    "aarch64.neon.udot": frozenset({"dotprod"}),
+    "x86.avx512.vpdpbusd.128": _V3 | {"vnni"},
+    "x86.avx512.vpdpbusd.256": _V3 | {"vnni"},
     "x86.avx512.vpdp": _V4 | {"avx512vnni"},
     "x86.avx512bf16.": _V4 | {"avx512bf16"},
     "x86.avx512.": _V4,
@@ -44,6 +48,9 @@ _INTRINSICS = {
     "x86.sse2.": _V1,
     "x86.sse.": _V1,
 }
+
+# The instructions for sums of products of bytes, best first.
+_DOTS = {"vpdpbusd": _V3 | {"vnni"}, "sdot": {"dotprod"}, "pmaddwd": _V1}
 
 # A child that is forked while another thread compiles would inherit a lock that nobody frees.
 _lock = private.llvm_lock(llvm)
@@ -88,6 +95,7 @@ def cpu_target(name: str, features: str = "", triple: str = "") -> Target:
         has_half_casts=is_arm or "f16c" in enabled,
         triple=triple,
         features=features,
+        dot=next((dot for dot, needs in _DOTS.items() if needs <= enabled), ""),
     )
 
 
@@ -162,7 +170,10 @@ def _enabled(name: str, features: str) -> frozenset[str]:
     flags = features.split(",")
     added = {flag[1:] for flag in flags if flag.startswith("+")}
     removed = {flag[1:] for flag in flags if flag.startswith("-")}
-    return (_LEVELS.get(name, frozenset()) | added) - removed
+    enabled = (_LEVELS.get(name, frozenset()) | added) - removed
+    # Two extensions have the same instructions up to 256 bits, and "vnni" stands for either.
+    has_vnni = "avxvnni" in enabled or enabled >= _V4 | {"avx512vnni"}
+    return enabled | {"vnni"} if has_vnni else enabled
 
 
 def _usable_cores() -> int:

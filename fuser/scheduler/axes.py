@@ -7,7 +7,7 @@ cost speed but not correctness: every order, split and merge of a tensor's loops
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from fuser.idmodel import Dependence, Direction, Path, ValGraph, ValGroup, bfs
@@ -22,8 +22,9 @@ from fuser.ir import (
     Split,
     TensorView,
     ancestors,
+    producers,
 )
-from fuser.symbolic import ZERO, Node, simplify
+from fuser.symbolic import ZERO, DataType, Node, Op, simplify
 
 SHORT_AXIS = 4  # too short to fill lanes, so it is unrolled and the next axis gets them
 CHEAP = 8  # work is cheap beside this many times as much
@@ -64,6 +65,8 @@ class Reduction:
     reduced: list[Axis]
     kept: list[Axis]
     is_inner: bool  # whether that memory runs, or nearly, along a reduced axis: that wants lanes
+    is_dot: bool = False  # whether it adds, in Int32, what is computed from bytes
+    block: int = 0  # the terms of such a sum within each of its own terms, if there is one
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,10 @@ class Survey:
         row = [axis for axis in self.axes if axis.level]
         normalized = volume(row) > SHORT_AXIS and self.axes[-1].level > 0
         return normalized or any(reduction.is_inner for reduction in self.reductions.values())
+
+    @property
+    def has_dots(self) -> bool:
+        return any(each.is_dot and each.is_inner for each in self.reductions.values())
 
 
 def volume(axes: Iterable[Axis]) -> int:
@@ -162,7 +169,33 @@ def describe_reduction(
     kept = [axis for axis in axes if not axis.id.is_reduction]
     inside = axes[axes.index(reduced[-1]) + 1 :]
     is_inner = volume(inside) <= SHORT_AXIS < volume(reduced) // volume(inside)
-    return Reduction(reduced, kept, is_inner)
+    blocks = (
+        math.prod(sizes.typical(x.extent) for x in each.logical if x.is_reduction)
+        for each in _sources(tv, lambda x: isinstance(x.definition, Reduce))
+        if _is_dot(each) and groups[reduced[-1].id] in _kept_groups(each, graph)
+    )
+    return Reduction(reduced, kept, is_inner, _is_dot(tv), max(blocks, default=0))
+
+
+def _is_dot(tv: TensorView) -> bool:
+    expr = tv.definition
+    if not (isinstance(expr, Reduce) and expr.op is Op.ADD and tv.dtype is DataType.Int32):
+        return False
+    sources = _sources(tv, lambda x: x.dtype.itemsize == 1 or isinstance(x.definition, Reduce))
+    return all(x.dtype in (DataType.Int8, DataType.UInt8) for x in sources)
+
+
+def _sources(tv: TensorView, is_source: Callable[[TensorView], bool]) -> list[TensorView]:
+    """The nearest tensors before `tv` that are inputs, or for which `is_source` holds."""
+    sources, seen, stack = [], set(), list(producers(tv))
+    while stack:
+        if (x := stack.pop()) not in seen:
+            seen.add(x)
+            if x.definition is None or is_source(x):
+                sources.append(x)
+            else:
+                stack += producers(x)
+    return sources
 
 
 def _kept_groups(tv: TensorView, graph: ValGraph) -> list[ValGroup]:

@@ -16,6 +16,7 @@ from collections.abc import Collection
 from fuser.ir import IterDomain, ParallelType, TensorView
 from fuser.scheduler.axes import Axis, Reduction, Survey, volume
 from fuser.scheduler.tiling import (
+    MAX_UNROLL,
     Tiling,
     merge_axes,
     parallelize,
@@ -32,11 +33,15 @@ MAX_CHUNK = 128  # rows that are added into one array of partial results
 ARRAY = 4096  # elements of such an array: it must stay in L1
 STAGED_BYTES = 1 << 17  # of costly values that are kept for a second pass over a row
 TRANSPOSED_TILE = (8, 16, 8)  # unrolled across; then a block's tiles, across and along
+DOT_SPEEDUP = 8  # terms of a dot product that take as long as one other element
+DOT_BYTES = 4096  # of dot products in one loop body
 
 _COSTLY = APPROXIMATE - {Op.RSQRT}
 
 
 class Cores:
+    longest_dot = 256  # terms of one lane that are unrolled
+
     def __init__(self, target: Target) -> None:
         self.target = target
 
@@ -46,6 +51,8 @@ class Cores:
         if survey.has_rows:
             rows, between = tiling.take_rows(survey.row_level)
             work *= volume(between + tiling.outer + tiling.unrolled)
+            if survey.has_dots and not chunk:
+                rows, work = tiling.unroll_batch(rows, survey), max(1, work // DOT_SPEEDUP)
             inner = between + self.place_row(tiling, survey)
             if chunk:
                 blocks, serial = split_axis(merge_axes(rows), chunk)
@@ -74,6 +81,23 @@ class Cores:
             tiling.unroll_last(ACCUMULATORS // volume(tiling.unrolled))
         if tiling.outer and volume(tiling.unrolled) < ACCUMULATORS:
             tiling.unroll_last(ACCUMULATORS // volume(tiling.unrolled))
+        return short_runs(tiling.outer)
+
+    def place_reduction(self, tiling: Tiling, survey: Survey, reduction: Reduction) -> list[Axis]:
+        """As `place_row`. Each lane takes a word of bytes, or a whole block of them."""
+        if not (tiling.outer and (reduction.is_dot or reduction.block)):
+            return self.place_row(tiling, survey)
+        if reduction.is_dot:
+            tiling.take_dot(8 if tiling.outer[-1].seam else 4)  # nibbles take turns
+        if tiling.outer:
+            last, width = tiling.outer[-1], self.target.vector_bytes // 4
+            tiling.take_lanes(
+                min(width, 1 << last.size.bit_length() - 1) if last.is_constant else width
+            )
+            if reduction.block:
+                share = DOT_BYTES // (width * min(reduction.block, self.longest_dot))
+                tiling.max_unroll = max(1, tiling.max_unroll * min(share, MAX_UNROLL) // MAX_UNROLL)
+            tiling.unroll_last(ACCUMULATORS if reduction.is_dot else 1)
         return short_runs(tiling.outer)
 
     def starves(self, survey: Survey) -> bool:

@@ -40,6 +40,8 @@ _X, _Y = ParallelType.block_x, ParallelType.block_y
 
 
 class Threads:
+    longest_dot = 64  # terms of one thread that are unrolled
+
     def __init__(self, target: Target, sizes: Sizes, surveys: Sequence[Survey]) -> None:
         self.target, self.sizes = target, sizes
         wanted = [x for survey in surveys if (x := _threads_for_a_row(survey, target))]
@@ -55,6 +57,7 @@ class Threads:
         tiling = Tiling.of(survey.axes)
         if survey.has_rows:
             rows, between = tiling.take_rows(survey.row_level)
+            rows = rows if chunk else tiling.unroll_batch(rows, survey)
             inner = between + self.place_row(tiling, survey)
             if chunk:
                 blocks, serial = split_axis(merge_axes(rows), chunk)
@@ -74,16 +77,23 @@ class Threads:
         x = min(self.x, volume(tiling.outer)) if whole else self.x
         return tiling.loops(self._spread(tiling.outer, {_X: x, _Y: self.y}))
 
-    def place_row(self, tiling: Tiling, survey: Survey) -> list[Axis]:
+    def place_reduction(self, tiling: Tiling, survey: Survey, reduction: Reduction) -> list[Axis]:
+        return self.place_row(tiling, survey, reduction)
+
+    def place_row(
+        self, tiling: Tiling, survey: Survey, reduction: Reduction | None = None
+    ) -> list[Axis]:
         """Tile a row, for its reduction and its normalisation alike. Returns its outer loops."""
         tiling.unroll_short_axes()
         if not tiling.outer:
             return []
-        self._take_lanes(tiling, _width(survey, self.target), is_whole=False)
+        self._take_lanes(tiling, _width(survey, self.target, reduction), is_whole=False)
         trips, threads = split_axis(merge_axes(tiling.outer), self.x)
         tiling.outer = [trips]
         tiling.max_unroll = min(tiling.max_unroll, ROW_REGISTERS // volume(tiling.lanes))
-        tiling.unroll_last(LOADS_IN_FLIGHT)
+        # Rows that are not aligned have no lanes, and a dot product still wants its four terms.
+        terms = 8 if reduction and reduction.is_dot else 1
+        tiling.unroll_last(max(LOADS_IN_FLIGHT, terms // volume(tiling.lanes)))
         return [*short_runs(tiling.outer), parallelize(threads, _X)]
 
     def starves(self, survey: Survey) -> bool:
@@ -181,14 +191,19 @@ def _threads_for_a_row(survey: Survey, target: Target) -> int:
     """A power of two, or 0 if any block shape will do."""
     if not survey.has_rows:
         return 0
-    lengths = [volume(each.reduced) for each in survey.reductions.values() if each.is_inner]
+    inner = (each for each in survey.reductions.values() if each.is_inner)
+    vectors = [volume(each.reduced) // _width(survey, target, each) for each in inner]
     row = volume(axis for axis in survey.axes if axis.level == survey.row_level)
-    threads = max([row, *lengths]) // (_width(survey, target) * LOADS_IN_FLIGHT)
+    threads = max([row // _width(survey, target), *vectors]) // LOADS_IN_FLIGHT
     return min(1 << (max(1, threads) - 1).bit_length(), target.max_threads)
 
 
-def _width(survey: Survey, target: Target) -> int:
+def _width(survey: Survey, target: Target, reduction: Reduction | None = None) -> int:
     """The lanes that fill one access of the narrowest tensor in memory."""
+    if reduction and reduction.is_dot:
+        return target.vector_bytes * (2 if reduction.reduced[-1].seam == 1 else 1)  # nibbles
+    if reduction and reduction.block:
+        return max(1, target.vector_bytes // reduction.block)
     stored = [tv for tv in survey.bulk if tv.layout] or survey.bulk
     return target.vector_bytes // max(2, min(tv.dtype.itemsize for tv in stored))
 

@@ -8,6 +8,7 @@ long for the blocks that it would get is first divided in two, with a cut betwee
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from fuser.idmodel import IdModel
@@ -56,7 +57,8 @@ def _widen_last_stage(tv: TensorView, partial: TensorView) -> None:
 
 def _reduce_and_cast(tv: TensorView, source: TensorView, name: str) -> None:
     """Let `tv` be a cast of the same reduction of `source`, which has another type."""
-    assert isinstance(expr := tv.definition, Reduce)
+    expr = tv.definition
+    assert isinstance(expr, Reduce)
     axes = [x.clone() for x in tv.root]
     total = TensorView(name, source.dtype, axes, axes)
     define(Reduce(expr.name, total, (source,), expr.op))
@@ -126,10 +128,16 @@ def schedule_reduction(
     outer, tile = outer_and_tile(kept)
     taken = {x.parallel for x in outer + tile}
     unrolled = math.prod(x.extent.arg for x in tile if x.parallel is ParallelType.unroll)
-    tiling = Tiling.of(reduction.reduced, max(1, MAX_UNROLL // unrolled))
+    # Both halves of a block of nibbles are unrolled even in a large tile.
+    tiling = Tiling.of(reduction.reduced, max(2 if reduction.is_dot else 1, MAX_UNROLL // unrolled))
     column: list[IterDomain] = []
     if reduction.is_inner and taken.isdisjoint({ParallelType.vectorize, ParallelType.block_x}):
-        loops = machine.place_row(tiling, survey)
+        loops = machine.place_reduction(tiling, survey, reduction)
+    elif reduction.is_dot and tiling.outer and tiling.outer[-1].size >= 4:
+        size, longest = tiling.outer[-1].size, machine.longest_dot if reduction.is_inner else 4
+        fits = size % 4 == 0 and size <= longest
+        tiling.take_dot(size if fits else min(1 << (size - 1).bit_length(), longest))
+        loops = tiling.outer
     else:
         if ParallelType.vectorize in taken:
             tiling.max_unroll *= 2  # a short sum is worth a larger body
@@ -150,7 +158,10 @@ def schedule_reduction(
     tv.loop = [*outer, *(x for x in placed if x not in own_tile), *column, *lanes_last]
 
     stages: list[TensorView] = []
-    for types in ((ParallelType.serial,), TILE):
+    order: list[Collection[ParallelType]] = [(ParallelType.serial,), TILE]
+    if reduction.is_dot:  # neighbouring terms come first, since one instruction adds them
+        order.insert(0, TILE if machine.target.simt else (ParallelType.unroll,))
+    for types in order:
         reducing = [at for at, x in enumerate(tv.loop) if x.is_reduction]
         first = [at for at in reducing if tv.loop[at].parallel in types]
         if first and first != reducing and not column:

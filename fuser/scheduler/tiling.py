@@ -17,7 +17,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from fuser.ir import IterDomain, ParallelType, merge, split
-from fuser.scheduler.axes import SHORT_AXIS, Axis, volume
+from fuser.scheduler.axes import SHORT_AXIS, Axis, Survey, volume
 
 MAX_UNROLL = 8  # copies of the loop body; compile time and register use grow with it
 MAX_REPEAT = 8  # a longer repeat is worth spreading over the machine
@@ -35,6 +35,7 @@ class Tiling:
     unrolled: list[Axis] = field(default_factory=list)
     lanes: list[Axis] = field(default_factory=list)
     max_unroll: int = MAX_UNROLL
+    dot: list[Axis] = field(default_factory=list)  # unrolled too, but at little cost in code
 
     @staticmethod
     def of(axes: list[Axis], max_unroll: int = MAX_UNROLL) -> Tiling:
@@ -65,6 +66,27 @@ class Tiling:
         between = [axis for axis in self.outer if 0 < axis.level < top]
         self.outer = [axis for axis in self.outer if axis.level == top]
         return rows, between
+
+    def unroll_batch(self, rows: list[Axis], survey: Survey) -> list[Axis]:
+        """Let the rows that share a dot product's weights share their loads. Returns the rest."""
+        if not survey.has_dots or survey.normalizers:
+            return rows
+        at = max(
+            range(len(survey.inputs)),
+            key=lambda at: volume(x for x in rows if x.strides[at + 1] != 0),
+        )
+        rest = [axis for axis in rows if axis.strides[at + 1] != 0]
+        for axis in (axis for axis in rows if axis.strides[at + 1] == 0):
+            (self.unrolled if self.can_unroll(axis, axis.size) else rest).append(axis)
+        return rest
+
+    def take_dot(self, length: int) -> None:
+        """Set aside `length` neighbouring terms, for dot-product instructions to add."""
+        last = self.outer.pop()
+        if not (last.is_constant and last.size == length):
+            outer, last = split_axis(last, length)
+            self.outer.append(outer)
+        self.dot = [last]
 
     def unroll_short_axes(self) -> None:
         while len(self.outer) > 1:
@@ -111,11 +133,11 @@ class Tiling:
         return next((x for x in candidates if transposed_inputs(x, last)), None)
 
     def loops(self, outer: list[Axis]) -> list[IterDomain]:
-        for axis in self.unrolled:
+        for axis in self.unrolled + self.dot:
             axis.id.parallel = ParallelType.unroll
         for axis in self.lanes:
             axis.id.parallel = ParallelType.vectorize
-        return [axis.id for axis in outer + self.repeats + self.unrolled + self.lanes]
+        return [axis.id for axis in outer + self.repeats + self.unrolled + self.dot + self.lanes]
 
 
 def transposed_inputs(across: Axis, last: Axis) -> list[int]:

@@ -126,6 +126,11 @@ class Op(Enum):
     LANE = ("lane", Kind.SPECIAL, 1, None)  # arg: which lane to read
     SHUFFLE = ("shuffle", Kind.SPECIAL, None, None)  # arg: lanes of the operands laid end to end
 
+    WORDS = ("words", Kind.SPECIAL, 1, None)  # each four 8-bit lanes as an Int32, the first lowest
+    # (total, a, b), all Int32: `total` plus the four products of the bytes of `a` and `b`, which
+    # wraps; arg: whether the bytes of `a` are signed, and whether those of `b` are.
+    DOT = ("dot", Kind.SPECIAL, 3, None)
+
     # (initial, term, loop): `term` folded over a LOOP into an accumulator; arg: the combining Op.
     REDUCE = ("reduce", Kind.SPECIAL, 3, None)
 
