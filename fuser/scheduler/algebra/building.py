@@ -189,7 +189,7 @@ class Builder:
 
     def _gathered(self, read: Read) -> TensorView:
         source, along = read.tensor, [x.at for x in read.subscripts]
-        (axis,) = self.term.irregular(read) or ()
+        (axis,) = self.term.irregular(read) or []
         # A block with no terms may lie past the end.
         at = simplify(apply(Op.MIN, along[axis], source.axes[axis].extent - 1))
         known: dict[Node, Value] = {x: self._iota(x) for x in at.free if _is_id(x)}
@@ -207,9 +207,9 @@ class Builder:
     def _placed(self, tv: TensorView, along: Sequence[Node]) -> TensorView:
         """`tv`, whose axes run along these variables, with the axes of the result."""
         wanted = [self.term.variables[x] for x in self.term.tv.axes]
-        own = [at for x, at in zip(tv.axes, along) if not x.is_broadcast]
+        own = [at for x, at in zip(tv.axes, along) if x.extent is not ONE]
         present = [at for at in wanted if at in own]
-        if removed := [axis for axis, x in enumerate(tv.axes) if x.is_broadcast]:
+        if removed := [axis for axis, x in enumerate(tv.axes) if x.extent is ONE]:
             tv = views.squeeze(self._fusion, tv, removed, squeeze_expanded=True)
         if own != present:
             tv = views.permute(self._fusion, tv, [own.index(at) for at in present])

@@ -81,7 +81,7 @@ def _is_open(x: Node, dtype: DataType) -> bool:
         return is_exact_cast(x)
     if x.dtype.is_float:
         return dtype.is_float and dtype.holds(x.dtype)
-    return not wraps(x) and all(held(bounds(y), dtype) for y in x.operands)  # type: ignore[arg-type]
+    return not wraps(x) and all(held(bounds(y), dtype) for y in x.operands)
 
 
 def _expand(term: Term) -> Addends | None:

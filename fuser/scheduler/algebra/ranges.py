@@ -20,7 +20,7 @@ def capacity(dtype: DataType) -> Range:
     return int(low), int(high)
 
 
-def held(values: Range | None, dtype: DataType) -> bool:
+def held(values: tuple[float, float] | None, dtype: DataType) -> bool:
     low, high = capacity(dtype)
     return values is not None and low <= values[0] and values[1] <= high
 
@@ -86,8 +86,7 @@ def is_exact_cast(x: Node) -> bool:
     (source,) = x.operands
     if source.dtype.is_float:
         return _widens_float(x)
-    (low, high), (least, greatest) = bounds(source), capacity(x.dtype)
-    return least <= low and high <= greatest
+    return held(bounds(source), x.dtype)
 
 
 def wraps(x: Node) -> bool:

@@ -116,7 +116,7 @@ class Term:
         used: list[Node] = []
         found = []
         for axis, (x, (at, mapped)) in enumerate(zip(read.tensor.axes, read.subscripts)):
-            if x.is_broadcast:
+            if x.extent is ONE:
                 continue
             own = [y for y in at.free if y.op is Op.LOOP]
             used += own
@@ -125,7 +125,12 @@ class Term:
             if not (at.op is Op.LOOP and (mapped or at.operands[0] is x.extent)):
                 found.append(axis)
         distinct = len(set(used)) == len(used)
-        return found if distinct and len(found) < 2 and self.reduced.isdisjoint(used) else None
+        in_memory = read.tensor.definition is None or read.path is None
+        return (
+            found
+            if distinct and len(found) <= in_memory and self.reduced.isdisjoint(used)
+            else None
+        )
 
     def _value_of(self, start: Read) -> Node:
         values, stack = self._values, [start]
@@ -144,8 +149,9 @@ class Term:
             else:
                 known = {x.tensor: values[x.tensor, x.subscripts] for x in above}
                 operands = tuple(x if isinstance(x, Node) else known[x] for x in expr.operands)
-                is_op = isinstance(expr, Pointwise)
-                value = node(expr.op, read.tensor.dtype, operands) if is_op else operands[0]  # type: ignore[attr-defined]
+                value = operands[0]
+                if isinstance(expr, Pointwise):
+                    value = node(expr.op, read.tensor.dtype, operands)
             values[read.tensor, read.subscripts] = value
             self.reads[value].append(read)
         return values[start.tensor, start.subscripts]
