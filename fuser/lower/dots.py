@@ -16,6 +16,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from fuser.ir import TILE, ParallelType
 from fuser.lower.products import GROUP, Int8, Int32, Product, UInt8, dot, products, words
 from fuser.symbolic import (
     ONE,
@@ -37,6 +38,7 @@ from fuser.symbolic import (
 )
 from fuser.target import Target
 
+Fold = tuple[Node, ParallelType]  # the loop of a reduction
 Widen = Callable[[Node, int], Node]  # a scalar that varies by lane, as a vector of so many
 
 
@@ -49,6 +51,25 @@ def is_dot(x: Node) -> bool:
     if not extent.is_const or extent.arg % GROUP or products(term) is None:
         return False
     return not any(y.op is Op.REDUCE and index in y.free for y in walk([term]))
+
+
+def dots_first(term: Node, folds: list[Fold]) -> tuple[Node, list[Fold]]:
+    """The same sum, whose loops are listed from the inside, with one inmost that `is_dot` takes.
+
+    Integers add exactly in any order. A loop over lanes gives up four terms for each that it keeps.
+    """
+    if not folds or folds[0][1] is not ParallelType.serial or products(simplify(term)) is None:
+        return term, folds
+    for at, (index, parallel) in enumerate(folds):
+        if parallel in TILE and index.operands[0].is_const and _extent(index) % GROUP == 0:
+            before, after = folds[:at], folds[at + 1 :]
+            if parallel is ParallelType.unroll or _extent(index) == GROUP:
+                return term, [folds[at], *before, *after]
+            word = loop(f"{index.arg}_word", _extent(index) // GROUP)
+            byte = loop(f"{index.arg}_byte", GROUP)
+            folds = [(byte, ParallelType.unroll), *before, (word, parallel), *after]
+            return substitute(term, {index: word * GROUP + byte}), folds
+    return term, folds
 
 
 class _Bytes(NamedTuple):

@@ -35,6 +35,7 @@ from fuser.ir import (
     producers,
 )
 from fuser.lower.arrays import Array, allocate, check_sizes
+from fuser.lower.dots import dots_first
 from fuser.lower.index import Indexer, Point
 from fuser.lower.kernel import BAD_INDEX, Block, Buffer, For, Kernel, Stmt, roots
 from fuser.lower.legality import check_coverage, check_launch, check_reduction
@@ -221,9 +222,13 @@ class _Builder:
         value = where(guard, value, nothing)
         staged = [x for x in reduced if x.parallel in BLOCK and not self._can_shuffle(x)]
         inner_first = [x for x in reversed(reduced) if x not in staged]
-        for loop in sorted(inner_first, key=lambda x: _FOLDING.index(x.parallel)):
-            self.folded[loop.index] = loop.parallel
-            value = node(Op.REDUCE, tv.dtype, (nothing, value, loop.index), op)
+        ordered = sorted(inner_first, key=lambda x: _FOLDING.index(x.parallel))
+        folds = [(x.index, x.parallel) for x in ordered]
+        if op is Op.ADD:
+            value, folds = dots_first(value, folds)
+        for index, parallel in folds:
+            self.folded[index] = parallel
+            value = node(Op.REDUCE, tv.dtype, (nothing, value, index), op)
         if staged:
             value = self._fold_in_shared_memory(tv, op, value, staged, depth)
         # A sum starts from 0.0, and so is never -0.0. Only its last stage need say so.
