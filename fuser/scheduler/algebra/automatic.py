@@ -14,7 +14,18 @@ from collections.abc import Iterator
 from functools import reduce
 
 from fuser.errors import ScheduleError
-from fuser.ir import Fusion, Reduce, Sizes, TensorView, clone_tensor, producers
+from fuser.ir import (
+    Delegated,
+    Fusion,
+    Gather,
+    Pointwise,
+    Reduce,
+    Sizes,
+    TensorView,
+    ancestors,
+    clone_tensor,
+    producers,
+)
 from fuser.ops.extents import product
 from fuser.scheduler.algebra.building import Builder, has_terms
 from fuser.scheduler.algebra.laws import Addends, converted, factorize
@@ -23,7 +34,7 @@ from fuser.scheduler.algebra.ranges import held, integer_range, integer_ranges
 from fuser.scheduler.algebra.retype import change_type, most_terms
 from fuser.scheduler.algebra.term import Read, Term
 from fuser.scheduler.rfactor import rfactor
-from fuser.symbolic import DataType, Node, Op, const, loop, substitute, var, walk
+from fuser.symbolic import DataType, Node, Op, const, loop, simplify, substitute, var, walk
 
 BYTES = (DataType.Int8, DataType.UInt8)
 SHORTEST_BLOCK = 4  # the terms of one dot-product instruction
@@ -43,7 +54,8 @@ def use_integer_sums(fusion: Fusion) -> list[str]:
     notes = []
     for tv in tvs:
         if tv.dtype in BYTES or not from_bytes.isdisjoint(producers(tv)):
-            from_bytes.add(tv)
+            if not (tv.dtype.is_float and isinstance(tv.definition, Reduce | Delegated)):
+                from_bytes.add(tv)
             if _is_wide_sum(tv) and (note := _rewrite(tv, fusion)):
                 notes.append(note)
     return notes
@@ -96,10 +108,14 @@ class _Dequantised(Term):
             if values and x.op in (Op.ADD, Op.SUB) and not super().is_invariant(x):
                 for y in filter(super().is_invariant, x.operands):
                     if any(held(ranges[y], byte) for byte in BYTES):
-                        self._zero_points.update(walk([y]))
+                        self._zero_points.update(filter(ranges.get, walk([y])))
 
     def is_invariant(self, value: Node) -> bool:
         return value not in self._zero_points and super().is_invariant(value)
+
+    def _as_index(self, value: Node) -> Node | None:
+        # Indexing wraps negative values round, which ranges show that positions never are.
+        return super()._as_index(simplify(value))
 
 
 def _addends(term: Term) -> Addends:
@@ -181,6 +197,9 @@ def _run(read: Read, variable: Node) -> int:
     indices = [x.at for x in read.subscripts if variable in x.at.free]
     if not indices:
         return WHOLE
+    if isinstance(gather := read.tensor.definition, Gather):
+        along = read.subscripts[gather.axis].at
+        return _divisor(gather.producers[-1]) if variable in along.free else 1
     divisors = (x.operands[1] for x in walk(indices) if x.op in (Op.FLOORDIV, Op.TRUNCDIV))
     for length in sorted({x.arg for x in divisors if x.is_const and x.arg > 1}, reverse=True):
         inner = loop("inner", const(length))
@@ -188,6 +207,18 @@ def _run(read: Read, variable: Node) -> int:
         if not any(inner in substitute(at, split).free for at in indices):
             return int(length)
     return 1
+
+
+def _divisor(index: TensorView) -> int:
+    """The runs of an index like `arange(n) // 32`. It is a guess, which trying the block tests."""
+    length = 1
+    for expr in (tv.definition for tv in ancestors([index])):
+        if isinstance(expr, Pointwise) and isinstance(by := expr.operands[-1], Node):
+            if expr.op in (Op.FLOORDIV, Op.TRUNCDIV) and by.is_const and by.arg > 0:
+                length *= by.arg
+            elif expr.op is Op.SHR and by.is_const and 0 < by.arg < 32:
+                length <<= by.arg
+    return length
 
 
 def _at_most(most: int, block: Block, extents: list[Node], sizes: Sizes) -> Block:
