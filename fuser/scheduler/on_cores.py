@@ -16,7 +16,6 @@ from collections.abc import Collection
 from fuser.ir import IterDomain, ParallelType, TensorView
 from fuser.scheduler.axes import Axis, Reduction, Survey, volume
 from fuser.scheduler.tiling import (
-    MAX_UNROLL,
     Tiling,
     merge_axes,
     parallelize,
@@ -34,7 +33,6 @@ ARRAY = 4096  # elements of such an array: it must stay in L1
 STAGED_BYTES = 1 << 17  # of costly values that are kept for a second pass over a row
 TRANSPOSED_TILE = (8, 16, 8)  # unrolled across; then a block's tiles, across and along
 DOT_SPEEDUP = 8  # terms of a dot product that take as long as one other element
-DOT_BYTES = 4096  # of dot products in one loop body
 
 _COSTLY = APPROXIMATE - {Op.RSQRT}
 
@@ -94,10 +92,10 @@ class Cores:
             tiling.take_lanes(
                 min(width, 1 << last.size.bit_length() - 1) if last.is_constant else width
             )
-            if reduction.block:
-                share = DOT_BYTES // (width * min(reduction.block, self.longest_dot))
-                tiling.max_unroll = max(1, tiling.max_unroll * min(share, MAX_UNROLL) // MAX_UNROLL)
-            tiling.unroll_last(ACCUMULATORS if reduction.is_dot else 1)
+            # A vector of blocks is many loads already. More would be issued out of order, which
+            # halves the speed of memory.
+            if reduction.is_dot:
+                tiling.unroll_last(ACCUMULATORS)
         return short_runs(tiling.outer)
 
     def starves(self, survey: Survey) -> bool:
