@@ -8,6 +8,8 @@ from pathlib import Path
 import pydot
 import pytest
 
+from fuser.runtime import resolve_device
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -33,6 +35,19 @@ def test_the_graph_dumps_are_valid_graphviz(monkeypatch, tmp_path):
 def test_a_schedule_passes_through_a_broadcast(monkeypatch, capsys):
     run("schedule_through_broadcast.py", monkeypatch)
     assert capsys.readouterr().out.count("has loops [2, 4], promoted to [5, 4]") == 2
+
+
+def test_the_int8_dot_product_is_reached_both_ways(monkeypatch, capsys):
+    run("int8_dot.py", monkeypatch)
+    vnni = "uses" if resolve_device("cpu", []).target.dot == "vpdpbusd" else "no"
+    assert capsys.readouterr().out.splitlines() == [
+        f"cpu, by hand: {vnni} vpdpbusd",
+        f"cpu, automatically: {vnni} vpdpbusd",
+        "cpu, with the algebra off: no vpdpbusd",
+        "sim, by hand: uses dp4a",
+        "sim, automatically: uses dp4a",
+        "sim, with the algebra off: no dp4a",
+    ]
 
 
 @pytest.mark.parametrize(

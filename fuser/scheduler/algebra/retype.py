@@ -99,8 +99,8 @@ def _in(term: Term, dtype: DataType) -> Node:
         # Sums and products may wrap on the way, since the end is in range. Comparisons may not.
         compared = (x for x in ranges if x.dtype.is_float and x.op in (Op.MIN, Op.MAX, Op.ABS))
         needed = [ranges[y] for x in compared if ranges[x] for y in (x, *x.operands)]
+        needed.append(ranges[value])
         types = [DataType.Int32 if dtype.is_float else dtype, DataType.Int32, DataType.Int]
-        needed += [ranges[value]] * dtype.is_float
         working = next((x for x in types if all(held(y, x) for y in needed)), DataType.Int)
         result = converted(_as_integers(ranges, working)[value], dtype)
     return converted(result, DataType.Float) if dtype.is_reduced else result

@@ -77,11 +77,14 @@ def reduction_of(name: str, tv: TensorView) -> TensorView:
 
 
 class Term:
-    """What `tv` reduces. Making one changes nothing."""
+    """What `tv` reduces. Making one changes nothing.
 
-    def __init__(self, tv: TensorView) -> None:
+    The ranges of integer sums among the leaves are worked out through `depth` reductions.
+    """
+
+    def __init__(self, tv: TensorView, depth: int = 3) -> None:
         assert isinstance(tv.definition, Reduce)
-        self.tv, self.op = tv, tv.definition.op
+        self.tv, self.op, self._depth = tv, tv.definition.op, depth
         self.variables = {
             x: ZERO if x.extent is ONE else loop(f"{x.kind.value}{at}", x.extent)
             for at, x in enumerate(tv.logical)
@@ -99,11 +102,19 @@ class Term:
         ]
         self.exists = conjunction(simplify(indices[x].at < x.extent) for x in tails)
         self.value = self._value_of(_across(tv, tv.definition.producers[0], indices, ()))
-        self._varying = {x for x, read in self.leaves.items() if self.irregular(read) is None}
+        self._invariant: set[Node] = set()
+        for x in walk([self.value]):
+            if x in self.leaves:
+                by_parts = self.irregular(self.leaves[x]) is not None
+            else:
+                by_parts = self._invariant.issuperset(x.operands)
+            # A slice on two axes is not one gather, but the sliced tensor can be read as it is.
+            if by_parts or any(self.irregular(read) == [] for read in self.reads.get(x, ())):
+                self._invariant.add(x)
 
     def is_invariant(self, value: Node) -> bool:
         """Whether `value` is the same in all the terms of one result."""
-        return self._varying.isdisjoint(value.free)
+        return value in self._invariant or self._invariant >= self.leaves.keys() & value.free
 
     def is_scalar(self, value: Node) -> bool:
         return self.leaves.keys().isdisjoint(value.free)
@@ -159,7 +170,7 @@ class Term:
     def _leaf(self, read: Read) -> Node:
         tv = read.tensor
         source = self._gathered(read) if isinstance(tv.definition, Gather) else None
-        low, high = _range_of(tv) or (None, None)
+        low, high = _range_of(tv, self._depth) or (None, None)
         # No C identifier starts with a digit, so this cannot be mistaken for a scalar input.
         leaf = var(f"{len(self.leaves)}:{tv.name}", tv.dtype, low, high)
         self.leaves[leaf] = source or read
@@ -185,6 +196,7 @@ class Term:
 
     def _as_index(self, value: Node) -> Node | None:
         """An integer made of iotas, in the variables of the IDs."""
+        value = simplify(value)  # ranges show that no position is wrapped round as negative
         done: dict[Node, Node | None] = {}
         for x in walk([value]):
             operands = tuple(y for y in map(done.get, x.operands) if y is not None)
@@ -247,14 +259,14 @@ def _operands(read: Read) -> list[Read] | None:
     return [_across(tv, producer, indices, path) for producer in expr.producers]
 
 
-def _range_of(tv: TensorView) -> Range | None:
+def _range_of(tv: TensorView, depth: int) -> Range | None:
     """The values of an integer leaf, where its definition tells more than its type."""
     expr = tv.definition
     if isinstance(expr, Iota):
         return 0, int(min(bounds(tv.shape[0])[1], 2**63)) - 1
-    if not (isinstance(expr, Reduce) and expr.op is Op.ADD and tv.dtype.is_integer):
+    if not (depth and isinstance(expr, Reduce) and expr.op is Op.ADD and tv.dtype.is_integer):
         return None
-    term = Term(tv)
+    term = Term(tv, depth - 1)
     each = integer_range(term.value)
     if each is None or not term.count.is_const:
         return None

@@ -290,3 +290,50 @@ def test_the_directives_in_a_schedule_method(device):
     fd = Dot()
     assert np.array_equal(fd.execute([W, 0.25], device=device)[0], W.sum(1) / 4)
     assert "<Int32>" in fd.last_scheduled_fusion_ir()
+
+
+def test_permuted_operands_and_merged_loops(device):
+    inputs = integers(0, np.int8, 4, 3, 5, 2), scales(1, 2, 1, 3), scales(2, 4, 1, 1, 1)
+
+    def function(o, w, s, t):
+        dequantised = w * o.permute(s, [2, 1, 0]) * t
+        return o.sum(o.permute(dequantised, [3, 0, 2, 1]), [1, 2])
+
+    fd, total = define(function, *inputs)
+    blocks = total.merge(1).split(1, 5).rfactor([2])
+    assert inputs_of(fd, blocks.hoist_invariants().change_type(Int32)) == [0]
+    expected = (inputs[0] * inputs[1].T * inputs[2]).sum((0, 2)).T
+    assert np.array_equal(run(fd, inputs, device), expected)
+
+
+def test_scales_that_are_sliced_or_computed_from_the_row(device):
+    inputs = W, scales(1, 5, 4)
+
+    def function(o, w, table):
+        w = o.cast(w, Float)
+        peak = o.max(w, [1], keepdim=True)
+        return o.sum(o.pad(w, [1, -1], 0.0) * peak * o.slice(table, [1, 2], [4, 3]), [1])
+
+    fd, total = define(function, *inputs)
+    assert inputs_of(fd, total.hoist_invariants()) == [0]
+    expected = W[:, :-1].sum(1) * W.max(1) * inputs[1][1:4, 2]
+    assert np.array_equal(run(fd, inputs, device), expected)
+
+
+def test_random_numbers_stay_in_the_term(device):
+    def function(o, s):
+        return o.sum(o.uniform(0.0, 1.0, [3, 40], rng_seed=1, rng_offset=0) * s, [1])
+
+    fd, total = define(function, S)
+    expected = run(fd, [S], "numpy")
+    total.hoist_invariants()
+    fd.sched.inline_most()
+    np.testing.assert_allclose(run(fd, [S], device), expected, 1e-5)
+
+
+def test_a_scale_that_is_gathered_by_data_stays():
+    groups = np.arange(40)[::-1] % 2
+    fd, total = define(
+        lambda o, w, s, g: o.sum(o.index_select(s, g, 1) * w, [1]), W, scales(0, 3, 2), groups
+    )
+    refuses(fd, total.split(1, 20).rfactor([2]), "no factor is invariant")

@@ -198,3 +198,28 @@ def test_nothing_accepted_overflows():
         assert np.array_equal(sums.astype(dtype.numpy).astype(int), sums)
         assert np.array_equal(run(fd, inputs, "numpy"), sums[:, -1])
     assert accepted > 100
+
+
+def test_a_wide_term_with_a_signed_comparison(device):
+    inputs = [np.int8([-128, 127])]
+
+    def function(o, x):
+        return o.sum(o.abs(o.cast(x, DataType.Double)) * 2.0**40, [0])
+
+    fd, total = define(function, *inputs)
+    total.change_type(DataType.UInt64)
+    assert run(fd, inputs, device) == 255 * 2**40
+
+
+@pytest.mark.parametrize("dtype", [Int8, DataType.UInt8, Int16, DataType.Half])
+@pytest.mark.parametrize("fold", ["sum", "min", "max"])
+@pytest.mark.parametrize("parallel", [ParallelType.block_x, ParallelType.vectorize])
+def test_narrow_accumulators_across_lanes_and_threads(dtype, fold, parallel, device):
+    inputs = [integers(1, np.int8, 3, 14)]
+    fd, total = define(lambda o, x: getattr(o, fold)(o.cast(x & 7, Float) + 1, [1]), *inputs)
+    copy = total.change_type(dtype).split(1, 4)
+    copy.axis(2).parallelize(parallel)
+    fd.sched.transform_like(copy)
+    fd.sched.parallelize_like(copy)
+    fd.sched.inline_most()
+    assert np.array_equal(run(fd, inputs, device), getattr(np, fold)((inputs[0] & 7) + 1, 1))
