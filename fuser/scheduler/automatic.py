@@ -22,6 +22,7 @@ from fuser.ir import (
     Reduce,
     TensorView,
     define,
+    producers,
     replace_operand,
 )
 from fuser.scheduler import reductions
@@ -35,7 +36,7 @@ from fuser.scheduler.propagate import propagate_to_inputs
 from fuser.scheduler.reductions import Machine
 from fuser.scheduler.replay import schedule_like
 from fuser.scheduler.reshapes import cancel_reshapes
-from fuser.symbolic import ONE
+from fuser.symbolic import ONE, DataType
 from fuser.target import Target
 
 MAX_COPIES = 12  # of one computed tensor; this fits three stacked rotations in a kernel
@@ -126,6 +127,11 @@ def _decline_if_starved(survey: Survey, machine: Machine, cuttable: set[TensorVi
         raise Declined({tv.name: reason})
 
 
+def _quantizes(tv: TensorView) -> bool:
+    is_byte = tv.dtype in (DataType.Int8, DataType.UInt8)
+    return is_byte and any(x.dtype.is_float for x in producers(tv))
+
+
 def _schedule_outputs(fusion: Fusion, nest: Nest, machine: Machine) -> None:
     reference, *others = nest.outputs
     reference.loop = machine.place(nest.survey, nest.chunk)
@@ -172,6 +178,12 @@ class _Sweep:
             stages = reductions.schedule_reduction(copy, own, nest.survey, self.machine)
             self.originals.update(dict.fromkeys(stages, original))
             return stages[0] if stages else copy
+        elif nest.survey.has_dots and _quantizes(original):
+            # A dot product's term is so cheap that making its bytes again would be all the work.
+            times = reductions.recomputations(copy, self.sizes)
+            size = math.prod(map(self.sizes.typical, original.shape))
+            if times > MAX_RECOMPUTED and times * size > NEGLIGIBLE * CHEAP:
+                raise Declined({original.name: f"its readers would compute it {times} times"})
         return copy
 
     def decline_large_arrays(self, calc: MaxPosCalculator) -> None:

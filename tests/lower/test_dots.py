@@ -244,3 +244,13 @@ def test_a_gpu_takes_whole_words_from_wide_loads(name):
     source = check(name, "sim")
     assert "const uint4*" in source
     assert "0xffu" not in source  # which is how single bytes are packed
+
+
+def test_a_vector_is_quantised_once_for_all_rows(device):
+    w, x = extreme(S, 160, 2048), torch.linspace(-60, 60, 2048)
+    jitted = fuser.jit(lambda w, x: total(w.int() * (x * 2).to(S).int()), device=device)
+    expected = w.numpy().astype(np.int64) @ (x.numpy() * 2).astype(np.int8)
+    np.testing.assert_array_equal(jitted(w, x), expected)
+    first, second = jitted.compile(w, x).kernels
+    assert instruction(device) not in first.source
+    assert instruction(device) in second.source
