@@ -18,6 +18,9 @@ LINE = 64  # bytes
 AHEAD = 2048  # bytes of one stream: about what memory delivers in the time that it takes to answer
 LARGE = 1 << 20  # bytes; a smaller buffer is probably in cache
 LONGEST_ROW = 1 << 16  # bytes; a longer one would push out the row that is in use
+# Dot products for each byte of a dense stream. A loop with no more keeps memory busy with its own
+# loads, and hints only get in their way.
+LIGHT_DOTS = 2
 
 
 def prefetch(kernel: Kernel) -> Kernel:
@@ -57,9 +60,16 @@ def _with_prefetches(body: Block, loop: For, large: set[Node], seen: set[Node]) 
             ):
                 streams[memory, split_constant(offset)[0]].append(x)
 
+    steps = {x: substitute(split_terms(x[1], loop.index)[1], {loop.index: ONE}) for x in streams}
+    dotted = sum(4 * x.lanes for x in body if isinstance(x, Node) and x.op is Op.DOT)
+    for stream, accesses in streams.items():
+        lanes = sum(x.lanes for x in accesses)
+        if 0 < dotted <= LIGHT_DOTS * lanes and steps[stream].uniform_value == lanes:
+            return body
+
     before: dict[Stmt, Block] = {}
     for (memory, base), accesses in streams.items():
-        step = substitute(split_terms(base, loop.index)[1], {loop.index: ONE})
+        step = steps[memory, base]
         if not step.is_const or step.arg == 0:
             continue
         itemsize = memory.dtype.itemsize

@@ -254,3 +254,9 @@ def test_a_vector_is_quantised_once_for_all_rows(device):
     first, second = jitted.compile(w, x).kernels
     assert instruction(device) not in first.source
     assert instruction(device) in second.source
+
+
+def test_only_loops_with_work_to_hide_behind_prefetch():
+    jitted, w = fuser.jit(lambda w, x: total(w.int() * x.int())), torch.zeros(512, 4096, dtype=S)
+    assert "llvm.prefetch" not in jitted.compile(w, w[0]).kernels[0].source
+    assert "llvm.prefetch" in jitted.compile(w, w[:4, None]).kernels[0].source
