@@ -27,12 +27,13 @@ from fuser.ir import (
     producers,
 )
 from fuser.ops.extents import product
+from fuser.ops.reshapes import reshape
 from fuser.scheduler.algebra.building import Builder, has_terms
 from fuser.scheduler.algebra.laws import Addends, converted, factorize
 from fuser.scheduler.algebra.pieces import join_as_bytes
 from fuser.scheduler.algebra.ranges import held, integer_range, integer_ranges
 from fuser.scheduler.algebra.retype import change_type, most_terms
-from fuser.scheduler.algebra.term import Read, Term
+from fuser.scheduler.algebra.term import Read, Subscript, Term
 from fuser.scheduler.rfactor import rfactor
 from fuser.symbolic import DataType, Node, Op, const, loop, simplify, substitute, var, walk
 
@@ -68,19 +69,19 @@ def _is_wide_sum(tv: TensorView) -> bool:
 
 def _rewrite(tv: TensorView, fusion: Fusion) -> str | None:
     scratch = join_as_bytes(fusion, tv)
-    block = _choose_block(scratch, fusion.sizes)
+    block = _choose_block(scratch, fusion)
     if block is None:
         return None
     assert tv.definition
     tv.definition.operands = tuple(producers(scratch))
 
     inner = _rfactor(tv, block)
-    term = _Dequantised(inner)
+    term = _Dequantised(inner, fusion)
     count, addends = term.count, _addends(term)
     # Addends may cancel, as those of a float zero point do. Double has the bits to spare.
     is_widened = len(addends) > 1 and inner.dtype is DataType.Float
     if is_widened:
-        term = _Dequantised(change_type(inner, DataType.Double, fusion))
+        term = _Dequantised(change_type(inner, DataType.Double, fusion), fusion)
         addends = _addends(term)
     has_factors = list(addends.values()) != [const(1, term.tv.dtype)]
     accumulators = _hoist(term, addends) if has_factors else [term.tv]
@@ -100,8 +101,12 @@ class _Dequantised(Term):
     `w - z` is then one exact integer: it needs no second accumulator, and nothing can cancel.
     """
 
-    def __init__(self, tv: TensorView) -> None:
+    def __init__(self, tv: TensorView, fusion: Fusion) -> None:
         super().__init__(tv)
+        for leaf, read in self.leaves.items():
+            if leaf not in self._invariant and (view := self._unflattened(read, fusion)):
+                self.reads[leaf].append(view)
+                self._invariant.add(leaf)
         self._zero_points: set[Node] = set()
         ranges = integer_ranges(self.value)
         for x, values in ranges.items():
@@ -113,9 +118,33 @@ class _Dequantised(Term):
     def is_invariant(self, value: Node) -> bool:
         return value not in self._zero_points and super().is_invariant(value)
 
-    def _as_index(self, value: Node) -> Node | None:
-        # Indexing wraps negative values round, which ranges show that positions never are.
-        return super()._as_index(simplify(value))
+    def _unflattened(self, read: Read, fusion: Fusion) -> Read | None:
+        """`scale[row * blocks + block]`, as `w.view(-1, 32)` needs it, as `view[row, block]`."""
+        subscripts: list[Subscript] = []
+        shape: list[Node] = []
+        for axis, subscript in zip(read.tensor.axes, read.subscripts):
+            own = [x for x in subscript.at.free if x.op is Op.LOOP]
+            if len(own) < 2:
+                subscripts.append(subscript)
+                shape.append(axis.size)
+                continue
+            if len(own) > 2 or not self.reduced.isdisjoint(own):
+                return None
+            a, b = (
+                own if subscript.at is simplify(own[0] * own[1].operands[0] + own[1]) else own[::-1]
+            )
+            extents = [a.operands[0], b.operands[0]]
+            if (
+                subscript.at is not simplify(a * extents[1] + b)
+                or product(extents) is not axis.extent
+            ):
+                return None
+            subscripts += [Subscript(a, True), Subscript(b, True)]
+            shape += extents
+        if len(shape) == read.tensor.ndim:
+            return None
+        view = Read(reshape(fusion, read.tensor, shape), tuple(subscripts), None)
+        return view if self.irregular(view) == [] else None
 
 
 def _addends(term: Term) -> Addends:
@@ -149,9 +178,9 @@ def _rfactor(tv: TensorView, block: Block) -> TensorView:
     return rfactor(tv, [tv.loop.index(x) for x in inside], f"{tv.name}_block")
 
 
-def _choose_block(tv: TensorView, sizes: Sizes) -> Block | None:
+def _choose_block(tv: TensorView, fusion: Fusion) -> Block | None:
     """The largest block whose bodies are dot products, or else the largest with integer ones."""
-    extents = [x.extent for x in tv.logical if x.is_reduction]
+    sizes, extents = fusion.sizes, [x.extent for x in tv.logical if x.is_reduction]
 
     def volume(block: Block) -> int:
         return math.prod(length or sizes.estimate(x) for length, x in zip(block, extents))
@@ -160,7 +189,8 @@ def _choose_block(tv: TensorView, sizes: Sizes) -> Block | None:
     for block in sorted(dict.fromkeys(_blocks(Term(tv))), key=volume, reverse=True):
         if any(block) and volume(block) < SHORTEST_BLOCK:
             break
-        bodies = list(_addends(_Dequantised(_rfactor(clone_tensor(tv, tv.name), block))))
+        trial = _rfactor(clone_tensor(tv, tv.name), block)
+        bodies = list(_addends(_Dequantised(trial, fusion)))
         ranges = [values for values in map(integer_range, bodies) if values]
         if len(ranges) < len(bodies) or not any(body.free for body in bodies):
             continue

@@ -117,6 +117,10 @@ DOTS = {
         lambda w, x, s, t: (real(w) * s).flatten(1) * (real(x) * t),
         [ints(N, B, 32), ints(K), scales(N, B, 1), scales()],
     ),
+    "one list of groups": (
+        lambda w, x, s, z: ((real(w).view(-1, 32) - z) * s).view(N, K) * real(x),
+        [*flat(), scales(N * B, 1), scales(N * B, 1)],
+    ),
     "transposed after": (
         lambda w, x, s: (real(w) * s).t() * real(x),
         [ints(N, K).t(), ints(K), scales(N)],
