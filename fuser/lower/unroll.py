@@ -18,6 +18,7 @@ from fuser.lower.reductions import fold_copies, for_all, rewrite_reductions
 from fuser.symbolic import (
     FALSE,
     TRUE,
+    DataType,
     Node,
     Op,
     Substitution,
@@ -26,6 +27,8 @@ from fuser.symbolic import (
     const,
     walk,
 )
+
+LONGEST_PLAIN_SUM = 32  # terms
 
 
 def unswitch(kernel: Kernel) -> Kernel:
@@ -96,11 +99,18 @@ def unroll(kernel: Kernel, types: Collection[ParallelType], keep_dots: bool = Fa
     }:
 
         def fold(x: Node) -> Node | None:
-            stays = x.operands[2] not in folded or (keep_dots and is_dot(x))
+            stays = x.operands[2] not in folded or (keep_dots and (is_dot(x) or _is_long(x)))
             return None if stays else fold_copies(x)
 
         body = rewrite_reductions(body, fold)
     return replace(kernel, body=expand(body))
+
+
+def _is_long(x: Node) -> bool:
+    """A sum of bytes that was unrolled for dot products, and is not one, is best left a loop."""
+    if x.dtype is not DataType.Int32 or x.operands[2].operands[0].arg <= LONGEST_PLAIN_SUM:
+        return False
+    return any(y.op is Op.LOAD and y.dtype.bits == 8 for y in walk([x.operands[1]]))
 
 
 def constant_extent(index: Node, parallel: ParallelType) -> int:

@@ -35,7 +35,7 @@ def group_products(kernel: Kernel) -> Kernel:
                     stack += y.operands
                 else:
                     addends.append(new[y])
-            if len(addends) >= _LEAST_FILL and (total := _sum_by_dots(addends)) is not None:
+            if (total := _sum_by_dots(addends)) is not None:
                 new[x] = total
     return replace(kernel, body=map_nodes(kernel.body, new.__getitem__))
 
@@ -58,7 +58,10 @@ def _sum_by_dots(addends: list[Node]) -> Node | None:
     for _, each in sorted(alike.items()):
         each.sort(key=lambda x: _place(x.a) + _place(x.b))
         groups += [each[at : at + GROUP] for at in range(0, len(each), GROUP)]
-    if not groups or sum(map(len, groups)) < _LEAST_FILL * len(groups):
+    is_full = bool(groups) and sum(map(len, groups)) >= _LEAST_FILL * len(groups)
+    # NVRTC may pair two plain products into a dp2a that takes 16 bits of a word for one byte.
+    may_pair = sum(not (x.a.is_const or x.b.is_const) for each in groups for x in each) > 1
+    if not (is_full or may_pair):
         return None
     total = zero = const(0, Int32)
     for sign in (-1, 1):

@@ -37,6 +37,7 @@ from fuser.target import Target
 Machine = on_cores.Cores | on_threads.Threads
 
 PARTIAL = "_partial"  # in the name of the first stage of a divided reduction
+RAGGED_DOT = 64  # terms unrolled where a tail is left: its code is much longer
 
 
 def narrow_accumulators(fusion: Fusion) -> None:
@@ -136,7 +137,7 @@ def schedule_reduction(
     elif reduction.is_dot and tiling.outer and tiling.outer[-1].size >= 4:
         size, longest = tiling.outer[-1].size, machine.longest_dot if reduction.is_inner else 4
         fits = size % 4 == 0 and size <= longest
-        tiling.take_dot(size if fits else min(1 << (size - 1).bit_length(), longest))
+        tiling.take_dot(size if fits else min(1 << (size - 1).bit_length(), longest, RAGGED_DOT))
         loops = tiling.outer
     else:
         if ParallelType.vectorize in taken:

@@ -260,3 +260,10 @@ def test_only_loops_with_work_to_hide_behind_prefetch():
     jitted, w = fuser.jit(lambda w, x: total(w.int() * x.int())), torch.zeros(512, 4096, dtype=S)
     assert "llvm.prefetch" not in jitted.compile(w, w[0]).kernels[0].source
     assert "llvm.prefetch" in jitted.compile(w, w[:4, None]).kernels[0].source
+
+
+def test_a_tail_of_two_products_of_each_shape(device):
+    w, x = extreme(S, 5, 3150), extreme(S, 2, 1, 6300)
+    jitted = fuser.jit(lambda w, x: total((stacked(w) << 2).int() * x.int()), device=device)
+    expected = ((stacked(w) << 2).numpy().astype(np.int64) * x.numpy()).sum(-1)
+    np.testing.assert_array_equal(jitted(w, x), expected)
