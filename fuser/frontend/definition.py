@@ -273,12 +273,12 @@ class FusionDefinition:
     ) -> Program:
         """A program for inputs like these, and of other sizes along `symbolic_axes`.
 
-        Those are pairs of an input's position and an axis; a manual schedule is specialised on
-        every size. The program takes each entry of a Vector as an argument of its own.
+        Those are pairs of an input's position and an axis. The program takes each entry of a
+        Vector as an argument of its own.
         """
         flat = self._flattened(inputs)
         if self._is_scheduled:
-            return self._compile_scheduled(flat, device, Options(algebra))
+            return self._compile_scheduled(flat, device, Options(algebra), tuple(symbolic_axes))
         fusion = self.bind(flat, symbolic_axes)
         return pipeline.compile_fusion(fusion, resolve_device(device, flat), Options(algebra))
 
@@ -359,18 +359,18 @@ class FusionDefinition:
         return self._programs.setdefault(algebra, programs)
 
     def _compile_scheduled(
-        self, inputs: Sequence[Any], device: object, options: Options
+        self, inputs: Sequence[Any], device: object, options: Options, axes: SymbolicAxes = ()
     ) -> Program:
         where = resolve_device(device, inputs)
-        if fusion := self._schedule(inputs):
+        if fusion := self._schedule(inputs, axes):
             return pipeline.compile_scheduled(fusion, where)
-        return pipeline.compile_fusion(self.bind(inputs), where, options)
+        return pipeline.compile_fusion(self.bind(inputs, axes), where, options)
 
-    def _schedule(self, inputs: Sequence[Any]) -> Fusion | None:
+    def _schedule(self, inputs: Sequence[Any], axes: SymbolicAxes = ()) -> Fusion | None:
         """IR with the manual schedule applied, or None if that asks for the automatic one."""
         if self._log.recorded.is_automatic:
             return None
-        build = self._replay(inputs)
+        build = self._replay(inputs, axes)
         self._log.replay_schedule(build)
         if hasattr(self, "schedule"):
             with self._lock, self._log.looking_at(build):

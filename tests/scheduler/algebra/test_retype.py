@@ -80,6 +80,17 @@ def test_a_logged_schedule_is_proved_again_at_each_size(device):
         fd.execute(lowest(LONGEST + 1), device=device)
 
 
+def test_a_logged_schedule_with_a_symbolic_axis_is_checked_at_launch():
+    with FusionDefinition() as fd:
+        total = dot(fd.ops, *(fd.define_tensor([-1], dtype=Int8) for _ in "ab"))
+        fd.add_output(total)
+        total.change_type(Int32)
+    program = fd.compile(lowest(50), symbolic_axes=[(0, 0), (1, 0)])
+    assert program(*lowest(LONGEST))[0] == LONGEST * 128**2
+    with pytest.raises(InputError, match=r"may overflow.*131071 terms"):
+        program(*lowest(LONGEST + 1))
+
+
 def test_fixed_blocks_need_no_check():
     with FusionDefinition() as fd:
         total = dot(fd.ops, *(fd.define_tensor([-1], dtype=Int8) for _ in "ab"))
