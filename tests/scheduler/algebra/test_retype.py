@@ -85,6 +85,7 @@ def test_a_logged_schedule_with_a_symbolic_axis_is_checked_at_launch():
         total = dot(fd.ops, *(fd.define_tensor([-1], dtype=Int8) for _ in "ab"))
         fd.add_output(total)
         total.change_type(Int32)
+        fd.sched.inline_most()
     program = fd.compile(lowest(50), symbolic_axes=[(0, 0), (1, 0)])
     assert program(*lowest(LONGEST))[0] == LONGEST * 128**2
     with pytest.raises(InputError, match=r"may overflow.*131071 terms"):
