@@ -77,8 +77,9 @@ def _floor_divide(a: Node, b: Node) -> Node:
 def _power(base: Node, exponent: Node) -> Node:
     if not base.dtype.is_float:
         return _integer_power(base, exponent)
-    if exponent.is_const and exponent.arg in (2, 3):
-        return base * base if exponent.arg == 2 else base * base * base
+    if exponent.is_const and exponent.arg in (-2, -1, 1, 2, 3):
+        whole = math.prod([base] * (int(abs(exponent.arg)) - 1), start=base)
+        return whole if exponent.arg > 0 else 1 / whole
     return apply(Op.POW, base, exponent)
 
 

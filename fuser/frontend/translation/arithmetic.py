@@ -75,6 +75,15 @@ def _is_device(target: Any) -> bool:
     return is_named or type(target).__name__ == "device"
 
 
+def _promoted(fusion: Fusion, *arguments: Any) -> list[Any]:
+    """The tensors among `arguments` in the type of all together, which pairs need not reach."""
+    dtype = result_type(as_operand(x) for x in arguments if x is not None)
+    return [
+        to(fusion, x, dtype) if isinstance(x, Typed) and x.dtype is not dtype else x
+        for x in arguments
+    ]
+
+
 def _unary(name: str, fusion: Fusion, input: Operand) -> Typed:
     return pointwise(name, fusion, input)
 
@@ -96,6 +105,9 @@ def _sum(name: str, fusion: Fusion, input: Operand, other: Operand, *, alpha: An
 def _add_scaled(
     name: str, fusion: Fusion, input: Typed, tensor1: Typed, tensor2: Typed, *, value: Any = None
 ) -> Typed:
+    input, tensor1, tensor2 = _promoted(fusion, input, tensor1, tensor2)
+    if isinstance(value, float) and not input.dtype.is_float:
+        value = int(value)
     scaled = tensor1 if value is None else pointwise("mul", fusion, tensor1, value)
     return pointwise("add", fusion, input, pointwise(name, fusion, scaled, tensor2))
 
@@ -136,6 +148,7 @@ def masked_fill(fusion: Fusion, input: Typed, mask: Typed, value: Operand) -> Ty
 def clamp(
     fusion: Fusion, input: Typed, min: Operand | None = None, max: Operand | None = None
 ) -> Typed:
+    input, min, max = _promoted(fusion, input, min, max)
     for name, bound in (("maximum", min), ("minimum", max)):
         if bound is not None:
             input = pointwise(name, fusion, input, bound)

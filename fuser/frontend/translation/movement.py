@@ -62,10 +62,10 @@ def permute(fusion: Fusion, input: Typed, *axes: Any, dims: Sequence[Size] = ())
 
 
 def transpose(fusion: Fusion, input: Typed, dim0: Size, dim1: Size) -> Typed:
-    order = list(range(input.tv.ndim))
+    order = list(range(max(input.tv.ndim, 1)))  # a zero-dim tensor answers to axis 0
     first, second = (_axis(fusion, "transpose", dim, len(order)) for dim in (dim0, dim1))
     order[first], order[second] = second, first
-    return permute(fusion, input, order)
+    return permute(fusion, input, order[: input.tv.ndim])
 
 
 def movedim(fusion: Fusion, input: Typed, source: Size, destination: Size) -> Typed:
@@ -270,6 +270,10 @@ def chunk(fusion: Fusion, input: Typed, chunks: Size, dim: Size = 0) -> tuple[Ty
 def cat(fusion: Fusion, tensors: Sequence[Typed], dim: Size = 0) -> Typed:
     pieces = [as_operand(x) for x in tensors]
     dtype = result_type(pieces)
+    # A vector of no elements joins tensors of any shape, and along any axis.
+    pieces = [x for x in pieces if not isinstance(x, Typed) or x.tv.shape != (ZERO,)]
+    if tensors and not pieces:
+        return Typed(ops.full(fusion, [0], 0, dtype), dtype)
     return Typed(ops.cat(fusion, alike(fusion, pieces, dtype), integer(fusion, dim)), dtype)
 
 

@@ -267,10 +267,9 @@ def _normalised_axes(
 
 
 def _scaled(
-    fusion: Fusion, input: Typed, power: Typed, eps: Any, weight: Typed | None, bias: Typed | None
+    fusion: Fusion, input: Typed, scale: Typed, weight: Typed | None, bias: Typed | None
 ) -> Typed:
-    """input / sqrt(power + eps) * weight + bias, shown in the type of `input`."""
-    scale = pointwise("rsqrt", fusion, pointwise("add", fusion, power, eps))
+    """input * scale * weight + bias, shown in the type of `input`."""
     result = pointwise("mul", fusion, input, scale)
     for name, parameter in (("mul", weight), ("add", bias)):
         if parameter:
@@ -287,10 +286,24 @@ def layer_norm(
     bias: Typed | None = None,
     eps: Any = 1e-5,
 ) -> Typed:
+    return native_layer_norm(fusion, input, normalized_shape, weight, bias, eps)[0]
+
+
+def native_layer_norm(
+    fusion: Fusion,
+    input: Typed,
+    normalized_shape: Sequence[Size],
+    weight: Typed | None,
+    bias: Typed | None,
+    eps: Any,
+) -> tuple[Typed, Typed, Typed]:
+    """The result, the mean and the inverse deviation."""
     axes = _normalised_axes(fusion, "layer_norm", input, normalized_shape, weight, bias)
     input = _real(fusion, "layer_norm", input)
     variance, average = var_mean(fusion, input, axes, keepdim=True, correction=0)
-    return _scaled(fusion, pointwise("sub", fusion, input, average), variance, eps, weight, bias)
+    scale = pointwise("rsqrt", fusion, pointwise("add", fusion, variance, eps))
+    centred = pointwise("sub", fusion, input, average)
+    return _scaled(fusion, centred, scale, weight, bias), average, scale
 
 
 def rms_norm(
@@ -305,12 +318,13 @@ def rms_norm(
     if eps is None:
         eps = float(np.finfo(input.tv.dtype.numpy).eps)
     power = mean(fusion, arithmetic.square(fusion, input), axes, keepdim=True)
-    return _scaled(fusion, input, power, eps, weight, None)
+    scale = pointwise("rsqrt", fusion, pointwise("add", fusion, power, eps))
+    return _scaled(fusion, input, scale, weight, None)
 
 
 _FUNCTIONS: tuple[Callable[..., Any], ...] = (
-    cosine_similarity, count_nonzero, layer_norm, linalg_norm, log_softmax, logsumexp, mean, norm,
-    normalize, rms_norm, softmax, std, std_mean, var, var_mean,
+    cosine_similarity, count_nonzero, layer_norm, linalg_norm, log_softmax, logsumexp, mean,
+    native_layer_norm, norm, normalize, rms_norm, softmax, std, std_mean, var, var_mean,
 )  # fmt: skip
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -1,0 +1,76 @@
+"""ATen's ops in terms of the translation that `fuser.jit` uses.
+
+`composites` breaks ops down before autograd's graph is cut, `objections` says which nodes stay
+with PyTorch, and `table` has a row for each of the others.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuser.errors import InternalError
+from fuser.frontend.translation import FUNCTIONS, Typed, as_dtype
+from fuser.ir import Fusion
+from fuser.pytorch.aten.composites import decompositions
+from fuser.pytorch.aten.objections import objection
+from fuser.pytorch.aten.signatures import laid_out, named, overload_name, row_of
+
+__all__ = ["decompositions", "is_view", "objection", "translate"]
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether PyTorch's result shares the memory of the first operand."""
+    if node.target is operator.getitem and isinstance(source := node.args[0], fx.Node):
+        return is_view(source)
+    name = overload_name(node.target)
+    return name == "aten._unsafe_view.default" or bool(getattr(node.target, "is_view", False))
+
+
+def translate(fusion: Fusion, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Add `node` to `fusion`. `args` and `kwargs` are its own, with values in place of nodes."""
+    if node.target is operator.getitem:
+        return args[0][args[1]]
+    row = row_of(node)
+    if row is None:
+        raise InternalError(f"{node.target} has no translation, and should have stayed in PyTorch")
+    if overload_name(node.target) is None:
+        return row(fusion, *args)
+    expected = node.meta["val"]
+    arguments = named(node.target, args, kwargs)
+    if "device" in arguments and "dtype" in arguments:  # whose default only PyTorch knows
+        arguments["dtype"] = as_dtype(expected.dtype)
+    if type(arguments.get("alpha")) in (int, bool) and arguments["alpha"] == 1:
+        arguments["alpha"] = None
+    positional, keywords = laid_out(node.target, arguments)
+    result = row(fusion, *positional, **keywords)
+    if node.target is torch.ops.aten.native_layer_norm.default:
+        # The type of the statistics depends on the device.
+        pairs = zip(result[1:], expected[1:])
+        result = result[0], *(FUNCTIONS["to"](fusion, x, like.dtype) for x, like in pairs)
+    _check(fusion, node, result, expected)
+    return result
+
+
+def _check(fusion: Fusion, node: fx.Node, result: Any, expected: Any) -> None:
+    if isinstance(expected, list | tuple):
+        if len(result) != len(expected):
+            raise InternalError(
+                f"{node.target} gave {len(result)} tensors, where PyTorch gives {len(expected)}"
+            )
+        for pair in zip(result, expected):
+            _check(fusion, node, *pair)
+    elif isinstance(expected, torch.Tensor):
+        assert isinstance(result, Typed)
+        shape = [fusion.sizes.estimate(x) for x in result.tv.shape]
+        # A symbolic size may have another value in this call than in the one that was traced.
+        differs = any(isinstance(y, int) and x != y for x, y in zip(shape, expected.shape))
+        if differs or len(shape) != expected.ndim or result.dtype is not as_dtype(expected.dtype):
+            raise InternalError(
+                f"{node.target} gave {result.dtype.name} of shape {shape}, where PyTorch gives "
+                f"{expected.dtype} of shape {list(expected.shape)}"
+            )

@@ -1,0 +1,123 @@
+"""The ops that AOTAutograd spells out in others, so that their parts fuse and can be recomputed.
+
+These are PyTorch's own decompositions, except where one would need a scatter, or it has none.
+Products, attention, pooling, scans and scatters stay whole, since PyTorch's kernels run them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+
+from fuser.pytorch.aten.signatures import overload_name
+from fuser.pytorch.aten.table import ROWS
+
+aten = torch.ops.aten
+
+_ACTIVATIONS = (
+    "_log_softmax _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward _safe_softmax "
+    "_softmax_backward_data celu elu elu_backward gelu_backward glu glu_backward hardshrink "
+    "hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh_backward "
+    "leaky_relu_backward log_sigmoid_backward log_sigmoid_forward logit logit_backward "
+    "mish_backward native_dropout_backward sigmoid_backward silu_backward softplus_backward "
+    "softshrink tanh_backward threshold threshold_backward"
+)
+_NORMS = (
+    "_batch_norm_no_update _batch_norm_with_update_functional _fused_rms_norm "
+    "_fused_rms_norm_backward _native_batch_norm_legit _native_batch_norm_legit_functional "
+    "_native_batch_norm_legit_no_training _weight_norm_interface batch_norm_backward "
+    "native_batch_norm_backward native_group_norm native_group_norm_backward "
+    "native_layer_norm_backward"
+)
+_LOSSES = (
+    "binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits "
+    "huber_loss huber_loss_backward mse_loss mse_loss_backward nll_loss2d_forward "
+    "nll_loss_forward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss "
+    "soft_margin_loss_backward"
+)
+_OTHERS = (
+    "_reshape_alias aminmax count_nonzero deg2rad heaviside logaddexp logaddexp2 nansum norm "
+    "pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d reflection_pad2d reflection_pad3d "
+    "replication_pad1d replication_pad2d replication_pad3d rot90 sinc special_entr "
+    "special_xlog1py unsafe_split unsafe_split_with_sizes xlogy"
+)
+
+_FOREACH = (
+    "abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log maximum minimum mul neg "
+    "norm pow reciprocal rsqrt sigmoid sign sqrt sub tanh zero"
+)
+# Where the op of the same name does not take all that the _foreach one does.
+_FOR_ONE: dict[str, Callable[..., Any]] = {
+    "addcdiv": lambda x, a, b, value=1: aten.addcdiv(x, a, b, value=value),
+    "addcmul": lambda x, a, b, value=1: aten.addcmul(x, a, b, value=value),
+    "maximum": aten.clamp_min,
+    "minimum": aten.clamp_max,
+    "norm": lambda x, ord=2, dtype=None: aten.linalg_vector_norm(x, ord, dtype=dtype),
+}
+
+
+def _for_each(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Any]:
+    count = next(len(x) for x in args if isinstance(x, Sequence))
+    return [
+        function(*(x[at] if isinstance(x, Sequence) else x for x in args), **kwargs)
+        for at in range(count)
+    ]
+
+
+def _dropout(input: torch.Tensor, p: float, train: bool | None) -> Any:
+    """Draws have at least float32's precision, so that a small probability counts."""
+    if train is False or not input.is_floating_point():
+        return NotImplemented
+    kept = torch.rand_like(input, dtype=torch.float32) >= p
+    return input * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
+
+
+def _nll_loss_backward(
+    grad: torch.Tensor,
+    input: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: torch.Tensor,
+) -> torch.Tensor:
+    """Each class is compared with the target, where PyTorch would scatter into zeros."""
+    axis = int(input.ndim > 1)
+    along = [-1] + [1] * (input.ndim - axis - 1)
+    classes = torch.arange(input.shape[axis], device=input.device).view(along)
+    target = target.unsqueeze(axis) if target.ndim == input.ndim - 1 else target
+    if reduction == 1:  # the mean
+        grad = grad / total_weight
+    slope = -(grad.unsqueeze(axis) if grad.ndim and axis else grad)
+    if weight is not None:
+        slope = slope * weight.view(along)
+    counted = torch.where(target.long() != ignore_index, target.long(), -1)
+    return torch.where(classes == counted, slope, 0)
+
+
+@cache
+def _table() -> dict[Any, Callable[..., Any]]:
+    names = f"{_ACTIVATIONS} {_NORMS} {_LOSSES} {_OTHERS}".split()
+    found = get_decompositions([getattr(aten, name) for name in names if hasattr(aten, name)])
+    table = {op: rule for op, rule in found.items() if overload_name(op) not in ROWS}
+    for name in _FOREACH.split():
+        packet = getattr(aten, f"_foreach_{name}")
+        rule = partial(_for_each, _FOR_ONE.get(name) or getattr(aten, name))
+        for overload in packet.overloads():
+            # There the one tensor holds a factor for each entry of the lists.
+            has_factors = name.startswith("addc") and overload == "Tensor"
+            if not overload.endswith("out") and not has_factors:
+                table[getattr(packet, overload)] = rule
+    table[aten.native_dropout.default] = _dropout
+    table[aten.nll_loss_backward.default] = _nll_loss_backward
+    table[aten.nll_loss2d_backward.default] = _nll_loss_backward
+    return table
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """The table for AOTAutograd."""
+    return dict(_table())

@@ -1,0 +1,140 @@
+"""Why a node stays with PyTorch. One that draws no objection must compile, and be right."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from fuser.pytorch.aten.signatures import named, overload_name, row_of
+
+Arguments = dict[str, Any]  # by the schema's names, with example values in place of nodes
+
+MAX_PIECES = 64  # each element of a fused cat chooses among all the pieces
+
+_INDICES = (torch.int32, torch.int64)
+_HALVES = (torch.float16, torch.bfloat16)
+_DTYPES = frozenset({
+    torch.bool, torch.uint8, torch.int8, torch.int16, *_INDICES, *_HALVES, torch.float32,
+    torch.float64,
+})  # fmt: skip
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_FLOATS = (float, torch.SymFloat)
+
+
+def objection(node: fx.Node) -> str | None:
+    """None if fuser takes `node`, and otherwise the reason."""
+    if node.target is operator.getitem and isinstance(source := node.args[0], fx.Node):
+        return objection(source)
+    if row_of(node) is None:
+        return "no translation"
+    if any(x.meta.get("val") is None for x in (node, *node.all_input_nodes)):
+        return "no example value"
+    result = node.meta["val"]
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+    operands = list(_leaves([args, list(kwargs.values())]))
+    values = [*operands, *_leaves([result])]
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    if reason := next(filter(None, map(_to_value, values)), None):
+        return reason
+    name = overload_name(node.target)
+    if name is None:
+        return None if all(isinstance(x, _NUMBERS) for x in values) else "not of numbers"
+    if len({x.device for x in tensors}) > 1:
+        return "tensors on several devices"
+    if kwargs.get("pin_memory"):
+        return "pinned memory"
+    if torch.get_default_dtype() is not torch.float32 and _takes_default_float(operands, result):
+        return "a default dtype other than float32"
+    if rule := _RULES.get(name.split(".")[1]):
+        is_refused, reason = rule
+        if is_refused(named(node.target, args, kwargs), result):
+            return reason
+    return None
+
+
+def _leaves(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _leaves(value)
+        else:
+            yield value
+
+
+def _to_value(value: Any) -> str | None:
+    """The objection to one argument or result."""
+    if isinstance(value, torch.Tensor):
+        if value.dtype not in _DTYPES:
+            return f"dtype {value.dtype}"
+        if value.layout is not torch.strided or value.is_nested or value.is_neg():
+            return "not a plain strided tensor"
+        if value.device.type not in ("cpu", "cuda"):
+            return f"device {value.device.type}"
+        return next(filter(None, map(_to_value, value.shape)), None)
+    if isinstance(value, torch.SymInt):
+        return "a size that depends on data" if free_unbacked_symbols(value) else None
+    if isinstance(value, torch.Generator):
+        return "a generator"
+    if isinstance(value, complex):
+        return "a complex number"
+    if isinstance(value, torch.SymBool):
+        return "a symbolic condition"
+    return None
+
+
+def _takes_default_float(operands: list[Any], result: Any) -> bool:
+    """Whether integers become floats of a width that no tensor gives."""
+    tensors = [x for x in operands if isinstance(x, torch.Tensor)]
+    if not tensors or any(x.is_floating_point() for x in tensors):
+        return False
+    is_real = isinstance(result, torch.Tensor) and result.is_floating_point()
+    return is_real or any(isinstance(x, _FLOATS) for x in operands)
+
+
+def _is_not_real(given: Arguments, result: Any) -> bool:
+    return not result.is_floating_point()
+
+
+def _scales_truths(given: Arguments, result: Any) -> bool:
+    return result.dtype is torch.bool and given["alpha"] != 1
+
+
+def _is_masked(given: Arguments, result: Any) -> bool:
+    indices = [x for x in given["indices"] if x is not None]
+    return not indices or any(x.dtype not in _INDICES for x in indices)
+
+
+def _rounds_bounds(given: Arguments, result: Any) -> bool:
+    return not result.is_floating_point() and any(isinstance(x, _FLOATS) for x in given.values())
+
+
+def _has_many_pieces(given: Arguments, result: Any) -> bool:
+    return len(given["tensors"]) > MAX_PIECES
+
+
+def _has_odd_correction(given: Arguments, result: Any) -> bool:
+    return isinstance(given["correction"], int | float) and given["correction"] < 0
+
+
+def _is_empty(given: Arguments, result: Any) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in result.shape)
+
+
+# By op: a test of its arguments and its result, and the objection if that holds.
+_RULES: dict[str, tuple[Callable[[Arguments, Any], bool], str]] = {
+    **dict.fromkeys(("add", "rsub"), (_scales_truths, "alpha with bools")),
+    **dict.fromkeys(("cat", "stack"), (_has_many_pieces, f"over {MAX_PIECES} pieces")),
+    **dict.fromkeys(("hardtanh", "linspace"), (_is_not_real, "an integer result")),
+    **dict.fromkeys(("index", "_unsafe_index"), (_is_masked, "a mask as an index")),
+    **dict.fromkeys(
+        ("std", "std_mean", "var", "var_mean"), (_has_odd_correction, "a negative correction")
+    ),
+    "arange": (_rounds_bounds, "float bounds for integers"),
+    "gather": (_is_empty, "an empty index, which may have any rank"),
+    "nextafter": (lambda _, result: result.dtype in _HALVES, "steps of a half type"),
+    "where": (lambda given, _: given["condition"].dtype is not torch.bool, "a mask of bytes"),
+}
