@@ -89,8 +89,8 @@ def version() -> Version:
 def __getattr__(name: str) -> Any:
     if name in __all__:
         return getattr(import_module(_HOMES.get(name, "fuser.frontend")), name)
-    if name == "pytorch_utils":
-        return import_module("fuser.pytorch_utils")
+    if name in ("pytorch", "pytorch_utils"):
+        return import_module(f"fuser.{name}")
     # `from fuser import ops` asks here first, and must be left to import the submodule.
     if name.isidentifier() and not name.startswith("_") and find_spec(f"fuser.{name}") is None:
         proxies = import_module("fuser.frontend.proxies")

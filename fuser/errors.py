@@ -13,6 +13,10 @@ class InputError(FuserError):
     """The arguments of a call do not fit the fusion or the compiled program."""
 
 
+class BadIndexError(InputError, IndexError):
+    """An index that a kernel read from a tensor is out of range."""
+
+
 class ScheduleError(FuserError):
     """A schedule, or a question put to an ID graph, breaks a rule."""
 

@@ -21,8 +21,12 @@ from fuser.scheduler.delegation import LibraryCall, Window
 
 def write_cpu_steps(script: Script, plan: Plan, arrays: Mapping[int, Array]) -> None:
     separate_arguments(script, plan, script.refer(host_snapshot, "snapshot"))
+    write_launches(script, plan, *host_libraries(arrays.values()))
+
+
+def write_launches(script: Script, plan: Plan, library: Library, delegate: Library) -> None:
+    """Results are arrays of `library`, and library calls go to `delegate`."""
     names = plan.argument_names()
-    library, delegate = host_libraries(arrays.values())
     for position, result in enumerate(plan.results):
         if isinstance(result, TensorSpec):
             names[result.name] = f"out{position}"

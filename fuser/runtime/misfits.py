@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuser.errors import DeviceError, InputError
+from fuser.errors import BadIndexError, DeviceError, InputError
 from fuser.runtime.arrays import describe
 from fuser.runtime.device import Device
 from fuser.runtime.plan import Plan, TensorSpec
@@ -101,7 +101,7 @@ def bad_index(earlier_on: str = "") -> InputError:
             f"in an earlier call on {earlier_on}, {message}. That call used the nearest valid "
             "index, also for the inputs that it overwrote, and this call has not run"
         )
-    return InputError(message)
+    return BadIndexError(message)
 
 
 def cannot_allocate(spec: TensorSpec, shape: tuple[int, ...]) -> DeviceError:

@@ -7,9 +7,13 @@ drops a name makes fuser slower, and never wrong.
 from __future__ import annotations
 
 import ctypes
+import inspect
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -82,3 +86,67 @@ def torch_openmp(torch: Any) -> Callable[[int, Any, int, int], None] | None:
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     parallel.restype = None
     return parallel
+
+
+def torch_layout_check(torch: Any) -> Callable[[Any, Any, Any], None]:
+    """A function that raises AssertionError unless a tensor has a shape and strides."""
+
+    def in_python(tensor: Any, shape: Any, strides: Any) -> None:
+        if tensor.shape != shape or tensor.stride() != strides:
+            raise AssertionError
+
+    return _find(torch, "_C._dynamo.guards.assert_size_stride") or in_python
+
+
+def torch_reinterpret(torch: Any) -> Callable[[Any, Any, Any, int], Any]:
+    """A function from a tensor, a shape, strides and a further offset to a tensor in its memory."""
+
+    def through_dispatcher(tensor: Any, shape: Any, strides: Any, offset: int) -> Any:
+        return tensor.detach().as_strided(shape, strides, tensor.storage_offset() + offset)
+
+    return _find(torch, "_C._dynamo.guards._reinterpret_tensor") or through_dispatcher
+
+
+def torch_operator(target: Any) -> Any:
+    """`target` without the Python method that only passes its arguments on."""
+    return getattr(target, "_op", target) if type(target).__name__ == "OpOverload" else target
+
+
+def torch_schema(operator: Any) -> Any:
+    """An operator's signature, with what it changes in place. PyTorch has no public name for it."""
+    return operator._schema
+
+
+def python_of_sympy(expr: Any) -> str:
+    """Source that needs `math` and `torch`. Only PyTorch's printer knows its own functions."""
+    return str(import_module("torch.utils._sympy.printers").PythonPrinter().doprint(expr))
+
+
+def aot_autograd() -> SimpleNamespace:
+    """The parts from which PyTorch's manual says to build a backend. None has a public name."""
+
+    def boxed(function: Any) -> Any:
+        function._boxed_call = True  # it takes its arguments as one list
+        return function
+
+    functorch = "torch._functorch"
+    return SimpleNamespace(
+        backend=import_module("torch._dynamo.backends.common").aot_autograd,
+        min_cut=import_module(f"{functorch}.partitioners").min_cut_rematerialization_partition,
+        without_repeats=import_module(f"{functorch}.compile_utils").fx_graph_cse,
+        boxed=boxed,
+    )
+
+
+def dynamo_running() -> list[Any]:
+    """The functions under `torch.compile` that this thread is inside. Only reports need them."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    wrappers = (x for x in frames if x.f_code.co_name == "compile_wrapper")
+    return [x.f_locals["fn"] for x in wrappers if "fn" in x.f_locals]
+
+
+def dynamo_wrapped(wrapper: Any) -> Any:
+    """The module or function just inside one of `torch.compile`'s wrappers, or else None."""
+    own = getattr(wrapper, "__dict__", {})
+    module = own.get("_modules", {}).get("_orig_mod")
+    return own.get("__wrapped__") if module is None else module

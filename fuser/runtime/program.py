@@ -53,6 +53,10 @@ class Program:
             self._plan = replace(self._plan, steps=placed)
 
     @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    @property
     def kernels(self) -> list[CompiledKernel]:
         """The generated kernels, in launch order."""
         return self._plan.kernels

@@ -1,0 +1,160 @@
+"""What the nodes of an ATen graph are: views, sizes, effects, and who owns whose memory."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuser.runtime import private
+
+aten = torch.ops.aten
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# Their results are described in full by sizes, strides and an offset from their operand.
+_VIEWS = frozenset(
+    {
+        "_reshape_alias", "_unsafe_view", "alias", "detach", "diagonal", "expand", "permute",
+        "select", "slice", "split", "split_with_sizes", "squeeze", "t", "transpose", "unbind",
+        "unfold", "unsqueeze", "view",
+    }
+)  # fmt: skip
+_COLLECTIVES = frozenset({"_c10d_functional", "_c10d_functional_autograd", "_dtensor", "c10d"})
+_UNKNOWN_SIZE = 1024
+
+
+def value(node: fx.Node) -> Any:
+    """The fake tensor, the symbolic number or the tuple of them that tracing saw."""
+    return node.meta.get("val")
+
+
+def is_operator(target: object) -> bool:
+    return hasattr(target, "overloadpacket")
+
+
+def name_of(node: fx.Node) -> str:
+    target = node.target
+    return str(target.overloadpacket) if is_operator(target) else getattr(target, "__name__", "?")
+
+
+def is_strided(x: object) -> bool:
+    """Whether `x` is a tensor whose values are what its memory holds."""
+    if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
+        return False
+    return not (x.is_nested or x.is_quantized or x.is_neg() or x.is_conj())
+
+
+def is_item(node: fx.Node) -> bool:
+    """Whether `node` picks one of another's results."""
+    return node.target is operator.getitem and isinstance(value(node.args[0]), tuple | list)
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node of which this one is a view, or a list of views."""
+    if is_item(node):
+        return node.args[0] if viewed(node.args[0]) else None
+    target = node.target
+    if not is_operator(target) or target.namespace != "aten" or target is aten.view.dtype:
+        return None
+    if target.overloadpacket.__name__ not in _VIEWS or node.meta.get("unbacked_bindings"):
+        return None
+    return node.args[0] if is_strided(value(node.args[0])) else None
+
+
+def base(node: fx.Node) -> fx.Node:
+    """The start of a chain of views."""
+    while operand := viewed(node):
+        node = operand
+    return node
+
+
+def aliased(node: fx.Node) -> fx.Node | None:
+    """The operand whose memory a result may share, in whatever way."""
+    if is_item(node):
+        return node.args[0] if aliased(node.args[0]) else None
+    if viewed(node) or (is_operator(node.target) and node.target.is_view):
+        return node.args[0]
+    return next(iter(written(node)), None)
+
+
+def owner(node: fx.Node) -> fx.Node:
+    """The node that brought in the memory in which this one lies."""
+    while operand := aliased(node):
+        node = operand
+    return node
+
+
+def written(node: fx.Node) -> list[fx.Node]:
+    """The operands that a node changes in place."""
+    if node.meta.get("in_place"):
+        return [node.args[0]]
+    found: list[fx.Node] = []
+    if is_operator(node.target) and (schema := private.torch_schema(node.target)).is_mutable:
+        for at, parameter in enumerate(schema.arguments):
+            if parameter.alias_info and parameter.alias_info.is_write:
+                given = node.args[at] if at < len(node.args) else node.kwargs.get(parameter.name)
+                fx.map_arg(given, found.append)
+    return found
+
+
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Whether a node must run even if nothing uses it, and in its turn among others that must."""
+    if node.op != "call_function":
+        return False
+    if getattr(node.target, "namespace", None) in _COLLECTIVES or written(node):
+        return True
+    return bool(node.is_impure(impure_random=False)) or not (node.users or tensors(node))
+
+
+def is_size(node: fx.Node) -> bool:
+    """Whether `node` is an integer that follows from the sizes of the graph's inputs."""
+    x = value(node)
+    if node.op != "call_function" or not isinstance(x, torch.SymInt):
+        return False
+    names = (symbol.name for symbol in x.node.expr.free_symbols)
+    return not node.meta.get("unbacked_bindings") and all(x.startswith("s") for x in names)
+
+
+def estimates(sizes: Sequence[Any]) -> list[int]:
+    """Plausible values of sizes and strides, got without adding a guard."""
+    hints = [x if isinstance(x, int) else x.node.hint for x in sizes]
+    if None not in hints:
+        return [*map(int, hints)]
+    exprs = [x if isinstance(x, int) else x.node.expr for x in sizes]
+    return [
+        x if isinstance(x, int) else int(x.xreplace(dict.fromkeys(x.free_symbols, _UNKNOWN_SIZE)))
+        for x in exprs
+    ]
+
+
+def tensors(node: fx.Node) -> list[Any]:
+    x = value(node)
+    return [y for y in (x if isinstance(x, tuple | list) else [x]) if isinstance(y, torch.Tensor)]
+
+
+def elements(node: fx.Node) -> int:
+    return max((math.prod(estimates(x.shape)) for x in tensors(node)), default=0)
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether the elements fill a block of memory, in some order of the axes."""
+    layout, step = estimates([*tensor.stride(), *tensor.shape]), 1
+    sizes = layout[tensor.ndim :]
+    for stride, size in sorted(zip(layout, sizes)):
+        if size > 1 and stride != step and 0 not in sizes:
+            return False
+        step *= size
+    return True
+
+
+def is_about_tensors(node: fx.Node) -> bool:
+    return any(map(tensors, [node, *node.all_input_nodes]))

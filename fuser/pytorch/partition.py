@@ -1,0 +1,261 @@
+"""Divide an ATen graph into groups for fuser and single nodes for PyTorch, and order them.
+
+Views, sizes and cheap producers belong to nobody: whoever needs one repeats it. Every other node
+is a *unit*, and has a *level*: the most cuts on any path to it, where a cut is a PyTorch op or a
+value that must go through memory. Connected units of one level make a group. A path that leaves
+a group comes back only at a higher level, so there are no cycles, and nothing is searched.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import networkx as nx
+import torch
+from torch import fx
+
+from fuser.pytorch import aten, nodes
+from fuser.pytorch.nodes import value
+
+_MAX_CHEAP = 12  # nodes behind a producer that is repeated
+_MAX_GROUP = 256  # compile time grows faster than a fusion does
+_COPY = torch.ops.aten.copy_.default
+_CHEAP_ON_FLOATS = frozenset(
+    {"aten._to_copy", "aten.clone", "aten.where", "prims.convert_element_type"}
+)
+
+Edges = dict[fx.Node, bool]  # the units that one waits for, each with whether it may be joined
+
+
+@dataclass(frozen=True)
+class Group:
+    members: list[fx.Node]  # in the graph's order
+    outputs: list[fx.Node]  # the tensors that others read
+
+
+class Partition:
+    """`steps` holds groups, and the nodes for PyTorch, whose `reasons` say why they are left."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.position = {node: at for at, node in enumerate(graph.nodes)}
+        self.reasons: dict[fx.Node, str] = {}
+        self.inlinable: set[fx.Node] = set()  # views, items and cheap producers that fuser takes
+        self._fused: set[fx.Node] = set()
+        self._transparent: set[fx.Node] = set()
+        self._elements = functools.cache(nodes.elements)
+        self._classify(graph)
+        self._edges = self._live(self._dependencies(graph))
+        self._users: dict[fx.Node, list[fx.Node]] = {unit: [] for unit in self._edges}
+        for unit, edges in self._edges.items():
+            for source in edges:
+                self._users[source].append(unit)
+        self._cut_shared(self._levels())
+        self.steps = self._ordered(self._groups(self._levels()))
+
+    def _classify(self, graph: fx.Graph) -> None:
+        cost: dict[fx.Node, int] = {}  # of the cheap producers, and views of them
+        for node in graph.nodes:
+            if node.op != "call_function" or nodes.is_size(node):
+                continue
+            operands = [x for x in node.all_input_nodes if nodes.tensors(x)]
+            behind = sum(cost.get(x, _MAX_CHEAP) for x in operands)
+            if nodes.is_item(node) or nodes.viewed(node):
+                self._transparent.add(node)
+                source = node.args[0] if nodes.is_item(node) else None
+                taken = source in self._fused or source in self.inlinable
+                if taken if source else aten.objection(node) is None:
+                    self.inlinable.add(node)
+                    cost[node] = behind
+            elif reason := self._objection(node):
+                self.reasons[node] = reason
+            else:
+                self._fused.add(node)
+                if behind < _MAX_CHEAP and _is_cheap(node, operands):
+                    self.inlinable.add(node)
+                    cost[node] = behind + 1
+
+    def _objection(self, node: fx.Node) -> str | None:
+        if node.target is _COPY:
+            return None if self._can_overwrite(*node.args[:2]) else "a plain copy"
+        if nodes.written(node):
+            return "it updates a tensor in place"
+        if reason := aten.objection(node):
+            return reason
+        if nodes.aliased(node):
+            return "its result shares its operand's memory"
+        read = [x for operand in node.all_input_nodes for x in nodes.tensors(operand)]
+        if not all(map(nodes.is_strided, read)):
+            return "an operand is not a plain strided tensor"
+        made = nodes.tensors(node)
+        if not made or not all(map(nodes.is_dense, made)):
+            return "its result is not a dense tensor"
+        return None
+
+    def _can_overwrite(self, target: fx.Node, source: fx.Node) -> bool:
+        """Fuser orders reads before the store only if it sees them all as reads of `target`."""
+        old, new = value(target), value(source)
+        if target.op != "placeholder" or not nodes.is_strided(old) or not nodes.is_strided(new):
+            return False
+        if (old.dtype, old.device, str(old.shape)) != (new.dtype, new.device, str(new.shape)):
+            return False
+        aliases = [target]
+        for alias in aliases:
+            aliases += (
+                x for x in alias.users if nodes.aliased(x) is alias and not nodes.written(x)
+            )
+        computed = nodes.base(source)
+        computed = computed.args[0] if nodes.is_item(computed) else computed
+        writers = [x for alias in aliases for x in alias.users if alias in nodes.written(x)]
+        seen = self.inlinable.issuperset(aliases[1:]) and len(writers) == 1
+        return seen and computed in self._fused
+
+    def _sources(self, node: fx.Node) -> Iterator[tuple[fx.Node, bool]]:
+        """The units and inputs behind a node, and whether fuser can follow the way there."""
+        pending = [(x, node in self._fused) for x in node.all_input_nodes]
+        while pending:
+            source, joined = pending.pop()
+            inlined = joined and source in self.inlinable
+            if inlined or source in self._transparent:
+                pending += ((x, inlined) for x in source.all_input_nodes)
+            elif not nodes.is_size(source):
+                yield source, joined and _device(source) == _device(node)
+
+    def _dependencies(self, graph: fx.Graph) -> dict[fx.Node, Edges]:
+        """Data flow, the order of effects, and the order of each write among reads."""
+        found: dict[fx.Node, Edges] = {}
+        readers: dict[fx.Node, list[fx.Node]] = defaultdict(list)  # by owner, since its last write
+        writers: dict[fx.Node, fx.Node] = {}
+        effect = draw = None
+        for node in graph.nodes:
+            if node not in self._fused and node not in self.reasons and node.op != "output":
+                continue
+            edges = found[node] = {}
+            for source, joined in self._sources(node):
+                edges[source] = edges.get(source, True) and joined
+            owners = dict.fromkeys(map(nodes.owner, node.all_input_nodes))
+            edges.update((writers[x], False) for x in owners if x in writers)
+            for changed in map(nodes.owner, nodes.written(node)):
+                for reader in readers.pop(changed, ()):
+                    edges.setdefault(reader, _device(reader) == _device(node))
+                writers[changed] = node
+            for x in owners:
+                readers[x].append(node)
+            if nodes.has_effect(node):
+                edges.update({effect: False} if effect else {})
+                effect = effect if node in self._fused else node
+            if nodes.is_random(node) and node in self.reasons:
+                edges.update({draw: False} if draw else {})
+                draw = node
+        return found
+
+    def _live(self, found: dict[fx.Node, Edges]) -> dict[fx.Node, Edges]:
+        """Without the cheap producers that nobody stores. Inputs are units that wait for none."""
+        live = {x for x in found if x.op == "output" or nodes.has_effect(x)}
+        for unit in reversed(found):
+            if unit in live:
+                live.update(found[unit])
+        return {unit: found.get(unit, {}) for unit in self.position if unit in live}
+
+    def _is_cut(self, source: fx.Node, user: fx.Node) -> bool:
+        if source in self._fused:
+            return user in self._fused and not self._edges[user][source]
+        return source in self.reasons
+
+    def _levels(self) -> dict[fx.Node, int]:
+        """As early as can be. But what needs only inputs, as recomputed values do, waits."""
+        level: dict[fx.Node, int] = {}
+        for unit, edges in self._edges.items():
+            level[unit] = max((level[x] + self._is_cut(x, unit) for x in edges), default=0)
+        for unit in reversed(level):
+            if unit in self._fused and level[unit] == 0:
+                users = (x for x in self._users[unit] if x.op != "output")
+                level[unit] = min((level[x] - self._is_cut(unit, x) for x in users), default=0)
+        return level
+
+    def _cut_shared(self, level: dict[fx.Node, int]) -> None:
+        """A table that many layers broadcast, such as RoPE's, is no part of the first of them."""
+        for unit in self._fused.intersection(level):
+            users = [x for x in self._users[unit] if x in self._fused]
+            if len({level[x] for x in users}) > 1:
+                for user in users:
+                    if self._elements(user) > self._elements(unit):
+                        self._edges[user][unit] = False
+
+    def _groups(self, level: dict[fx.Node, int]) -> list[list[fx.Node]]:
+        fused = [unit for unit in self._edges if unit in self._fused]
+        sets = nx.utils.UnionFind(fused)
+        first_readers: dict[tuple[fx.Node, int], fx.Node] = {}
+        for unit in fused:
+            for source, joined in self._edges[unit].items():
+                if source in self._fused and level[source] == level[unit]:
+                    sets.union(source, unit)
+                elif joined and self._elements(source) >= max(2, self._elements(unit)):
+                    # Siblings can share the reading of a large operand.
+                    sets.union(first_readers.setdefault((source, level[unit]), unit), unit)
+
+        # A group that feeds one other group, and nothing else, may as well wait for it.
+        for members in sorted(sets.to_sets(), key=lambda x: -level[next(iter(x))]):
+            uses = [(x, user) for x in members for user in self._users[x] if user not in members]
+            joinable = all(user in self._fused and self._edges[user][x] for x, user in uses)
+            if joinable and len({sets[user] for _, user in uses}) == 1:
+                sets.union(*uses[0])
+
+        groups = defaultdict(list)
+        for unit in fused:
+            groups[sets[unit]].append(unit)
+        return [
+            members[start : start + _MAX_GROUP]
+            for members in groups.values()
+            for start in range(0, len(members), _MAX_GROUP)
+        ]
+
+    def _ordered(self, groups: list[list[fx.Node]]) -> list[Group | fx.Node]:
+        """As near to the graph's own order as can be, a group standing at its last member."""
+        last = {unit: members[-1] for members in groups for unit in members}
+        order: nx.DiGraph[fx.Node] = nx.DiGraph()
+        for unit, edges in self._edges.items():
+            step = last.get(unit, unit)
+            order.add_node(step)
+            order.add_edges_from((last.get(x, x), step) for x in edges if last.get(x) is not step)
+        stored = self._stored(last)
+        steps = {x[-1]: Group(x, [y for unit in x for y in stored[unit]]) for x in groups}
+        return [
+            steps.get(unit, unit)
+            for unit in nx.lexicographical_topological_sort(order, key=self.position.__getitem__)
+            if unit in steps or unit in self.reasons
+        ]
+
+    def _stored(self, last: dict[fx.Node, fx.Node]) -> dict[fx.Node, list[fx.Node]]:
+        """For each fused unit, those of its tensors that are read outside its group."""
+        read: set[fx.Node] = set()
+        for unit in self._edges:
+            for tensor in map(nodes.base, unit.all_input_nodes):
+                source = tensor.args[0] if nodes.is_item(tensor) else tensor
+                if source in last and last[source] is not last.get(unit):
+                    repeated = source in self.inlinable and self._edges[unit].get(source, True)
+                    read.update(() if repeated and unit in last else [tensor])
+        stored = defaultdict(list)
+        for tensor in sorted(read, key=self.position.__getitem__):
+            if tensor.target is not _COPY:
+                stored[tensor.args[0] if nodes.is_item(tensor) else tensor].append(tensor)
+        return stored
+
+
+def _is_cheap(node: fx.Node, operands: list[fx.Node]) -> bool:
+    """Whether it costs less to repeat a node than to load its result: counting, filling, masking."""
+    result = value(node)
+    if nodes.is_random(node) or nodes.written(node) or not isinstance(result, torch.Tensor):
+        return False
+    if not operands:
+        return True
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return nodes.name_of(node) in _CHEAP_ON_FLOATS or (
+        is_pointwise and not result.is_floating_point()
+    )
+
+
+def _device(node: fx.Node) -> object:
+    return next((x.device for x in nodes.tensors(node)), None)

@@ -1,0 +1,70 @@
+"""Turn `copy_(x, scatter(x, ...))` back into a write to `x`, so that a KV cache is not copied."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuser.pytorch import nodes
+from fuser.pytorch.nodes import aten, value
+
+
+def slice_scatter_(tensor: Any, source: Any, *args: Any, **keywords: Any) -> Any:
+    aten.slice.Tensor(tensor, *args, **keywords).copy_(source)
+    return tensor
+
+
+def select_scatter_(tensor: Any, source: Any, dim: int, index: int) -> Any:
+    tensor.select(dim, index).copy_(source)
+    return tensor
+
+
+_IN_PLACE: dict[Any, Callable[..., Any]] = {
+    aten.index_add.default: torch.Tensor.index_add_,
+    aten.index_copy.default: torch.Tensor.index_copy_,
+    aten.index_put.default: aten.index_put_.default,
+    aten.scatter.src: aten.scatter_.src,
+    aten.scatter.value: aten.scatter_.value,
+    aten.scatter_add.default: torch.Tensor.scatter_add_,
+    aten.select_scatter.default: select_scatter_,
+    aten.slice_scatter.default: slice_scatter_,
+}
+
+
+def reinplace(graph: fx.Graph) -> None:
+    position = {node: at for at, node in enumerate(graph.nodes)}
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        target, newest = write.args[:2]
+        chain = [newest]  # the versions of `target`, latest first
+        while isinstance(chain[-1], fx.Node) and chain[-1].target in _IN_PLACE:
+            chain.append(chain[-1].args[0])
+        if len(chain) < 2 or chain[-1] is not target or target.op != "placeholder":
+            continue
+        if all(_may_replace(*pair, write, position) for pair in zip(chain[1:], chain)):
+            for update in chain[:-1]:
+                update.target, update.meta["in_place"] = _IN_PLACE[update.target], True
+            write.replace_all_uses_with(newest)
+            graph.erase_node(write)
+
+
+def _may_replace(old: fx.Node, new: fx.Node, write: fx.Node, position: dict[fx.Node, int]) -> bool:
+    """Whether nobody reads `old` once `new` is made, or keeps `new` beyond the graph."""
+    if str(value(old).stride()) != str(value(new).stride()):
+        return False
+    if any(x.op == "output" for alias in _aliases(new, write) for x in alias.users):
+        return False
+    stale = _aliases(old, write)
+    operands: list[fx.Node] = []
+    fx.map_arg((new.args[1:], new.kwargs), operands.append)
+    readers = {x for alias in stale for x in alias.users} - stale - {new, write}
+    return stale.isdisjoint(operands) and all(position[x] < position[new] for x in readers)
+
+
+def _aliases(node: fx.Node, write: fx.Node) -> set[fx.Node]:
+    found = [node]
+    for alias in found:
+        found += (x for x in alias.users if x is not write and nodes.aliased(x) is alias)
+    return set(found)
