@@ -1,13 +1,15 @@
 """Every stage in order.
 
-Dynamo's graph -> AOTAutograd -> [forward, backward] -> reinplace -> partition -> regions -> wrapper
+AOTAutograd -> [forward, backward] -> merge repeats -> reinplace -> partition -> regions -> wrapper
 """
 
 from __future__ import annotations
 
 import dataclasses
+import gc
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,6 +20,7 @@ from fuser.pytorch import aten, nodes, reports
 from fuser.pytorch.partition import Partition
 from fuser.pytorch.programs import Settings
 from fuser.pytorch.reinplace import reinplace
+from fuser.pytorch.repeats import merge_repeats
 from fuser.pytorch.reports import GraphReport, RegionReport
 from fuser.pytorch.wrapper import Wrapper
 from fuser.runtime import private, resolve_device
@@ -38,18 +41,32 @@ def backend(
         raise ValueError(f"there is no mode {mode!r}: leave it out, or use one of {_MODES}")
     settings, logs = _settings(options or {}), reports.log_for(private.dynamo_running())
     autograd = private.aot_autograd()
-    compiled: Callable[..., Any] = autograd.backend(
+    compiler = autograd.backend(
         inference_compiler=partial(_compile_graph, "inference", settings, logs),
         fw_compiler=partial(_compile_graph, "forward", settings, logs),
         bw_compiler=partial(_compile_graph, "backward", settings, logs),
         partition_fn=autograd.min_cut,
         decompositions=aten.decompositions(),
         keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    )
+    with _collector_paused():
+        compiled: Callable[..., Any] = compiler(module, example_inputs)
     return compiled
 
 
 backend.reset = reports.forget  # type: ignore[attr-defined]  # for `torch.compiler.reset`
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing makes objects that stay alive, and each search for cycles would visit them all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _settings(options: Mapping[str, Any]) -> Settings:
@@ -71,11 +88,10 @@ def _compile_graph(
     example_inputs: Sequence[Any],
 ) -> Callable[[list[Any]], list[Any]]:
     """Regions are compiled when they first run, since only then do all sizes have values."""
-    autograd = private.aot_autograd()
-    graph = autograd.without_repeats(module.graph)  # a copy: AOTAutograd reads its own again
-    reinplace(graph)
-    partition = Partition(graph)
-    wrapper = Wrapper(module, graph, partition, settings)
+    merge_repeats(module.graph)
+    reinplace(module.graph)
+    partition = Partition(module.graph)
+    wrapper = Wrapper(module, partition, settings)
 
     regions = [RegionReport(*pair) for pair in Counter(wrapper.calls).items()]
     left = [x for x in partition.steps if isinstance(x, fx.Node) and nodes.is_about_tensors(x)]
@@ -83,4 +99,4 @@ def _compile_graph(
     summary = GraphReport(kind, regions, Counter(map(nodes.name_of, left)), reasons, wrapper.source)
     for log in logs:
         log.append(summary)
-    return autograd.boxed(wrapper.function)  # type: ignore[no-any-return]
+    return private.aot_autograd().boxed(wrapper.function)  # type: ignore[no-any-return]

@@ -245,7 +245,7 @@ class Partition:
 
 
 def _is_cheap(node: fx.Node, operands: list[fx.Node]) -> bool:
-    """Whether it costs less to repeat a node than to load its result: counting, filling, masking."""
+    """Whether repeating a node costs less than loading its result: counts, fills and masks."""
     result = value(node)
     if nodes.is_random(node) or nodes.written(node) or not isinstance(result, torch.Tensor):
         return False

@@ -32,6 +32,10 @@ _IN_PLACE: dict[Any, Callable[..., Any]] = {
     aten.select_scatter.default: select_scatter_,
     aten.slice_scatter.default: slice_scatter_,
 }
+_WINDOWS = {
+    aten.select_scatter.default: aten.select.int,
+    aten.slice_scatter.default: aten.slice.Tensor,
+}
 
 
 def reinplace(graph: fx.Graph) -> None:
@@ -45,9 +49,24 @@ def reinplace(graph: fx.Graph) -> None:
             continue
         if all(_may_replace(*pair, write, position) for pair in zip(chain[1:], chain)):
             for update in chain[:-1]:
-                update.target, update.meta["in_place"] = _IN_PLACE[update.target], True
+                _write_in_place(update, position)
             write.replace_all_uses_with(newest)
             graph.erase_node(write)
+
+
+def _write_in_place(update: fx.Node, position: dict[fx.Node, int]) -> None:
+    """`x[0, 3:5] = y` scatters into a view of `x`, then scatters that back. Both go in place.
+
+    The second then copies a view onto itself, which PyTorch skips.
+    """
+    tensor, inner = update.args[0], update.args[1] if update.target in _WINDOWS else None
+    if inner and inner.target in _IN_PLACE and len(inner.users) == 1:
+        window = inner.args[0]
+        is_same = window.target is _WINDOWS[update.target] and window.kwargs == update.kwargs
+        is_same = is_same and window.args == (tensor, *update.args[2:])
+        if is_same and _is_last_reader(inner, tensor, update, position):
+            _write_in_place(inner, position)
+    update.target, update.meta["in_place"] = _IN_PLACE[update.target], True
 
 
 def _may_replace(old: fx.Node, new: fx.Node, write: fx.Node, position: dict[fx.Node, int]) -> bool:
@@ -56,6 +75,13 @@ def _may_replace(old: fx.Node, new: fx.Node, write: fx.Node, position: dict[fx.N
         return False
     if any(x.op == "output" for alias in _aliases(new, write) for x in alias.users):
         return False
+    return _is_last_reader(new, old, write, position)
+
+
+def _is_last_reader(
+    new: fx.Node, old: fx.Node, write: fx.Node, position: dict[fx.Node, int]
+) -> bool:
+    """Apart from `write`, and through its first operand only."""
     stale = _aliases(old, write)
     operands: list[fx.Node] = []
     fx.map_arg((new.args[1:], new.kwargs), operands.append)

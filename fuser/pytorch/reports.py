@@ -149,7 +149,7 @@ def _origin(x: Any) -> Any:
 
 
 def report(compiled: Any) -> Report:
-    """The graphs compiled so far for a module or a function, or for what `torch.compile` made of it.
+    """The graphs so far of a module or a function, or of what `torch.compile` made of it.
 
     PyTorch shares graphs between modules of one class. One that needed none of its own gets the
     report of those that it may have used.

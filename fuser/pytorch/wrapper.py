@@ -66,9 +66,7 @@ def conform(tensor: Any, shape: Any, strides: Any, dtype: Any, source: str) -> A
 class Wrapper:
     """`function` takes the graph's inputs in a list, which it empties so that they can be freed."""
 
-    def __init__(
-        self, module: fx.GraphModule, graph: fx.Graph, partition: Partition, settings: Settings
-    ) -> None:
+    def __init__(self, module: fx.GraphModule, partition: Partition, settings: Settings) -> None:
         self.calls: list[Runner] = []  # one for each group, in order
         self._partition, self._settings = partition, settings
         self._runners: dict[Hashable, Runner] = {}
@@ -83,20 +81,20 @@ class Wrapper:
             "math": math,
             "torch": torch,
         }
-        self._receive(module, graph)
+        self._receive(module)
         for step in partition.steps:
             self._run_group(step) if isinstance(step, Group) else self._run_node(step)
-        results = graph.output_node().args[0]
+        results = module.graph.output_node().args[0]
         self._lines.append(f"return [{', '.join(map(self._result, results))}]")
         self.source = "\n    ".join(["def graph(arguments):", *_with_deletions(self._lines)])
         defined: dict[str, Callable[[list[Any]], list[Any]]] = {}
         exec(compile(self.source, "<fuser graph>", "exec"), self._globals, defined)
         self.function = defined["graph"]
 
-    def _receive(self, module: fx.GraphModule, graph: fx.Graph) -> None:
-        inputs = graph.find_nodes(op="placeholder")
+    def _receive(self, module: fx.GraphModule) -> None:
+        inputs = module.graph.find_nodes(op="placeholder")
         self._lines += [f"{tuple_of(map(self._name, inputs))} = arguments", "arguments.clear()"]
-        constants = graph.find_nodes(op="get_attr")
+        constants = module.graph.find_nodes(op="get_attr")
         for node in constants:
             constant = self._refer(operator.attrgetter(node.target)(module))
             self._lines.append(f"{self._name(node)} = {constant}")
@@ -158,7 +156,7 @@ class Wrapper:
         return str(self._numbers[expr].name)
 
     def _conform(self, node: fx.Node) -> None:
-        """Fake strides are a guess at what an op will do, and saved tensors may pass through hooks."""
+        """Fake strides are only a guess at an op's, and hooks may change a saved tensor's."""
         x, name = value(node), self._names[node]
         if not nodes.is_strided(x) or any(node in nodes.written(user) for user in node.users):
             return

@@ -20,7 +20,7 @@ from fuser.errors import DeviceError
 from fuser.lower.kernel import Kernel
 from fuser.runtime.arrays import Array
 from fuser.runtime.llvm import host_target, load_llvm
-from fuser.runtime.threads import cores
+from fuser.runtime.threads import BYTES_FOR_A_TEAM, cores
 from fuser.symbolic import Number
 from fuser.target import Target
 
@@ -49,10 +49,13 @@ class CpuExecutable:
         scalars: Sequence[Number],
         nbytes: int,
     ) -> None:
-        blocks = grid[0]
+        blocks, arguments = grid[0], self._slots()
+        if nbytes < BYTES_FOR_A_TEAM:  # where every Python call shows
+            self._fill(arguments, 0, 0, blocks, blocks, *addresses, *scalars)
+            self._entry(arguments)
+            return
         threads = cores.team_size(nbytes, min(blocks, self._processors))
         claim = blocks if threads == 1 else max(1, blocks // (threads * _CLAIMS_PER_THREAD))
-        arguments = self._slots()
         self._fill(arguments, 0, 0, blocks, claim, *addresses, *scalars)
         cores.run(self._entry, arguments, threads)
 

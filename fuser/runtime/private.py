@@ -129,11 +129,9 @@ def aot_autograd() -> SimpleNamespace:
         function._boxed_call = True  # it takes its arguments as one list
         return function
 
-    functorch = "torch._functorch"
     return SimpleNamespace(
         backend=import_module("torch._dynamo.backends.common").aot_autograd,
-        min_cut=import_module(f"{functorch}.partitioners").min_cut_rematerialization_partition,
-        without_repeats=import_module(f"{functorch}.compile_utils").fx_graph_cse,
+        min_cut=import_module("torch._functorch.partitioners").min_cut_rematerialization_partition,
         boxed=boxed,
     )
 

@@ -20,7 +20,7 @@ from typing import Any
 from fuser.runtime import private
 
 # Waking a thread must cost less than the work that it takes over. These count bytes moved.
-_BYTES_FOR_OPENMP = 256 << 10
+BYTES_FOR_A_TEAM = 256 << 10
 _BYTES_PER_HELPER = 1 << 20
 
 
@@ -98,7 +98,7 @@ class Cores:
 
     def team_size(self, nbytes: int, limit: int) -> int:
         """How many threads should share a kernel that moves `nbytes` and can use `limit`."""
-        if nbytes < _BYTES_FOR_OPENMP or limit < 2 or self._forked:
+        if nbytes < BYTES_FOR_A_TEAM or limit < 2 or self._forked:
             return 1
         torch = sys.modules.get("torch")
         if torch is not None:
