@@ -12,6 +12,11 @@ def pytest_addoption(parser):
         action="append",
         help="cpu, sim, cuda or cuda:N; give it again for several (default: cpu and sim)",
     )
+    parser.addoption(
+        "--all-models",
+        action="store_true",
+        help="compare every pretrained model and every architecture with eager PyTorch",
+    )
 
 
 def pytest_generate_tests(metafunc):

@@ -1,0 +1,169 @@
+"""Whole models against eager, in outputs and gradients. `--all-models` runs every one."""
+
+import copy
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from fuser.pytorch import report
+from tests.pytorch.architectures import NAMES, build
+from tests.pytorch.comparing import Compiled, fresh  # noqa: F401
+
+SENTENCES = ["The quick brown fox jumps over the lazy dog, twice a day.", "Compilers fuse loops."]
+PRETRAINED = {
+    "distilbert/distilbert-base-uncased": "AutoModelForMaskedLM",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "AutoModelForCausalLM",
+    "openai-community/gpt2": "AutoModelForCausalLM",
+    "google/vit-base-patch16-224": "AutoModelForImageClassification",
+}
+
+
+def always(names, *chosen):
+    """Parameters of which only the chosen run without `--all-models`."""
+    rare = pytest.mark.skipif("not config.getoption('all_models')", reason="needs --all-models")
+    return [pytest.param(name, marks=() if name in chosen else rare) for name in names]
+
+
+def step(model, forward, inputs):
+    """The logits, the loss and each parameter's gradient."""
+    output = forward(**inputs)
+    names, parameters = zip(*((n, p) for n, p in model.named_parameters() if p.requires_grad))
+    gradients = torch.autograd.grad(output["loss"], parameters, materialize_grads=True)
+    return {key: output[key].detach() for key in ("logits", "loss")}, dict(zip(names, gradients))
+
+
+def largest_error(results, expected):
+    """Relative to each tensor's largest element.
+
+    Some gradients, such as a key's bias's, are zero but for rounding. The scale is therefore at
+    least a thousandth of the largest of all.
+    """
+    assert [(x.shape, x.dtype) for x in results.values()] == [
+        (x.shape, x.dtype) for x in expected.values()
+    ]
+    floor = max(x.abs().max() for x in expected.values()) / 1000
+    errors = [(results[n] - x).abs().max() / max(x.abs().max(), floor) for n, x in expected.items()]
+    return torch.stack(errors).max().item()
+
+
+def distance(results, exact):
+    return torch.cat([(results[name] - x).flatten() for name, x in exact.items()]).norm()
+
+
+@pytest.mark.parametrize(
+    "name", always(NAMES, "llama", "gpt2", "vit", "gemma2", "mixtral", "resnet", "lstm")
+)
+def test_an_architecture_in_float32(name):
+    model, inputs = build(name)
+    compiled = Compiled(model)
+    outputs, gradients = map(largest_error, *(step(model, f, inputs) for f in (compiled, model)))
+    assert outputs < 1e-5
+    assert gradients < 1e-3
+    assert compiled.report.kernels
+
+
+@pytest.mark.parametrize("name", always(NAMES, "qwen3", "bert"))
+def test_bfloat16_with_plain_attention_is_about_as_accurate_as_eager(name):
+    model, inputs = build(name, "eager")
+    model = model.bfloat16()
+    inputs = {key: x.bfloat16() if x.is_floating_point() else x for key, x in inputs.items()}
+    wide = copy.deepcopy(model).float()
+    exact = step(
+        wide, wide, {k: x.float() if x.is_floating_point() else x for k, x in inputs.items()}
+    )
+    compiled = Compiled(model)
+    for ours, eager, wanted in zip(
+        step(model, compiled, inputs), step(model, model, inputs), exact
+    ):
+        assert [x.dtype for x in ours.values()] == [x.dtype for x in eager.values()]
+        assert distance(ours, wanted) < 2 * distance(eager, wanted)
+    assert compiled.report.kernels
+
+
+def test_each_llama_layer_has_its_rope_norms_and_swiglu_fused():
+    def kernels_with(*names):
+        """For each call of a region that has all these ops, how many kernels it launches."""
+        wanted = {f"aten.{name}" for name in names}
+        regions = [x for x in compiled.report.regions if wanted <= x.ops.keys()]
+        return [x.kernels for x in regions for _ in range(x.calls)]
+
+    layers = 3
+    model, inputs = build("llama", num_hidden_layers=layers)
+    compiled = Compiled(model, fullgraph=True)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
+    assert kernels_with("pow", "mean", "rsqrt", "mul") == [1] * (2 * layers + 1)
+    assert kernels_with("silu", "mul") == [1] * layers
+    rope = kernels_with("slice", "neg", "cat", "mul", "add")
+    assert rope in ([1] * layers, [1] * 2 * layers)  # queries and keys, together or apart
+    assert all("mm" in name or "attention" in name for name in compiled.report.left)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_with_a_cache(cache):
+    def generate():
+        settings = {"return_dict_in_generate": True, "output_logits": True, "min_new_tokens": 8}
+        return model.generate(
+            **inputs, **settings, max_new_tokens=8, cache_implementation=cache, do_sample=False
+        )
+
+    model, inputs = build("llama")
+    inputs = {key: inputs[key].flip(1) for key in ("input_ids", "attention_mask")}
+    expected, compiled = generate(), Compiled(model.forward)
+    model.forward = compiled.compiled
+    result = generate()
+    assert result.sequences.equal(expected.sequences)
+    torch.testing.assert_close(result.logits, expected.logits)
+    assert compiled.report.kernels
+
+
+@pytest.mark.parametrize("name", always(PRETRAINED, "distilbert/distilbert-base-uncased"))
+def test_a_pretrained_model(name):
+    model = getattr(transformers, PRETRAINED[name]).from_pretrained(name, dtype=torch.float32)
+    if model.main_input_name == "pixel_values":
+        inputs = {"pixel_values": torch.rand(1, 3, 224, 224) * 2 - 1, "labels": torch.tensor([7])}
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        inputs = tokenizer(
+            SENTENCES, padding=True, return_tensors="pt", return_token_type_ids=False
+        )
+        inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    compiled = Compiled(model)
+    outputs, gradients = map(largest_error, *(step(model, f, inputs) for f in (compiled, model)))
+    print(
+        f"{name}: outputs {outputs:.1e}, gradients {gradients:.1e}, {compiled.report.kernels} kernels"
+    )
+    assert outputs < 1e-4
+    assert gradients < 1e-3
+    assert compiled.report.kernels
+
+
+@pytest.mark.parametrize("name", always(["HuggingFaceTB/SmolLM2-135M-Instruct"]))
+def test_the_example_writes_the_greedy_text_of_eager(name, monkeypatch, capsys):
+    assert len(run_example(monkeypatch, capsys, "--model", name).split()) > 20
+
+
+def test_the_example_runs_a_model_from_a_folder(tmp_path, monkeypatch, capsys):
+    words = {f"w{number}": number for number in range(67)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    chat = "{{ messages[0].content }}"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=chat
+    ).save_pretrained(tmp_path)
+    build("llama")[0].save_pretrained(tmp_path)
+    text = run_example(monkeypatch, capsys, "w5", "--model", str(tmp_path), "--tokens", "2")
+    assert len(text.split()) == 2
+
+
+def run_example(monkeypatch, capsys, *arguments):
+    """The text of examples/generate.py, which exits if eager's differs."""
+    monkeypatch.setattr(sys, "argv", ["generate.py", "--check", *arguments])
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"))
+    assert report(names["model"].forward).kernels
+    return capsys.readouterr().out
