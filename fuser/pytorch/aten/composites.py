@@ -30,7 +30,7 @@ _NORMS = (
     "_batch_norm_no_update _batch_norm_with_update_functional _fused_rms_norm "
     "_fused_rms_norm_backward _native_batch_norm_legit _native_batch_norm_legit_functional "
     "_native_batch_norm_legit_no_training _weight_norm_interface batch_norm_backward "
-    "native_batch_norm_backward native_group_norm native_group_norm_backward "
+    "native_batch_norm_backward native_group_norm_backward "
     "native_layer_norm_backward"
 )
 _LOSSES = (
@@ -76,6 +76,30 @@ def _dropout(input: torch.Tensor, p: float, train: bool | None) -> Any:
     return input * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
 
 
+def _group_norm(
+    input: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> tuple[torch.Tensor, ...]:
+    """PyTorch's own takes `as_strided` views, which would cut the fusion."""
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    grouped = wide.reshape(batch, groups, channels // groups, area)
+    variance, mean = torch.var_mean(grouped, (2, 3), correction=0, keepdim=True)
+    scale = torch.rsqrt(variance + eps)
+    result = (grouped - mean) * scale
+    if weight is not None:
+        result = result * weight.reshape(groups, -1, 1)
+    if bias is not None:
+        result = result + bias.reshape(groups, -1, 1)
+    parts = result.reshape(input.shape), mean.view(batch, groups), scale.view(batch, groups)
+    return tuple(x.to(input.dtype) for x in parts)
+
+
 def _nll_loss_backward(
     grad: torch.Tensor,
     input: torch.Tensor,
@@ -113,6 +137,7 @@ def _table() -> dict[Any, Callable[..., Any]]:
             if not overload.endswith("out") and not has_factors:
                 table[getattr(packet, overload)] = rule
     table[aten.native_dropout.default] = _dropout
+    table[aten.native_group_norm.default] = _group_norm
     table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten.nll_loss2d_backward.default] = _nll_loss_backward
     return table

@@ -38,7 +38,7 @@ _SAME = {
         "ones_like permute rand rand_like randn randn_like repeat softplus stack t tril triu "
         "unsqueeze view zero zeros zeros_like empty_like"
     ),
-    "Tensor Scalar": "add copysign eq fill fmod ge gt le lerp lt masked_fill mul ne sub",
+    "Tensor Scalar": "copysign eq fill fmod ge gt le lerp lt masked_fill mul ne",
     "Tensor Scalar Scalar_Tensor": "bitwise_and bitwise_or bitwise_xor remainder",
     "Tensor Tensor_Scalar Scalar_Tensor": "bitwise_left_shift bitwise_right_shift",
     "Tensor Scalar Tensor_mode Scalar_mode": "div",
@@ -71,6 +71,10 @@ _RENAMED = {
     "aten.sgn.default": "sign",
     "aten.split_with_sizes.default": "split",
 }
+
+
+def _with_alpha(name: str, fusion: Fusion, input: Typed, other: Any, alpha: Any) -> Any:
+    return FUNCTIONS[name](fusion, input, other, alpha=alpha)
 
 
 def _rsub(fusion: Fusion, input: Typed, other: Any, alpha: Any = None) -> Any:
@@ -154,6 +158,11 @@ ROWS: dict[str, Row] = {
         for overload in overloads.split()
     },
     **{overload: FUNCTIONS[name] for overload, name in _RENAMED.items()},
+    **{
+        f"aten.{name}.{overload}": partial(_with_alpha, name)
+        for name in ("add", "sub")
+        for overload in ("Scalar", "Tensor")
+    },
     "aten._softmax.default": _softmax,
     "aten._to_copy.default": _to_copy,
     "aten._unsafe_index.Tensor": _index,
