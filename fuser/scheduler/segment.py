@@ -11,8 +11,9 @@ both sides, and becomes a library call between the kernels.
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 
 import networkx as nx
@@ -31,6 +32,7 @@ from fuser.ir import (
     producers,
     replace_operand,
 )
+from fuser.ops.strides import View, view_behind
 from fuser.scheduler.algebra.automatic import use_integer_sums
 from fuser.scheduler.automatic import MAX_COPIES, Declined, schedule
 from fuser.scheduler.delegation import LibraryCall, plan_calls
@@ -41,6 +43,10 @@ from fuser.symbolic import ZERO, Op
 from fuser.target import Target
 
 Step = MaxPosCalculator | LibraryCall  # the first is a scheduled kernel
+Tables = Mapping[TensorView, View]  # where in memory the sources of gathers are found
+
+MUCH_WORK = 1 << 18  # values to reduce, beside which a second launch costs nothing
+LONG_ROW = 64
 
 
 @dataclass
@@ -69,7 +75,7 @@ def partition(fusion: Fusion, target: Target, algebra: bool = True) -> Segments:
                 tv.layout = tv.layout or Layout.dense(tv.shape, range(tv.ndim))
                 segments.temporaries.append(tv)
             segments.cuts[tv.name] = reason
-        return _split(whole, cuts)[::-1]
+        return _split(whole, cuts, tables)[::-1]
 
     choose_size_classes(fusion, target)
     if algebra:
@@ -77,7 +83,8 @@ def partition(fusion: Fusion, target: Target, algebra: bool = True) -> Segments:
     if target.simt:
         narrow_accumulators(fusion)
     calls = plan_calls(fusion)
-    pending = cut(fusion, _choose_cuts(fusion))
+    tables = _find_tables(fusion)
+    pending = cut(fusion, _choose_cuts(fusion, tables))
     while pending:
         part = pending.pop()
         if isinstance(part, TensorView):
@@ -110,7 +117,7 @@ def _schedule_a_copy(part: Fusion, target: Target) -> MaxPosCalculator:
         return schedule(_extract(part, part.outputs, ()), target, modest=True)
 
 
-def _split(fusion: Fusion, cuts: Collection[TensorView]) -> list[Fusion | TensorView]:
+def _split(fusion: Fusion, cuts: Collection[TensorView], tables: Tables) -> list[Fusion | TensorView]:
     """The parts between `cuts`, and the delegated tensors, in an order in which they can run."""
     # A part's stage is the longest chain of cuts before it.
     stage: dict[TensorView, int] = {}
@@ -135,11 +142,31 @@ def _split(fusion: Fusion, cuts: Collection[TensorView]) -> list[Fusion | Tensor
         for component in nx.connected_components(sharing):
             outputs = [tv for tv in stored if tv in component]
             writer.update(dict.fromkeys(outputs, len(parts)))
-            parts.append(_extract(fusion, outputs, cuts))
+            parts.append(_extract(fusion, outputs, cuts, tables))
     return parts
 
 
-def _choose_cuts(fusion: Fusion) -> dict[TensorView, str]:
+def _find_tables(fusion: Fusion) -> Tables:
+    """A gather reads through strides, so `x[i, j]` needs no copy of the flattened `x`."""
+    tables = {}
+    for expr in fusion.exprs:
+        if isinstance(expr, Gather):
+            view = view_behind(fusion, table := expr.producers[0])
+            tables[table] = view if view.offset is ZERO else View.whole(table)
+    return tables
+
+
+def _as_input(fusion: Fusion, table: TensorView, view: View) -> TensorView:
+    """A tensor of the shape of `table`, in the memory of the one that it views."""
+    assert view.source.layout
+    axes = [x.clone() for x in table.axes]
+    window = TensorView(view.source.name, table.dtype, axes, axes)
+    order = sorted(range(table.ndim), key=lambda at: -abs(fusion.sizes.estimate(view.strides[at])))
+    window.layout = Layout(tuple(order), view.strides, view.source.layout.alignment)
+    return window
+
+
+def _choose_cuts(fusion: Fusion, tables: Tables) -> dict[TensorView, str]:
     """Count, consumers first, the distinct routes by which stored tensors read each tensor."""
     tvs = fusion.tvs
     free: set[TensorView] = set()  # views and casts of inputs: reading them again costs nothing
@@ -158,9 +185,10 @@ def _choose_cuts(fusion: Fusion) -> dict[TensorView, str]:
         routes[tv].add(number(tv.shape))
     cuts: dict[TensorView, str] = {}
     read = {x for tv in tvs for x in producers(tv)}
-    gathered = {tv.definition.operands[0] for tv in tvs if isinstance(tv.definition, Gather)}
+    gathered = {view.source for view in tables.values()}
     delegated = [tv.definition for tv in tvs if isinstance(tv.definition, Delegated)]
     handed_over = {tv: expr.name for expr in delegated for tv in expr.producers}
+    summaries = _summaries(fusion)
     for tv in reversed(tvs):
         if isinstance(tv.definition, Delegated):
             cuts[tv] = f"the delegated {tv.definition.name} writes it"
@@ -170,6 +198,8 @@ def _choose_cuts(fusion: Fusion) -> dict[TensorView, str]:
             cuts[tv] = "segment_set asks for it"
         elif tv.definition and tv in gathered:
             cuts[tv] = "a gather reads it by value, which only memory allows"
+        elif tv in summaries:
+            cuts[tv] = "it sums up long rows, which the one block that reduces it would do alone"
         elif isinstance(tv.definition, Reduce):
             # Most routes differ only along its broadcasts; the scheduler counts the others.
             routes[tv] = {number(tv)}
@@ -185,6 +215,25 @@ def _choose_cuts(fusion: Fusion) -> dict[TensorView, str]:
     return dict(reversed(cuts.items()))
 
 
+def _summaries(fusion: Fusion) -> set[TensorView]:
+    """Results of long reductions that are reduced again to one value, as losses are to a mean."""
+
+    def count(tv: TensorView) -> int:
+        return math.prod(map(fusion.sizes.typical, tv.shape))
+
+    work: dict[TensorView, int] = {}  # the most values that any reduction behind a tensor reads
+    found = set()
+    for tv in fusion.tvs:
+        work[tv] = max((work[x] for x in producers(tv)), default=0)
+        if isinstance(tv.definition, Reduce):
+            for operand in producers(tv):
+                is_long = work[operand] >= max(MUCH_WORK, LONG_ROW * count(operand))
+                if is_long and count(tv) == 1 < count(operand):
+                    found.add(operand)
+                work[tv] = max(work[tv], count(operand))
+    return found
+
+
 def _movement(tv: TensorView) -> Hashable:
     """How the definition of `tv` moves elements, or None if it keeps them in place."""
     unpaired = (
@@ -198,13 +247,18 @@ def _movement(tv: TensorView) -> Hashable:
     return unpaired, kept, tuple(t.key for t in tv.root_to_logical)
 
 
-def _extract(fusion: Fusion, outputs: list[TensorView], cuts: Collection[TensorView]) -> Fusion:
+def _extract(fusion: Fusion, outputs: list[TensorView], cuts: Collection[TensorView], tables: Tables | None = None) -> Fusion:
     """A fusion of its own that computes `outputs` from inputs and earlier cuts."""
     part = Fusion(fusion.sizes)
     twins: dict[TensorView, TensorView] = {}
     for tv in ancestors(outputs, cuts):
         if tv in outputs or (tv.definition and tv not in cuts):
             twin = clone_tensor(tv, tv.name)
+            if isinstance(tv.definition, Gather) and tables:
+                table = tv.definition.producers[0]
+                if table in tables and table not in cuts and table.definition:
+                    part.inputs.append(window := _as_input(fusion, table, tables[table]))
+                    replace_operand(twin, table, window)
             for producer in producers(tv):
                 replace_operand(twin, producer, twins[producer])
         else:
@@ -213,6 +267,8 @@ def _extract(fusion: Fusion, outputs: list[TensorView], cuts: Collection[TensorV
         twin.layout = tv.layout if tv in outputs or twin.definition is None else None
         twins[tv] = twin
     part.outputs = [twins[tv] for tv in outputs]
+    read = set(ancestors(part.outputs))
+    part.inputs = [x for x in part.inputs if x in read]
     return part
 
 
@@ -224,7 +280,7 @@ def explain(segments: Segments) -> str:
             lines.append(str(step))
             continue
         number, part = next(numbers), step.model.fusion
-        reads = ", ".join(x.name for x in part.inputs if isinstance(x, TensorView)) or "nothing"
+        reads = ", ".join({x.name: x for x in part.inputs if isinstance(x, TensorView)}) or "nothing"
         lines.append(f"kernel {number} reads {reads} and writes, by these loops:")
         for tv in part.outputs:
             loops = (f"{x.extent} {x.parallel.name}" for x in tv.loop if not x.is_broadcast)
