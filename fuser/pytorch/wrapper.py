@@ -28,23 +28,30 @@ import torch
 from torch import fx
 
 from fuser.errors import InputError
+from fuser.frontend.translation import as_dtype
 from fuser.pytorch import nodes, sizes
 from fuser.pytorch.nodes import aten, value
 from fuser.pytorch.partition import Group, Partition
 from fuser.pytorch.programs import Runner, Settings
 from fuser.pytorch.region import Region
 from fuser.runtime import private
+from fuser.runtime.direct import POOLED_BYTES
+from fuser.runtime.memory import host_allocator
 from fuser.runtime.script import tuple_of
 
 # These parse their arguments several times as fast as `torch.ops` does.
-_BINDINGS = {
+_PRODUCTS = {
     aten.addmm.default: torch.addmm,
     aten.baddbmm.default: torch.baddbmm,
     aten.bmm.default: torch.bmm,
-    aten.convolution.default: torch.convolution,
     aten.mm.default: torch.mm,
+}
+_BINDINGS = {
+    **_PRODUCTS,
+    aten.convolution.default: torch.convolution,
     aten.copy_.default: torch.Tensor.copy_,
 }
+_POOLED_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _VARIABLE = re.compile(r"\bt\d+\b")
 
 
@@ -117,6 +124,10 @@ class Wrapper:
     def _run_node(self, node: fx.Node) -> None:
         arguments = [*map(self._literal, node.args)]
         arguments += (f"{key}={self._literal(x)}" for key, x in node.kwargs.items())
+        if node.target in _PRODUCTS and _is_worth_pooling(node):
+            allocate = host_allocator("torch", as_dtype(value(node).dtype), 1, POOLED_BYTES)
+            layout = self._layout(value(node))
+            arguments.append(f"out={self._refer(allocate, 'allocate')}({layout})[0]")
         function = _BINDINGS.get(node.target) or private.torch_operator(node.target)
         call = f"{self._refer(function, nodes.name_of(node))}({', '.join(arguments)})"
         self._lines.append(f"{self._name(node)} = {call}")
@@ -182,6 +193,8 @@ class Wrapper:
 
     def _offset(self, node: fx.Node) -> str:
         start, origin = (value(x).storage_offset() for x in (node, nodes.base(node)))
+        if type(start) is type(origin) is int:
+            return str(start - origin)
         return self._number(sympy.expand(sizes.expression(start) - sizes.expression(origin)))
 
     def _address(self, node: fx.Node) -> str:
@@ -230,6 +243,14 @@ class Wrapper:
             name = self._referred[id(x)] = f"{stem}_{len(self._globals)}"
             self._globals[name] = x
         return self._referred[id(x)]
+
+
+def _is_worth_pooling(node: fx.Node) -> bool:
+    """Whether a result is so large that malloc would take fresh pages for it at every call."""
+    x = value(node)
+    operands = (y for operand in node.all_input_nodes for y in nodes.tensors(operand))
+    is_plain = x.is_cpu and x.dtype in _POOLED_TYPES and all(map(nodes.is_strided, operands))
+    return is_plain and nodes.elements(node) * x.element_size() >= POOLED_BYTES
 
 
 def _only_returned(node: fx.Node) -> bool:

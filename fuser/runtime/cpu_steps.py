@@ -11,7 +11,7 @@ import numpy as np
 from fuser.lower.kernel import BAD_INDEX
 from fuser.runtime.arrays import Array, Library, numpy_address
 from fuser.runtime.checks import filled, separate_arguments
-from fuser.runtime.memory import host_allocator
+from fuser.runtime.memory import POOLED_BYTES, host_allocator
 from fuser.runtime.misfits import bad_index, cannot_allocate
 from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, accesses
 from fuser.runtime.script import Script, tuple_of
@@ -24,18 +24,28 @@ def write_cpu_steps(script: Script, plan: Plan, arrays: Mapping[int, Array]) -> 
     write_launches(script, plan, *host_libraries(arrays.values()))
 
 
-def write_launches(script: Script, plan: Plan, library: Library, delegate: Library) -> None:
+def write_launches(
+    script: Script,
+    plan: Plan,
+    library: Library,
+    delegate: Library,
+    pooled_bytes: int = POOLED_BYTES,
+) -> None:
     """Results are arrays of `library`, and library calls go to `delegate`."""
     names = plan.argument_names()
     for position, result in enumerate(plan.results):
         if isinstance(result, TensorSpec):
             names[result.name] = f"out{position}"
-            _allocate(script, f"out{position}", result, library)
+            _allocate(script, f"out{position}", result, library, pooled_bytes)
     _run_steps(script, plan, names, delegate)
 
 
-def _allocate(script: Script, name: str, spec: TensorSpec, library: Library) -> None:
-    allocate = script.refer(host_allocator(library, spec.dtype, spec.alignment), "allocate")
+def _allocate(
+    script: Script, name: str, spec: TensorSpec, library: Library, pooled_bytes: int = POOLED_BYTES
+) -> None:
+    allocate = script.refer(
+        host_allocator(library, spec.dtype, spec.alignment, pooled_bytes), "allocate"
+    )
     shape, strides = script.values(spec.shape), script.values(spec.strides)
     refusal = script.refer(partial(cannot_allocate, spec), "cannot_allocate")
     script.line(

@@ -15,6 +15,9 @@ from fuser.runtime.plan import Plan, TensorSpec
 from fuser.runtime.script import Script, tuple_of
 from fuser.symbolic import Node
 
+# A model keeps hundreds of smaller tensors alive, which would push the large ones out of the pool.
+POOLED_BYTES = 4 << 20
+
 
 def write_direct_caller(plan: Plan) -> Callable[..., tuple[Any, ...] | None]:
     """A function that returns the results, or None for sizes that `plan` does not serve.
@@ -36,6 +39,6 @@ def write_direct_caller(plan: Plan) -> Callable[..., tuple[Any, ...] | None]:
     for seed in plan.seeds:
         script.variables[seed] = seed.arg[0]
         script.line(f"{seed.arg[0]} = {script.refer(fresh_seed, 'fresh_seed')}()")
-    write_launches(script, plan, "torch", "torch")
+    write_launches(script, plan, "torch", "torch", POOLED_BYTES)
     script.line(f"return {tuple_of(f'out{at}' for at in range(len(plan.results)))}")
     return script.compile("call", [f"in{position}" for position in range(len(plan.inputs))])

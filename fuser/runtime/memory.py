@@ -151,10 +151,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pool.reset_lock)
 
 
-def host_allocator(library: Library, dtype: DataType, alignment: int) -> Allocator:
+def host_allocator(
+    library: Library, dtype: DataType, alignment: int, pooled_bytes: int = POOLED_BYTES
+) -> Allocator:
     """A maker of uninitialised arrays, which start on a cache line at least."""
     alignment = max(alignment, _CACHE_LINE)
-    pooled_elements = POOLED_BYTES // dtype.itemsize
+    pooled_elements = pooled_bytes // dtype.itemsize
 
     def allocate_array(shape: Ints, strides: Ints) -> Allocation:
         elements = math.prod(shape)

@@ -262,3 +262,23 @@ def test_public_fallbacks_of_the_shortcuts():
         private.torch_layout_check(module)(x, (10,), (1,))
         with pytest.raises(AssertionError):
             private.torch_layout_check(module)(x, (10,), (2,))
+
+
+def test_a_large_product_reuses_only_memory_that_is_free():
+    run, w = compiled(lambda x, w: x @ w), torch.randn(2, 1024)
+    inputs = [torch.randn(1024, 2) for _ in range(3)]
+    first, second = run(inputs[0], w)[1:], run(inputs[1], w)
+    address = second.data_ptr()
+    del second
+    third = run(inputs[2], w)
+    assert third.data_ptr() == address
+    torch.testing.assert_close((first, third), ((inputs[0] @ w)[1:], inputs[2] @ w))
+
+
+def test_a_mean_loss_is_not_computed_by_one_block():
+    def f(logits, labels):
+        return (torch.nn.functional.cross_entropy(logits, labels),)
+
+    (program,) = check(f, torch.randn(64, 8192), torch.randint(8192, (64,))).programs
+    assert len(program.kernels) == 2
+    assert program.kernels[1].bytes_moved < 1024
