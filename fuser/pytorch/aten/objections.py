@@ -103,6 +103,11 @@ def _scales_truths(given: Arguments, result: Any) -> bool:
     return result.dtype is torch.bool and given["alpha"] != 1
 
 
+def _is_of_truths(given: Arguments, result: Any) -> bool:
+    """Eager and fake tensors disagree on the type of such a power."""
+    return all(isinstance(x, bool) or getattr(x, "dtype", 0) is torch.bool for x in given.values())
+
+
 def _is_masked(given: Arguments, result: Any) -> bool:
     indices = [x for x in given["indices"] if x is not None]
     return not indices or any(x.dtype not in _INDICES for x in indices)
@@ -136,5 +141,6 @@ _RULES: dict[str, tuple[Callable[[Arguments, Any], bool], str]] = {
     "arange": (_rounds_bounds, "float bounds for integers"),
     "gather": (_is_empty, "an empty index, which may have any rank"),
     "nextafter": (lambda _, result: result.dtype in _HALVES, "steps of a half type"),
+    "pow": (_is_of_truths, "a power of bools"),
     "where": (lambda given, _: given["condition"].dtype is not torch.bool, "a mask of bytes"),
 }
