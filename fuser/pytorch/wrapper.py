@@ -56,13 +56,15 @@ _VARIABLE = re.compile(r"\bt\d+\b")
 
 
 def conform(tensor: Any, shape: Any, strides: Any, dtype: Any, source: str) -> Any:
-    """`tensor`, or a copy of it that has these strides."""
+    """`tensor`, or a copy of it that has these strides and holds its values in its memory."""
     if tensor.shape != shape or tensor.dtype != dtype:
         raise InputError(
             f"{source} gave {tensor.dtype}{list(tensor.shape)}, but was traced as giving "
             f"{dtype}{list(shape)}: make its fake implementation agree with the real one"
         )
-    if all(size < 2 or a == b for size, a, b in zip(shape, strides, tensor.stride())):
+    # Autograd makes tensors of zeros that have no memory, and negates lazily.
+    is_plain = (tensor.data_ptr() or not tensor.numel()) and not tensor.is_neg()
+    if is_plain and all(n < 2 or a == b for n, a, b in zip(shape, strides, tensor.stride())):
         return tensor
     result = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
     once = tuple(slice(None if stride else 1) for stride in strides)
@@ -169,7 +171,8 @@ class Wrapper:
     def _conform(self, node: fx.Node) -> None:
         """Fake strides are only a guess at an op's, and hooks may change a saved tensor's."""
         x, name = value(node), self._names[node]
-        if not nodes.is_strided(x) or any(node in nodes.written(user) for user in node.users):
+        is_written = any(node in nodes.written(user) for user in node.users)
+        if not nodes.is_strided(x) or (is_written and nodes.owner(node).op == "placeholder"):
             return
         for_pytorch = (
             user in self._partition.reasons and not nodes.aliased(user) for user in node.users
@@ -180,8 +183,9 @@ class Wrapper:
         source = node.args[0] if nodes.is_item(node) else node
         described = nodes.name_of(source) if source.op == "call_function" else "an input"
         fix = f"{name} = conform({name}, {layout}, {x.dtype}, {described!r})"
-        if source.op == "call_function" and getattr(source.target, "namespace", "") != "aten":
-            self._lines.append(fix)  # even the type may be wrong
+        is_foreign = source.op == "call_function" and not described.startswith("aten.")
+        if is_foreign or node.name.startswith("tangents") or "zerotensor" in described:
+            self._lines.append(fix)  # more than the strides may be amiss
         else:
             self._lines.append(f"try: check({name}, {layout})\n    except AssertionError: {fix}")
 

@@ -282,3 +282,15 @@ def test_a_mean_loss_is_not_computed_by_one_block():
     (program,) = check(f, torch.randn(64, 8192), torch.randint(8192, (64,))).programs
     assert len(program.kernels) == 2
     assert program.kernels[1].bytes_moved < 1024
+
+
+@pytest.mark.parametrize(
+    "after", [torch.sgn, lambda y: torch.complex(y, y).conj().imag], ids=["no memory", "negated"]
+)
+def test_a_gradient_may_be_lazy(after):
+    def f(x):
+        return x.sin() + x.sgn() * x
+
+    x = torch.randn(64, requires_grad=True)
+    ours, theirs = (torch.autograd.grad(after(g(x)).sum(), x) for g in (compiled(f), f))
+    torch.testing.assert_close(ours, theirs)
