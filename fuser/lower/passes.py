@@ -75,6 +75,9 @@ def _first_kernel(calc: MaxPosCalculator, target: Target, name: str) -> Kernel:
     fusion = calc.model.fusion
     kernel = build_statements(calc, target, name)
     inputs = [_buffer(tv, written=False) for tv in calc.model.tvs if tv.definition is None]
+    # Several views of one tensor share its buffer, for which the largest stands.
+    largest = {x.node: x for x in sorted(inputs, key=lambda x: fusion.sizes.estimate(x.size))}
+    inputs = list(dict.fromkeys(largest[x.node] for x in inputs))
     outputs = [_buffer(tv, written=True) for tv in fusion.outputs]
     scalars = {x for root in roots(kernel.body) for x in root.free if x.op is Op.VAR}
     buffers = (*inputs, *outputs, *kernel.buffers)

@@ -117,7 +117,9 @@ def _schedule_a_copy(part: Fusion, target: Target) -> MaxPosCalculator:
         return schedule(_extract(part, part.outputs, ()), target, modest=True)
 
 
-def _split(fusion: Fusion, cuts: Collection[TensorView], tables: Tables) -> list[Fusion | TensorView]:
+def _split(
+    fusion: Fusion, cuts: Collection[TensorView], tables: Tables
+) -> list[Fusion | TensorView]:
     """The parts between `cuts`, and the delegated tensors, in an order in which they can run."""
     # A part's stage is the longest chain of cuts before it.
     stage: dict[TensorView, int] = {}
@@ -247,7 +249,12 @@ def _movement(tv: TensorView) -> Hashable:
     return unpaired, kept, tuple(t.key for t in tv.root_to_logical)
 
 
-def _extract(fusion: Fusion, outputs: list[TensorView], cuts: Collection[TensorView], tables: Tables | None = None) -> Fusion:
+def _extract(
+    fusion: Fusion,
+    outputs: list[TensorView],
+    cuts: Collection[TensorView],
+    tables: Tables | None = None,
+) -> Fusion:
     """A fusion of its own that computes `outputs` from inputs and earlier cuts."""
     part = Fusion(fusion.sizes)
     twins: dict[TensorView, TensorView] = {}
@@ -280,7 +287,9 @@ def explain(segments: Segments) -> str:
             lines.append(str(step))
             continue
         number, part = next(numbers), step.model.fusion
-        reads = ", ".join({x.name: x for x in part.inputs if isinstance(x, TensorView)}) or "nothing"
+        reads = (
+            ", ".join({x.name: x for x in part.inputs if isinstance(x, TensorView)}) or "nothing"
+        )
         lines.append(f"kernel {number} reads {reads} and writes, by these loops:")
         for tv in part.outputs:
             loops = (f"{x.extent} {x.parallel.name}" for x in tv.loop if not x.is_broadcast)

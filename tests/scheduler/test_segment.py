@@ -63,3 +63,31 @@ def test_an_output_that_is_also_a_cut_is_stored_once(device):
     np.testing.assert_array_equal(program(x), [(x + 1) * x, x + 1])
     assert [sum(b.written for b in kernel.ir.buffers) for kernel in program.kernels] == [1, 1]
     assert "segment_set" in program.explain()
+
+
+def neighbours(x, i, j):
+    y = x * 2
+    return [y[:, i, j] + y[:, i - 1, j] + y[:, i, j - 1]]
+
+
+@pytest.mark.parametrize(
+    ("f", "copies"),
+    [
+        (lambda x, i, j: [x[:, i, j]], 0),
+        (lambda x, i, j: [x[i, j] + x[0, 0], x[:4] * 2], 0),
+        (lambda x, i, j: [x.reshape(-1, 2)[i * 9] + x[:4].reshape(-1, 2)[j * 3]], 0),
+        (lambda x, i, j: [x.swapaxes(0, 2)[i, j]], 1),  # no stride merges these axes
+        (lambda x, i, j: [x[1:][i, j]], 1),
+        (lambda x, i, j: [y := x.reshape(6, 42), y.reshape(-1)[i * 20]], 0),
+        (lambda x, i, j: [y := x + 1, y[i, j]], 1),
+        (neighbours, 1),
+    ],
+)
+def test_a_gather_reads_a_view_without_copying_it(f, copies, device):
+    function = fuser.jit(f)
+    i, j = np.array([0, 4, -1, 2]), np.array([5, 0, -2, 3])
+    for x in (noise(6, 6, 7), noise(6, 7, 6), noise(6, 6, 14)[..., ::2]):
+        program = function.compile(x, i, j, device=device)
+        for result, expected in zip(program(x, i, j), f(x, i, j), strict=True):
+            np.testing.assert_array_equal(result, expected)
+    assert program.explain().count("cut at") == copies
