@@ -37,7 +37,7 @@ CASES = [
         "__rshift__.Tensor clamp.Tensor clamp_max.Tensor clamp_min.Tensor copy copysign.Tensor "
         "div.Tensor eq.Tensor floor_divide fmod.Tensor gcd ge.Tensor gt.Tensor le.Tensor "
         "logical_and logical_or logical_xor lt.Tensor maximum minimum mul.Tensor ne.Tensor "
-        "nextafter pow.Tensor_Tensor remainder.Tensor rsub.Tensor sub.Tensor",
+        "nextafter pow.Tensor_Tensor remainder.Tensor rsub.Tensor sub.Tensor true_divide.Tensor",
     ),
     (
         [(X, 2), (Y, -1.5)],
@@ -45,7 +45,7 @@ CASES = [
         "bitwise_left_shift.Tensor_Scalar bitwise_right_shift.Tensor_Scalar __lshift__.Scalar "
         "__rshift__.Scalar clamp clamp_max clamp_min copysign.Scalar div.Scalar eq.Scalar "
         "floor_divide.Scalar fmod.Scalar ge.Scalar gt.Scalar le.Scalar lt.Scalar mul.Scalar "
-        "ne.Scalar pow.Tensor_Scalar remainder.Scalar rsub.Scalar sub.Scalar",
+        "ne.Scalar pow.Tensor_Scalar remainder.Scalar rsub.Scalar sub.Scalar true_divide.Scalar",
     ),
     (
         [(3, ROW)],

@@ -76,6 +76,13 @@ def test_gradients_with_dynamic_shapes():
         check_training(compiled, torch.randn(*sizes, 16, requires_grad=True))
 
 
+def test_a_group_norm_of_any_size_is_wholly_fused():
+    compiled = Compiled(lambda x: F.group_norm(x, 2), dynamic=True)
+    for length in (5, 9):
+        check_training(compiled, torch.randn(3, 4, length, requires_grad=True))
+    assert not compiled.report.left
+
+
 def test_sizes_that_depend_on_data():
     def f(x):
         kept = (x * 2)[x > 0]

@@ -136,9 +136,7 @@ def test_a_pretrained_model(name):
         inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
     compiled = Compiled(model)
     outputs, gradients = map(largest_error, *(step(model, f, inputs) for f in (compiled, model)))
-    print(
-        f"{name}: outputs {outputs:.1e}, gradients {gradients:.1e}, {compiled.report.kernels} kernels"
-    )
+    print(f"{name}: outputs {outputs:.1e}, gradients {gradients:.1e}")
     assert outputs < 1e-4
     assert gradients < 1e-3
     assert compiled.report.kernels

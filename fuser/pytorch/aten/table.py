@@ -70,6 +70,8 @@ _RENAMED = {
     "aten.scalar_tensor.default": "tensor",
     "aten.sgn.default": "sign",
     "aten.split_with_sizes.default": "split",
+    "aten.true_divide.Scalar": "div",
+    "aten.true_divide.Tensor": "div",
 }
 
 
