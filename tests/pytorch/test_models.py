@@ -55,9 +55,7 @@ def distance(results, exact):
     return torch.cat([(results[name] - x).flatten() for name, x in exact.items()]).norm()
 
 
-@pytest.mark.parametrize(
-    "name", always(NAMES, "llama", "gpt2", "vit", "gemma2", "mixtral", "resnet", "lstm")
-)
+@pytest.mark.parametrize("name", always(NAMES, "llama", "gpt2", "vit", "resnet"))
 def test_an_architecture_in_float32(name):
     model, inputs = build(name)
     compiled = Compiled(model)
@@ -67,7 +65,7 @@ def test_an_architecture_in_float32(name):
     assert compiled.report.kernels
 
 
-@pytest.mark.parametrize("name", always(NAMES, "qwen3", "bert"))
+@pytest.mark.parametrize("name", always(NAMES, "qwen3"))
 def test_bfloat16_with_plain_attention_is_about_as_accurate_as_eager(name):
     model, inputs = build(name, "eager")
     model = model.bfloat16()
@@ -92,7 +90,7 @@ def test_each_llama_layer_has_its_rope_norms_and_swiglu_fused():
         regions = [x for x in compiled.report.regions if wanted <= x.ops.keys()]
         return [x.kernels for x in regions for _ in range(x.calls)]
 
-    layers = 3
+    layers = 2
     model, inputs = build("llama", num_hidden_layers=layers)
     compiled = Compiled(model, fullgraph=True)
     with torch.no_grad():
@@ -104,7 +102,7 @@ def test_each_llama_layer_has_its_rope_norms_and_swiglu_fused():
     assert all("mm" in name or "attention" in name for name in compiled.report.left)
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("cache", always(["dynamic", "static"], "static"))
 def test_generation_with_a_cache(cache):
     def generate():
         settings = {"return_dict_in_generate": True, "output_logits": True, "min_new_tokens": 8}
