@@ -5,6 +5,7 @@
     python -m tools.bench_models decode --backends fuser eager
 
 Results are checked against eager's first. The contestants then take turns in one process.
+On a busy machine set OMP_WAIT_POLICY=passive, and go by the processors' time.
 """
 
 import argparse
@@ -61,9 +62,15 @@ WORKLOADS = {"prefill": (prefill, 1), "decode": (decode, 4), "training": (traini
 
 
 def seconds(function):
-    start = time.perf_counter()
+    """On the clock, and of the processors: ours on all threads, and our children's."""
+
+    def now():
+        used = os.times()
+        return time.perf_counter(), time.process_time() + used.children_user + used.children_system
+
+    start = now()
     function()
-    return time.perf_counter() - start
+    return [after - before for before, after in zip(start, now())]
 
 
 def compare(name, model, tokens, arguments):
@@ -80,7 +87,7 @@ def compare(name, model, tokens, arguments):
     for turn in range(max(1, int(arguments.turns * share))):
         for backend in list(steps)[:: 1 if turn % 2 else -1]:
             times[backend].append(seconds(steps[backend]))
-    return {backend: statistics.median(x) for backend, x in times.items()}
+    return {backend: [*map(statistics.median, zip(*x))] for backend, x in times.items()}
 
 
 def first_call(backend, arguments):
@@ -89,7 +96,7 @@ def first_call(backend, arguments):
     with tempfile.TemporaryDirectory() as empty:
         caches = {"TORCHINDUCTOR_CACHE_DIR": empty, "TMPDIR": empty}
         output = subprocess.check_output(command, env=os.environ | caches, text=True)
-    return float(output.split()[-1])
+    return [*map(float, output.split()[-2:])]
 
 
 def main():
@@ -107,15 +114,18 @@ def main():
     transformers.logging.disable_progress_bar()
     model, tokens = load(arguments)
     if arguments.child:
-        print(seconds(lambda: prefill(model, compiled(model, arguments.child), tokens)()))
+        print(*seconds(lambda: prefill(model, compiled(model, arguments.child), tokens)()))
         return
-    print(f"| ms | {' | '.join(arguments.backends)} |\n|---|{'--:|' * len(arguments.backends)}")
+    print(
+        f"| ms (of processors) | {' | '.join(arguments.backends)} |\n|---|{'--:|' * len(arguments.backends)}"
+    )
     for name in arguments.workloads or WORKLOADS:
         if name == "first_call":
             times = {x: first_call(x, arguments) for x in arguments.backends}
         else:
             times = compare(name, model, tokens, arguments)
-        print(f"| {name} | {' | '.join(f'{x * 1e3:.1f}' for x in times.values())} |", flush=True)
+        cells = (f"{wall * 1e3:.1f} ({used * 1e3:.1f})" for wall, used in times.values())
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
