@@ -116,9 +116,8 @@ def main():
     if arguments.child:
         print(*seconds(lambda: prefill(model, compiled(model, arguments.child), tokens)()))
         return
-    print(
-        f"| ms (of processors) | {' | '.join(arguments.backends)} |\n|---|{'--:|' * len(arguments.backends)}"
-    )
+    print(f"| ms (of processors) | {' | '.join(arguments.backends)} |")
+    print(f"|---|{'--:|' * len(arguments.backends)}")
     for name in arguments.workloads or WORKLOADS:
         if name == "first_call":
             times = {x: first_call(x, arguments) for x in arguments.backends}
