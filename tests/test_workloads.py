@@ -14,6 +14,7 @@ from tools.workloads import WORKLOADS
 
 LARGE = [name for name in WORKLOADS if not name.startswith("decode")]
 POINTWISE = ["rope_llama3", "rope_packed_partial", "rope_interleaved", "swiglu", "bias_gelu"]
+IMAGES = ["shifted_windows", "batch_norm_7x7", "image_to_planes"]  # a row is a whole image
 COLUMN_SUMS = ["layer_norm_backward", "bias_gradient"]  # a second kernel adds partial results
 
 
@@ -56,7 +57,7 @@ def test_row_and_column_sums_are_right_from_any_layout(layout, device):
 @pytest.mark.parametrize("rows", [1, 133])
 @pytest.mark.parametrize("name", LARGE)
 def test_one_row_and_many_blocks(name, rows, device):
-    workload = WORKLOADS[name](rows)
+    workload = WORKLOADS[name](min(rows, 3) if name in IMAGES else rows)
     workload.check(workload.define().compile(workload.inputs, device)(*workload.inputs))
 
 

@@ -1,63 +1,14 @@
-"""The workloads by which speed is judged: each through the builder, and in plain PyTorch.
-
-`WORKLOADS[name](rows)` scales only the outer extent; without `rows` it has its benchmark size.
-"""
+"""Workloads that are written twice: through the builder, and in plain PyTorch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
 
-from fuser import DataType, FusionDefinition
-
-BF16, F32 = torch.bfloat16, torch.float32
-_random = torch.Generator().manual_seed(0)
-
-
-@dataclass(frozen=True)
-class Workload:
-    inputs: list[torch.Tensor]
-    reference: Callable[..., tuple[torch.Tensor, ...]]  # also what the PyTorch peers run
-    build: Callable[..., tuple]  # the same, from `fd.ops` and the declared inputs
-    # The size of the terms behind a float32 result: for a sum, the root of their sum of squares.
-    # Rounding errors follow that, however small the result itself happens to be.
-    magnitude: float = 1.0
-
-    def define(self, inputs: list[torch.Tensor] | None = None) -> FusionDefinition:
-        """The fusion, declared with the strides of `inputs`."""
-        with FusionDefinition() as fd:
-            declared = [fd.from_pytorch(tensor) for tensor in inputs or self.inputs]
-            for output in self.build(fd.ops, *declared):
-                fd.add_output(output)
-        return fd
-
-    def check(self, results, inputs: list[torch.Tensor] | None = None) -> None:
-        """Compare values, shapes and types with eager PyTorch's."""
-        expected = self.reference(*(inputs or self.inputs))
-        for result, wanted in zip(results, expected, strict=True):
-            # PyTorch's default tolerances, which are meant for terms of magnitude 1.
-            scaled = {"rtol": 1.3e-6, "atol": 1e-5 * self.magnitude} if wanted.dtype is F32 else {}
-            torch.testing.assert_close(result, wanted, **scaled)
-
-
-WORKLOADS: dict[str, Callable[..., Workload]] = {}
-
-
-def workload(make: Callable[..., Workload]) -> Callable[..., Workload]:
-    WORKLOADS[make.__name__] = make
-    return make
-
-
-def noise(*shape: int, dtype: torch.dtype = BF16) -> torch.Tensor:
-    return torch.randn(shape, generator=_random).to(dtype)
-
-
-def uniform(*shape: int) -> torch.Tensor:
-    return torch.rand(shape, generator=_random)
+from fuser import DataType
+from tools.workloads.base import BF16, F32, Workload, integers, noise, uniform, workload
 
 
 def columns(ops, x, start, end, step=1):
@@ -307,7 +258,7 @@ def cross_entropy(rows: int = 256) -> Workload:
         log_probabilities = shifted - ops.log(ops.sum(ops.exp(shifted), [-1], keepdim=True))
         return (-ops.gather(log_probabilities, labels, -1),)
 
-    labels = torch.randint(128256, (rows, 1), generator=_random)
+    labels = integers(0, 128256, rows, 1)
     return Workload([noise(rows, 128256), labels], reference, build)
 
 
@@ -349,7 +300,7 @@ def int8_matvec(rows: int = 14336) -> Workload:
         return (ops.sum((matrix * matrix_scales) * (vector * vector_scales), [1, 2]),)
 
     def quantised(*blocks):
-        values = torch.randint(-127, 128, (*blocks, 32), dtype=torch.int8, generator=_random)
+        values = integers(-127, 128, *blocks, 32, dtype=torch.int8)
         return [values, uniform(*blocks, 1) / 127]
 
     # Each of the 4096 terms is a product of four uniform factors, of mean square 1/3.
