@@ -17,6 +17,7 @@ from fuser.lower.inplace import lower_program
 from fuser.lower.kernel import Kernel
 from fuser.ops.strides import explain_views, find_views
 from fuser.runtime import CompiledKernel, Device, Program
+from fuser.runtime.collector import collector_paused
 from fuser.scheduler import MaxPosCalculator, Segments, explain, partition
 from fuser.scheduler.delegation import LibraryCall, refuse_delegated
 
@@ -35,6 +36,7 @@ class Options:
 DEFAULTS = Options()
 
 
+@collector_paused()
 def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) -> Program:
     """Compile a fusion whose inputs are bound."""
     views, target = find_views(fusion), device.target
@@ -48,6 +50,7 @@ def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) 
     return Program(fusion, steps, lowered.temporaries, device, explanation, views)
 
 
+@collector_paused()
 def compile_scheduled(fusion: Fusion, device: Device) -> Program:
     """Compile, as one kernel, a bound fusion that the caller has scheduled and inlined."""
     refuse_delegated(fusion)

@@ -6,10 +6,8 @@ AOTAutograd -> [forward, backward] -> merge repeats -> reinplace -> partition ->
 from __future__ import annotations
 
 import dataclasses
-import gc
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +22,7 @@ from fuser.pytorch.repeats import merge_repeats
 from fuser.pytorch.reports import GraphReport, RegionReport
 from fuser.pytorch.wrapper import Wrapper
 from fuser.runtime import private, resolve_device
+from fuser.runtime.collector import collector_paused
 
 # They choose how hard Inductor tunes, and whether it records CUDA graphs. Fuser has one way.
 _MODES = ("default", "lite", "max-autotune", "max-autotune-no-cudagraphs", "reduce-overhead")
@@ -49,24 +48,12 @@ def backend(
         decompositions=aten.decompositions(),
         keep_inference_input_mutations=True,
     )
-    with _collector_paused():
+    with collector_paused():
         compiled: Callable[..., Any] = compiler(module, example_inputs)
     return compiled
 
 
 backend.reset = reports.forget  # type: ignore[attr-defined]  # for `torch.compiler.reset`
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Tracing makes objects that stay alive, and each search for cycles would visit them all."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _settings(options: Mapping[str, Any]) -> Settings:
