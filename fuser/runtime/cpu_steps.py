@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from fuser.lower.kernel import BAD_INDEX
 from fuser.runtime.arrays import Array, Library, numpy_address
 from fuser.runtime.checks import filled, separate_arguments
-from fuser.runtime.memory import POOLED_BYTES, host_allocator
+from fuser.runtime.memory import POOLED_BYTES, host_allocator, small_tensor_maker
 from fuser.runtime.misfits import bad_index, cannot_allocate
 from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, accesses
 from fuser.runtime.script import Script, tuple_of
@@ -43,13 +44,22 @@ def write_launches(
 def _allocate(
     script: Script, name: str, spec: TensorSpec, library: Library, pooled_bytes: int = POOLED_BYTES
 ) -> None:
-    allocate = script.refer(
-        host_allocator(library, spec.dtype, spec.alignment, pooled_bytes), "allocate"
-    )
     shape, strides = script.values(spec.shape), script.values(spec.strides)
+    maker = None
+    if library == "torch" and all(size.is_const for size in spec.shape):
+        elements = math.prod(size.arg for size in spec.shape)
+        maker = small_tensor_maker(spec.dtype, spec.alignment, elements, pooled_bytes)
+    if maker:  # where every Python call shows
+        empty, dtype = script.refer(maker[0], "empty"), script.refer(maker[1], "dtype")
+        allocation = f"{name} = {empty}({shape}, {strides}, {dtype}); {name}_at = {name}.data_ptr()"
+    else:
+        allocator = host_allocator(library, spec.dtype, spec.alignment, pooled_bytes)
+        allocation = (
+            f"{name}, {name}_at = {script.refer(allocator, 'allocate')}({shape}, {strides})"
+        )
     refusal = script.refer(partial(cannot_allocate, spec), "cannot_allocate")
     script.line(
-        f"try: {name}, {name}_at = {allocate}({shape}, {strides})",
+        f"try: {allocation}",
         f"except Exception as error: raise {refusal}({shape}) from error",
     )
 

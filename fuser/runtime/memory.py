@@ -151,6 +151,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pool.reset_lock)
 
 
+def small_tensor_maker(
+    dtype: DataType, alignment: int, elements: int, pooled_bytes: int
+) -> tuple[Callable[..., Any], Any] | None:
+    """PyTorch's own function, and its last argument, if `host_allocator` would only call that."""
+    if elements >= pooled_bytes // dtype.itemsize or alignment > _CACHE_LINE:
+        return None
+    return _torch_empty(sys.modules["torch"]), torch_dtype(dtype)
+
+
 def host_allocator(
     library: Library, dtype: DataType, alignment: int, pooled_bytes: int = POOLED_BYTES
 ) -> Allocator:
