@@ -19,7 +19,7 @@ from typing import Any
 from fuser.errors import DeviceError
 from fuser.lower.kernel import Kernel
 from fuser.runtime.arrays import Array
-from fuser.runtime.llvm import host_target, load_llvm
+from fuser.runtime.llvm import default_target, load_llvm
 from fuser.runtime.threads import BYTES_FOR_A_TEAM, cores
 from fuser.symbolic import Number
 from fuser.target import Target
@@ -64,7 +64,7 @@ class CpuExecutable:
 class CpuDevice:
     """This machine. A narrower target, such as `cpu_target("x86-64-v3")`, uses less of it."""
 
-    target: Target = field(default_factory=host_target)
+    target: Target = field(default_factory=default_target)
     name = "cpu"
 
     def __post_init__(self) -> None:

@@ -73,6 +73,20 @@ def host_target() -> Target:
     return cpu_target(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
+def default_target() -> Target:
+    """What device "cpu" compiles for: the host, or the x86-64 level that FUSER_CPU names."""
+    level = os.environ.get("FUSER_CPU")
+    if not level:
+        return host_target()
+    if level not in _LEVELS:
+        raise DeviceError(
+            f"FUSER_CPU is {level!r}: unset it, or use one of {', '.join(_LEVELS)} (v3 is AVX2)"
+        )
+    if not host_target().triple.startswith("x86_64"):
+        raise DeviceError(f"FUSER_CPU is {level!r}, but this machine is not x86-64: unset it")
+    return cpu_target(level)
+
+
 def cpu_target(name: str, features: str = "", triple: str = "") -> Target:
     """A CPU by LLVM's name, with the host's cores: `cpu_target("x86-64-v3")` is AVX2.
 
@@ -96,6 +110,8 @@ def cpu_target(name: str, features: str = "", triple: str = "") -> Target:
         triple=triple,
         features=features,
         dot=next((dot for dot, needs in _DOTS.items() if needs <= enabled), ""),
+        scale_lanes=16 if enabled >= _V4 else 0,
+        bfloat16_lanes=16 if enabled >= _V4 | {"avx512bf16"} else 0,
     )
 
 

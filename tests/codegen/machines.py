@@ -12,7 +12,7 @@ from fuser.codegen import emit_cuda, emit_llvm
 from fuser.lower.kernel import Buffer, Kernel, roots
 from fuser.lower.linearize import linearize
 from fuser.lower.verify import verify
-from fuser.runtime.llvm import host_target, load_llvm
+from fuser.runtime.llvm import default_target, load_llvm
 from fuser.runtime.nvrtc import compile_cuda
 from fuser.symbolic import ELEMENT_TYPES, ONE, ZERO, DataType, Op, buffer, const, node
 from fuser.target import H100
@@ -85,7 +85,7 @@ class Launch:
 
 
 def run_llvm(kernel, arrays, scalars, target=None, threads=1, claim=1):
-    target = target or host_target()
+    target = target or default_target()
     code = load_llvm(emit_llvm(kernel, target), kernel.name, target)
     slots = struct.pack("qqq", 0, kernel.grid[0].arg, claim)
     slots += b"".join(struct.pack("Q", array.ctypes.data) for array in arrays)

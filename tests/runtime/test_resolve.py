@@ -3,14 +3,15 @@ import pytest
 import torch
 
 from fuser.errors import DeviceError
-from fuser.runtime import CpuDevice, SimDevice, cpu_target, cuda_device, host_target, resolve_device
+from fuser.runtime import CpuDevice, SimDevice, cpu_target, cuda_device, resolve_device
+from fuser.runtime.llvm import default_target
 from fuser.target import H100
 
 
 @pytest.mark.parametrize("device", [None, "cpu", torch.device("cpu"), torch.device("cpu", 0)])
 def test_names_of_the_cpu(device):
     found = resolve_device(device, [np.ones(1), torch.ones(1), 2.0])
-    assert (found.name, found.target) == ("cpu", host_target())
+    assert (found.name, found.target) == ("cpu", default_target())
     assert {found: "a cache's entry"}[CpuDevice()]
 
 

@@ -1,0 +1,98 @@
+"""The workloads on CPUs other than this one: their assembly, and FUSER_CPU."""
+
+import os
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from fuser.errors import DeviceError
+from fuser.runtime import CpuDevice, cpu_target, host_target
+from fuser.runtime.llvm import assembly
+from tools.workloads import WORKLOADS
+
+TARGETS = {
+    "avx2": cpu_target("x86-64-v3", triple="x86_64-unknown-linux-gnu"),
+    "neon": cpu_target("generic", "+neon", "aarch64-unknown-linux-gnu"),
+}
+WHOLE_VECTOR = {"avx2": r"%ymm", "neon": r"\bv\d+\.(16b|8h|4s|2d)|\bq\d+"}
+# Arithmetic on one float, a move of one lane, or a test of one lane's mask.
+ONE_LANE = {
+    "avx2": r"\tv(add|sub|mul|div|min|max|sqrt|fn?m\w+)ss|\tvp(insr|extr)|\tv(insert|extract)ps"
+    r"|\ttest[bl]\t\$\d+",
+    "neon": r"\tf(add|sub|mul|div|min\w*|max\w*|sqrt|n?m\w+)\ts\d|\t(ld1|st1|u?mov)\t.*\[\d+\]",
+}
+NAMES = [name for name in WORKLOADS if not name.startswith("decode")]
+NOT_VECTORISED = {
+    ("rope_head80_partial", "avx2"): "seams inside a vector, and no masked 16-bit accesses",
+    ("rope_head80_partial", "neon"): "seams inside a vector, and no masked accesses",
+    ("image_to_planes", "neon"): "every third byte is loaded by itself",
+}
+
+MASKED_COPY = """
+declare <16 x i16> @llvm.masked.load.v16i16.p0(ptr, i32, <16 x i1>, <16 x i16>)
+define void @f(ptr %from, ptr %to, <16 x i1> %mask) {
+  %x = call <16 x i16> @llvm.masked.load.v16i16.p0(
+    ptr %from, i32 2, <16 x i1> %mask, <16 x i16> zeroinitializer)
+  store <16 x i16> %x, ptr %to
+  ret void
+}
+"""
+
+needs_avx2 = pytest.mark.skipif(host_target().vector_bytes < 32, reason="needs AVX2")
+
+
+class CompilesOnly(CpuDevice):
+    def load(self, kernel, source):
+        return SimpleNamespace()
+
+
+def is_vectorised(text, cpu):
+    """A few single lanes are left: a row's tail, and the arithmetic on its sum."""
+    lines = text.splitlines()
+    whole, single = (
+        sum(bool(re.search(kind[cpu], line)) for line in lines) for kind in (WHOLE_VECTOR, ONE_LANE)
+    )
+    return whole > 3 * single
+
+
+@pytest.mark.parametrize("cpu", TARGETS)
+@pytest.mark.parametrize("name", NAMES)
+def test_kernels_are_vectorised(name, cpu, request):
+    if reason := NOT_VECTORISED.get((name, cpu)):
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+    workload = WORKLOADS[name](16)
+
+    program = workload.define().compile(workload.inputs, CompilesOnly(TARGETS[cpu]))
+
+    text = assembly(program.kernels[0].source, TARGETS[cpu])
+    assert is_vectorised(text, cpu)
+    assert "%zmm" not in text
+
+
+@pytest.mark.parametrize("cpu", TARGETS)
+def test_a_load_that_llvm_splits_into_lanes_is_not_vectorised(cpu):
+    assert not is_vectorised(assembly(MASKED_COPY, TARGETS[cpu]), cpu)
+
+
+@needs_avx2
+def test_fuser_cpu_narrows_the_default_device():
+    script = (
+        "import fuser, numpy as np\n"
+        "x, f = np.arange(999, dtype=np.float32), fuser.jit(lambda x: x * 2)\n"
+        "assert (f(x) == 2 * x).all()\n"
+        "print(f.compile(x).kernels[0].source)"
+    )
+    environment = os.environ | {"FUSER_CPU": "x86-64-v3"}
+
+    source = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+
+    assert set(re.findall(r"<(\d+) x float>", source)) == {"8"}
+
+
+def test_fuser_cpu_must_name_a_level(monkeypatch):
+    monkeypatch.setenv("FUSER_CPU", "avx2")
+    with pytest.raises(DeviceError, match=r"FUSER_CPU is 'avx2'.*x86-64-v3"):
+        CpuDevice()
