@@ -19,7 +19,7 @@ test: .venv/installed
 test-pycuda: .venv/installed build/pycuda/installed
 	PYTHONPATH=build/pycuda/site .venv/bin/python -m tools.libcuda -m pytest -q tests/with_pycuda
 
-bench: .venv/installed
+bench: .venv/bench-installed
 	.venv/bin/python -m tools.bench $(addprefix --device=,$(DEVICE))
 
 .venv-demo/installed: pyproject.toml
@@ -30,6 +30,10 @@ bench: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install -q -e '.[test]'
+	touch $@
+
+.venv/bench-installed: .venv/installed
+	.venv/bin/pip install -q -e '.[bench]'
 	touch $@
 
 build/pycuda/installed: tools/build_pycuda.py | .venv/installed

@@ -1,32 +1,48 @@
-"""Time the workloads beside PyTorch eager, torch.compile and a plain copy of as many bytes.
+"""Time the workloads beside PyTorch eager, torch.compile, JAX and a plain copy of as many bytes.
 
-    python -m tools.bench [--device cuda] [WORKLOAD ...]
+    python -m tools.bench [--device cuda] [--chart FILE] [WORKLOAD ...]
 
 Results are checked first. The contestants then take turns in one process, so that a noisy
 machine slows them alike: trust the ratios within a run, not times across runs. A first call is
 timed with cold caches, after each compiler has compiled something else to pay for its start-up.
 On a GPU, a time is that of calls queued back to back, until the last of them has finished.
+
+On a CPU, every second large workload is timed again with few enough rows to stay in cache, and
+again on one thread. That is a new process, tied to one core before any library sizes its pool
+of threads, in which every contestant compiles afresh. JAX runs only on the CPU.
 """
 
 from __future__ import annotations
 
 import argparse
 import ctypes
+import inspect
+import json
 import math
+import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
+from importlib import metadata, util
+from pathlib import Path
 
 import torch
 
 import fuser
+from fuser.runtime import resolve_device
+from tools import bench_report as report
+from tools.bench_report import Run, Times
 from tools.workloads import WORKLOADS, Workload
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-TURN_SECONDS = 0.02
+TURN_SECONDS = 0.015
+IN_CACHE_BYTES = 2 << 20
+SETTINGS = ("full size", "in cache", "one thread")
 
 
 def keep_freed_memory() -> None:
@@ -50,16 +66,17 @@ def seconds(call: Callable[[], object], repeats: int = 1) -> float:
     return (now() - start) / repeats
 
 
-def take_turns(contestants: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The median time of each."""
-    repeats = {
-        name: max(1, int(TURN_SECONDS / min(seconds(call) for _ in range(3))))
-        for name, call in contestants.items()
-    }
+def take_turns(contestants: dict[str, Callable[[], object]], rounds: int) -> Times:
+    """The median time of each. A turn opens with an untimed call, which wakes sleeping threads."""
+    once = {name: min(seconds(call) for _ in range(2)) for name, call in contestants.items()}
     times: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(rounds):
+    for turn in range(rounds):
         for name, call in contestants.items():
-            times[name].append(seconds(call, repeats[name]))
+            if once[name] < TURN_SECONDS:
+                call()
+            elif name == "eager" and turn >= 3:
+                continue  # it would take most of the run
+            times[name].append(seconds(call, math.ceil(TURN_SECONDS / once[name])))
     return {name: statistics.median(taken) for name, taken in times.items()}
 
 
@@ -69,96 +86,209 @@ def moved_to(device: str, x: torch.Tensor) -> torch.Tensor:
     return storage.to(device).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
-def measure(make: Callable[..., Workload], rounds: int, device: str) -> dict[str, float]:
+def has_jax(device: str) -> bool:
+    return device == "cpu" and util.find_spec("jax") is not None
+
+
+def jax_call(function: Callable, inputs: list[torch.Tensor]) -> Callable[[], tuple]:
+    from tools.jax_peer import as_jax, to_jax
+
+    jitted, arrays = as_jax(function, inputs), [to_jax(x).block_until_ready() for x in inputs]
+
+    def call() -> tuple:
+        results = jitted(*arrays)
+        for result in results:
+            result.block_until_ready()
+        return results
+
+    return call
+
+
+def measure(
+    make: Callable[..., Workload], rounds: int, device: str, symbolic: bool = False
+) -> Times:
     workload = make()
     inputs = [moved_to(device, x) for x in workload.inputs]
+    reference, expected = workload.reference, workload.reference(*inputs)
     workload = replace(workload, inputs=inputs)
-    varying = [
+    check = replace(workload, reference=lambda *_: expected).check
+    torch.compiler.reset()
+    compiled = torch.compile(reference, dynamic=False)
+    peers = {"torch.compile": lambda: compiled(*inputs)}
+    if has_jax(device):
+        peers["JAX"] = jax_call(reference, inputs)
+
+    figures = {}
+    for name, call in peers.items():
+        start, results = now(), call()
+        figures[f"first {name}"] = now() - start
+        check([torch.from_dlpack(x) for x in results])
+    start, fd = now(), workload.define()
+    results = fd.execute(inputs)
+    figures["first fuser"] = now() - start
+    check(results)
+    del results
+
+    program = fd.compile(inputs)
+    moved = figures["bytes"] = sum(kernel.bytes_moved for kernel in program.kernels)
+    source, destination = (torch.ones(moved // 8, device=device) for _ in range(2))
+    # XLA's threads come last: eager's long turn then keeps them from disturbing a short one.
+    contestants = {
+        "fuser": lambda: fd.execute(inputs),
+        "copy": lambda: destination.copy_(source),
+        **peers,
+        "eager": lambda: reference(*inputs),
+    }
+    if symbolic:
+        # As a server would get it, once it had seen two numbers of rows.
+        general = fd.compile(inputs, symbolic_axes=varying_axes(inputs, make(3).inputs))
+        check(general(*inputs))
+        contestants["symbolic"] = lambda: general(*inputs)
+    has_integers = any(x.dtype in (torch.int8, torch.uint8) for x in inputs)
+    if has_integers and program.explain() != fd.compile(inputs, algebra=False).explain():
+        check(fd.execute(inputs, algebra=False))
+        contestants["as written"] = lambda: fd.execute(inputs, algebra=False)
+    return take_turns(contestants, rounds) | figures
+
+
+def varying_axes(inputs: list[torch.Tensor], others: list[torch.Tensor]) -> list[tuple[int, int]]:
+    return [
         (position, axis)
-        for position, (x, other) in enumerate(zip(inputs, make(3).inputs))
+        for position, (x, other) in enumerate(zip(inputs, others))
         for axis in range(x.ndim)
         if x.shape[axis] != other.shape[axis]
     ]
-    torch.compiler.reset()
-    compiled = torch.compile(workload.reference, dynamic=False)
-    theirs = seconds(lambda: compiled(*inputs))
-    start = now()
-    fd = workload.define()
-    results = fd.execute(inputs)
-    ours = now() - start
 
-    workload.check(results)
-    workload.check(compiled(*inputs))
-    del results
-    program = fd.compile(inputs)
-    moved = sum(kernel.bytes_moved for kernel in program.kernels)
-    source, destination = (torch.ones(moved // 8, device=device) for _ in range(2))
-    # As a server would get it, once it had seen two numbers of rows.
-    general = fd.compile(inputs, symbolic_axes=varying)
-    workload.check(general(*inputs))
-    contestants = {
-        "fuser": lambda: fd.execute(inputs),
-        "symbolic": lambda: general(*inputs),
-        "eager": lambda: workload.reference(*inputs),
-        "compile": lambda: compiled(*inputs),
-        "copy": lambda: destination.copy_(source),
-    }
-    if program.explain() != fd.compile(inputs, algebra=False).explain():
-        workload.check(fd.execute(inputs, algebra=False))
-        contestants["as written"] = lambda: fd.execute(inputs, algebra=False)
-    return take_turns(contestants, rounds) | {"first": ours, "first compile": theirs}
+
+def in_cache(make: Callable[..., Workload], moved: float) -> Callable[[], Workload]:
+    """With the power of two of rows that moves nearest to `IN_CACHE_BYTES`."""
+    rows = inspect.signature(make).parameters["rows"].default * IN_CACHE_BYTES / moved
+    return lambda: make(1 << max(0, round(math.log2(rows))))
 
 
 def start_up(device: str) -> None:
+    keep_freed_memory()
     x = torch.ones(64, 64, device=device)
     torch.compile(lambda x: x.abs() + 1)(x)
     fuser.jit(lambda x: x.abs() + 1)(x)
+    if has_jax(device):
+        jax_call(lambda x: (x.abs() + 1,), [x])()
 
 
-def main() -> None:
+def measure_each(
+    makers: dict[str, Callable[..., Workload]], rounds: int, device: str, symbolic: bool = False
+) -> Iterator[tuple[str, Times]]:
+    print(report.header(symbolic))
+    for name, make in makers.items():
+        try:
+            times = measure(make, rounds, device, symbolic)
+        except AssertionError as error:
+            error.add_note(f"in the workload {name}")
+            raise
+        print(report.row(name, times), flush=True)
+        yield name, times
+
+
+def on_one_thread(names: list[str], rounds: int) -> Run:
+    torch.set_num_threads(1)
+    start_up("cpu")
+    return dict(measure_each({name: WORKLOADS[name] for name in names}, rounds, "cpu"))
+
+
+@contextmanager
+def process_on_one_core() -> Iterator[ProcessPoolExecutor]:
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # which a child inherits
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            yield process
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def run(arguments: argparse.Namespace) -> Iterator[tuple[str, str, Times]]:
+    """The setting, the workload and the figures of each measurement, as it is made."""
+    rounds, device, full = arguments.rounds, arguments.device, {}
+    makers = {name: WORKLOADS[name] for name in arguments.names or WORKLOADS}
+    for name, full[name] in measure_each(makers, rounds, device, arguments.symbolic):
+        yield "full size", name, full[name]
+    again = [name for name in makers if name in report.LARGE][:: arguments.every or 1]
+    if device != "cpu" or not (again and arguments.every):
+        return
+    print("\nIn cache:")
+    smaller = {name: in_cache(makers[name], full[name]["bytes"]) for name in again}
+    for name, times in measure_each(smaller, rounds, device):
+        yield "in cache", name, times
+    if torch.get_num_threads() > 1 and hasattr(os, "sched_setaffinity"):
+        print("\nOn one thread:", flush=True)
+        with process_on_one_core() as process:
+            for name, times in (
+                process.submit(on_one_thread, again, min(rounds, 5)).result().items()
+            ):
+                yield "one thread", name, times
+
+
+def describe_machine(device: str) -> str:
+    libraries = ["torch", "jax"] if has_jax(device) else ["torch"]
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in libraries)
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, {versions}"
+    return f"{resolve_device('cpu').target.name}, {torch.get_num_threads()} threads, {versions}"
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=15, help="turns that each contestant takes")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    add = parser.add_argument
+    add("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    add("--rounds", type=int, default=7, help="turns that each contestant takes")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--symbolic", action="store_true", help="also time the program for any number of rows")
+    add(
+        "--every",
+        type=int,
+        default=2,
+        metavar="N",
+        help="time every Nth workload in cache and on one thread too; 0 for none",
+    )
+    add("--json", type=Path, default=Path("build/bench.json"), help="where the raw figures go")
+    add("--redraw", action="store_true", help="time nothing, and report the figures in --json")
+    add("--chart", metavar="FILE", help="draw the results, as .svg or .png")
     arguments = parser.parse_args()
-    on_gpu = arguments.device == "cuda"
-    if on_gpu and not torch.cuda.is_available():
+    if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("this PyTorch sees no GPU: `python -m fuser doctor` tells what is missing")
     if unknown := set(arguments.names) - set(WORKLOADS):
         parser.error(f"no workload is named {', '.join(sorted(unknown))}")
-
-    keep_freed_memory()
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        start_up(arguments.device)
-        machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
-        print(f"torch {torch.__version__}, {machine}; times in ms\n")
-        header = ["workload", "fuser", "eager", "torch.compile", "copy", "speed-up", "of copy"]
-        header += ["symbolic", "first call", "its first call", "speed-up"]
-        print(f"| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
-        times = {}
-        for name in arguments.names or WORKLOADS:
-            t = times[name] = measure(WORKLOADS[name], arguments.rounds, arguments.device)
-            cells = [name, *(in_ms(t[who]) for who in ("fuser", "eager", "compile", "copy"))]
-            cells += [f"{t['compile'] / t['fuser']:.2f}x", f"{t['fuser'] / t['copy']:.2f}x"]
-            cells += [f"{t['symbolic'] / t['fuser']:.2f}x"]
-            cells += [in_ms(t["first"]), in_ms(t["first compile"])]
-            print(f"| {' | '.join(cells)} | {t['first compile'] / t['first']:.0f}x |", flush=True)
-        print_algebra({name: t for name, t in times.items() if "as written" in t})
+    if arguments.rounds < 1 or arguments.every < 0:
+        parser.error("--rounds must be at least 1, and --every at least 0")
+    if arguments.chart and not util.find_spec("matplotlib"):
+        parser.error("--chart needs matplotlib: pip install -e '.[bench]'")
+    if arguments.redraw and not arguments.json.exists():
+        parser.error(f"{arguments.json} does not exist: run without --redraw first")
+    return arguments
 
 
-def print_algebra(times: dict[str, dict[str, float]]) -> None:
-    """The workloads that the reduction algebra rewrites, beside themselves without it."""
-    if times:
-        print("\n| workload | fuser | algebra=False | speed-up |\n|---|--:|--:|--:|")
-    for name, t in times.items():
-        on, off = t["fuser"], t["as written"]
-        print(f"| {name} | {in_ms(on)} | {in_ms(off)} | {off / on:.2f}x |")
-
-
-def in_ms(taken: float) -> str:
-    """To three figures."""
-    return f"{1e3 * taken:.{max(0, 2 - math.floor(math.log10(1e3 * taken)))}f}"
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.redraw:
+        saved = json.loads(arguments.json.read_text())
+        full = saved["runs"]["full size"]
+        print(report.header(any("symbolic" in times for times in full.values())))
+        print(*(report.row(name, times) for name, times in full.items()), sep="\n")
+    else:
+        saved = {"machine": describe_machine(arguments.device), "runs": {}}
+        print(f"{saved['machine']}; times in ms")
+        if arguments.device == "cpu" and not has_jax("cpu"):
+            print("JAX is left out: pip install -e '.[bench]'")
+        arguments.json.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, JAX_PLATFORMS="cpu")
+            start_up(arguments.device)
+            for setting, name, times in run(arguments):
+                saved["runs"].setdefault(setting, {})[name] = times
+                arguments.json.write_text(json.dumps(saved, indent=1))
+    print(report.summary(saved["runs"]))
+    if arguments.chart:
+        report.draw(saved["runs"]["full size"], saved["machine"], arguments.chart)
 
 
 if __name__ == "__main__":
