@@ -22,6 +22,9 @@ class Target:
     triple: str = ""
     features: str = ""
     dot: str = ""  # a CPU's best instruction for sums of products of bytes; "" if it has none
+    # The width of the vectors of Floats that have these instructions, or 0.
+    scale_lanes: int = 0  # SCALE, and a minimum and maximum that order the zeros
+    bfloat16_lanes: int = 0  # a cast to BFloat16
 
     @property
     def dot_signs(self) -> tuple[tuple[bool, bool], ...]:

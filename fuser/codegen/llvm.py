@@ -15,10 +15,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuser.codegen import llvm_dots, llvm_ops
+from fuser.codegen import llvm_avx512, llvm_dots, llvm_ops
 from fuser.codegen.llvm_builder import I32, I64, POINTER, VOID, Builder, Type, Value, constant
 from fuser.errors import InternalError
-from fuser.lower.kernel import Block, For, If, Kernel
+from fuser.lower.kernel import Block, For, Hint, If, Kernel
 from fuser.lower.linearize import buffer_of, inputs_of
 from fuser.symbolic import TRUE, DataType, Node, Op
 from fuser.target import Target
@@ -129,7 +129,7 @@ class _Printer:
             elif isinstance(stmt, If):
                 self.branch(stmt)
             elif stmt.op is Op.STORE:
-                self.store(*stmt.operands)
+                self.store(*stmt.operands, streams=bool(stmt.arg))
             elif stmt.op is Op.PREFETCH:
                 self.prefetch(stmt)
             elif stmt.op is not Op.VERSION:
@@ -144,7 +144,7 @@ class _Printer:
             self.values[stmt.index] = index
             self.block(stmt.body)
             return [
-                llvm_ops.pointwise(self.b, r.arg, r.dtype, (total, self.value(r.operands[1])))
+                self.pointwise(r.arg, r.dtype, (total, self.value(r.operands[1])))
                 for r, total in zip(stmt.reductions, accumulators)
             ]
 
@@ -187,7 +187,12 @@ class _Printer:
                 return xs[0]
             case Op.WHERE:
                 return b.select(*xs)
+            case Op.SCALE:
+                return llvm_avx512.scale(b, *xs)
             case Op.CAST:
+                is_native = xs[0].type == Type("float", self.target.bfloat16_lanes)
+                if node.dtype is DataType.BFloat16 and is_native:
+                    return llvm_avx512.to_bfloat16(b, xs[0])
                 if DataType.Half in (source, node.dtype) and not self.target.has_half_casts:
                     raise InternalError(f"{self.target.name} cannot cast Half: lowering must")
                 return llvm_ops.cast(b, xs[0], source, node.dtype, element)
@@ -206,7 +211,12 @@ class _Printer:
                 return b.lane(xs[0], node.arg)
             case Op.SHUFFLE:
                 return b.shuffle(xs, node.arg)
-        return llvm_ops.pointwise(b, node.op, source, xs)
+        return self.pointwise(node.op, source, xs)
+
+    def pointwise(self, op: Op, dtype: DataType, xs: Sequence[Value]) -> Value:
+        if op in (Op.MIN, Op.MAX) and xs[0].type == Type("float", self.target.scale_lanes):
+            return llvm_avx512.extreme(self.b, op, *xs)
+        return llvm_ops.pointwise(self.b, op, dtype, xs)
 
     # Memory. A Bool is a byte there, and an Index has 64 bits.
 
@@ -247,11 +257,14 @@ class _Printer:
             result = b.call(type, function, address, mask, otherwise)
         return self.from_stored(result, memory.dtype)
 
-    def store(self, memory: Node, offset: Node, value: Node, gate: Node) -> None:
+    def store(self, memory: Node, offset: Node, value: Node, gate: Node, *, streams: bool) -> None:
         b, address = self.b, self.address(memory, offset)
         stored = self.to_stored(self.value(value), memory.dtype)
         plain = f"store {stored}, {address}, align 1"
-        if gate is TRUE and offset.lanes == 1:
+        if streams:  # the locked add that claims the next blocks makes it visible to all cores
+            size = value.lanes * memory.dtype.itemsize
+            b.do(f"store {stored}, {address}, align {size}, !nontemporal !{{i32 1}}")
+        elif gate is TRUE and offset.lanes == 1:
             b.do(plain)
         elif gate.lanes == offset.lanes == 1:
             b.branch(self.value(gate), lambda: b.do(plain))
@@ -262,7 +275,7 @@ class _Printer:
 
     def prefetch(self, node: Node) -> None:
         addresses = self.address(*node.operands)
-        keep_close, data = 3, 1
-        hints = [constant(I32, hint) for hint in (bool(node.arg), keep_close, data)]
+        locality, data = 2 if node.arg == Hint.read_later else 3, 1
+        hints = [constant(I32, hint) for hint in (node.arg == Hint.write, locality, data)]
         for which in range(addresses.type.lanes):
             self.b.call(VOID, "llvm.prefetch.p0", self.b.lane(addresses, which), *hints)

@@ -183,6 +183,17 @@ class Builder:
         self.start(f"{name}.end")
         return ends[0], ends[1]
 
+    def rarely(self, condition: Value, rare: Callable[[], Value], usual: Value) -> Value:
+        """`rare()` if `condition` holds, and else `usual`. The rare code is kept out of line."""
+        name, before = self.names.numbered("rare"), self.label
+        weights = '!prof !{!"branch_weights", i32 1, i32 2000}'
+        self.do(f"br {condition}, label %{name}, label %{name}.end, {weights}")
+        self.start(name)
+        taken = rare(), self.label
+        self.do(f"br label %{name}.end")
+        self.start(f"{name}.end")
+        return self.phi(taken, (usual, before))
+
     def loop(
         self,
         first: Value,

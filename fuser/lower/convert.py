@@ -61,7 +61,9 @@ def conversion_rules(target: Target) -> RuleSet:
         return bitcast(_WIDEN[x.dtype](_bits(x), x.dtype), Float)
 
     @rule(_conversion(Float, expanded))
-    def expand_narrowing(root: Node, x: Node) -> Node:
+    def expand_narrowing(root: Node, x: Node) -> Node | None:
+        if root.dtype is BFloat16 and x.lanes == target.bfloat16_lanes:
+            return None
         bits = _NARROW[root.dtype](x, root.dtype)
         return bitcast(cast(bits, _BITS[root.dtype.bits]), root.dtype)
 

@@ -36,7 +36,7 @@ def count(kernel: Kernel, with_addressing: bool = True) -> Counts:
 
     def flops(node: Node) -> int:
         op = node.arg if node.op is Op.REDUCE else node.op
-        arithmetic = op.kind is not Kind.SPECIAL or op in (Op.WHERE, Op.DOT)
+        arithmetic = op.kind is not Kind.SPECIAL or op in (Op.WHERE, Op.SCALE, Op.DOT)
         if not arithmetic or not (with_addressing or node in data):
             return 0
         return node.lanes * {Op.FMA: 2, Op.DOT: 8}.get(op, 1)

@@ -11,6 +11,7 @@ tools/fit_polynomials.py makes the coefficients, and tools/ulps.py measures the 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -70,7 +71,7 @@ FLOAT_ROUNDER, DOUBLE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
 
 def math_rules(target: Target) -> RuleSet:
     """Rules for the functions that `target` lacks. A GPU's compiler brings its own."""
-    return _SIMT_RULES if target.simt else _CPU_RULES[target.has_fma]
+    return _SIMT_RULES if target.simt else _cpu_rules(target)
 
 
 def _fused(a: Node, b: Node | float, c: Node | float) -> Node:
@@ -135,6 +136,13 @@ def _exp(x: Node, fma: MultiplyAdd) -> Node:
     # Far enough out that exp(-inf) skips the subnormals, which are slow on some CPUs.
     x = _clamp(x, -150, 89)
     return _scaled_exp(*_split_exponent(x, 2 * BIAS, fma, precise=True), fma)
+
+
+def _exp_by_scale(x: Node, fma: MultiplyAdd) -> Node:
+    """The same bits as `_exp`, where one instruction applies 2**n."""
+    biased, r = _split_exponent(_clamp(x, -150, 89), 2 * BIAS, fma, precise=True)
+    n = biased.operands[0] - (FLOAT_ROUNDER + 2 * BIAS)
+    return apply(Op.SCALE, _polynomial(r, (1, 1, *EXPM1_TAIL), fma), n)
 
 
 def _exp2(x: Node, fma: MultiplyAdd) -> Node:
@@ -298,13 +306,17 @@ def divide_by_root(x: Node) -> Node:
     return 1 / apply(Op.SQRT, x)
 
 
-def _cpu_rules(fma: MultiplyAdd) -> RuleSet:
+@functools.cache
+def _cpu_rules(target: Target) -> RuleSet:
+    fma = _fused if target.has_fma else _unfused
+
     @rule(Pattern(FUNCTIONS, Float, name="call"))
     def expand_function(call: Node) -> Node:
+        if call.op is Op.EXP and call.lanes == target.scale_lanes:
+            return _exp_by_scale(call.operands[0], fma)
         return FUNCTIONS[call.op](call.operands[0], fma)
 
     return RuleSet([expand_power, divide_by_root, expand_function, expand_erfinv])
 
 
 _SIMT_RULES = RuleSet([expand_power])
-_CPU_RULES = {True: _cpu_rules(_fused), False: _cpu_rules(_unfused)}

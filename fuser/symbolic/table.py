@@ -31,6 +31,10 @@ def _truncated_quotient(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
+def _scale(x: Any, exponent: Any) -> Any:
+    return (x * np.exp2(exponent, dtype=np.float64)).astype(x.dtype)
+
+
 def _as_unsigned(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def reference(a: Any, b: Any) -> Any:
         unsigned = np.dtype(f"u{a.dtype.itemsize}")
@@ -109,6 +113,7 @@ class Op(Enum):
     LGAMMA = ("lgamma", Kind.APPROXIMATE, 1, special.lgamma)
 
     WHERE = ("where", Kind.SPECIAL, 3, np.where)  # (Bool, a, b); one Bool may select all lanes
+    SCALE = ("scale", Kind.SPECIAL, 2, _scale)  # Floats: a * 2**b for a whole b, rounded once
     # Rounds to nearest even, lane by lane. Float to integer truncates and saturates, with NaN
     # giving 0; anything to Bool is `!= 0`. `numerics.convert` says how Float8 types overflow.
     CAST = ("cast", Kind.SPECIAL, 1, None)
@@ -147,7 +152,7 @@ class Op(Enum):
     # each lane by itself. A gate is one Bool or a mask; memory behind a false one is untouched.
     LOAD = ("load", Kind.SPECIAL, 4, None)  # (buffer or version, offset, gate, fallback)
     STORE = ("store", Kind.SPECIAL, 4, None)  # (buffer or version, offset, value, gate)
-    PREFETCH = ("prefetch", Kind.SPECIAL, 2, None)  # (buffer, any offset); arg: for writing?
+    PREFETCH = ("prefetch", Kind.SPECIAL, 2, None)  # (buffer, any offset); arg: a lower.Hint
     NOTHING = ("nothing", Kind.SPECIAL, 0, None)  # what a deleted statement becomes
 
     def __init__(

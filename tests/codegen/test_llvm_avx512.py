@@ -1,0 +1,54 @@
+import itertools
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import fuser
+from fuser.runtime.cpu import CpuDevice
+from fuser.runtime.llvm import host_target
+from tests.codegen.machines import assert_same
+from tools.ulps import every_float
+
+HOST = host_target()
+PLAIN = CpuDevice(replace(HOST, scale_lanes=0, bfloat16_lanes=0))
+
+pytestmark = pytest.mark.skipif(not HOST.scale_lanes, reason="this CPU has no AVX-512")
+
+
+def run(build, arrays, instruction, device="cpu"):
+    with fuser.FusionDefinition() as fd:
+        inputs = [fd.define_tensor(list(x.shape), contiguity=True) for x in arrays]
+        fd.add_output(build(fd.ops, *inputs))
+    program = fd.compile(arrays, device=device)
+    assert (instruction in program.kernels[0].source) == (device == "cpu")
+    return program(*arrays)[0]
+
+
+def test_exp_has_the_bits_of_the_plain_recipe():
+    limits = np.array([np.inf, -np.inf, np.nan, 0], "f")
+    x = np.concatenate([limits, every_float(step=10_007), np.linspace(-110, 90, 99_999, dtype="f")])
+    scaled, plain = (run(lambda ops, x: ops.exp(x), [x], "scalef", on) for on in ("cpu", PLAIN))
+    assert_same(scaled, plain)
+
+
+@pytest.mark.parametrize("name", ["minimum", "maximum"])
+def test_extremes_keep_nan_and_order_the_zeros(name):
+    rising = np.array([-np.inf, -1, -1e-45, -0.0, 0, 1e-45, 1, np.inf, np.nan], "f")
+    a, b = np.array(list(itertools.product(range(9), repeat=2))).T
+    expected = rising[np.where((a == 8) | (b == 8), 8, getattr(np, name)(a, b))]
+    actual = run(lambda ops, *xs: getattr(ops, name)(*xs), [rising[a], rising[b]], "range.ps")
+    assert_same(actual, expected)
+
+
+@pytest.mark.skipif(not HOST.bfloat16_lanes, reason="this CPU cannot cast to bfloat16")
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_bfloat16_rounds_to_even_and_keeps_subnormals(shuffled):
+    low = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
+    x = (np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | low).ravel().view("f")
+    if shuffled:  # so that a vector has a single subnormal
+        x = np.random.default_rng(0).permutation(x)
+    actual = run(lambda ops, x: ops.cast(x, fuser.DataType.BFloat16), [x], "cvtneps2bf16")
+    with np.errstate(invalid="ignore"):
+        assert_same(actual, x.astype(ml_dtypes.bfloat16))
