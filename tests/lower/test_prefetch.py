@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+import torch
+
+import fuser
+from fuser.lower import passes
+from fuser.lower.kernel import loops_in
+from fuser.lower.prefetch import prefetch
+from fuser.lower.verify import verify
+from fuser.symbolic import Node, Op, split_constant
+
+
+def exponential_passes(monkeypatch, function, x):
+    """The hints of each innermost loop that computes a polynomial."""
+    kernels = []
+    monkeypatch.setattr(passes, "prefetch", lambda k: kernels.append(prefetch(k)) or kernels[-1])
+    torch.testing.assert_close(fuser.jit(function)(x), function(x))
+    (kernel,) = kernels
+    verify(kernel)
+    bodies = [[s for s in each.body if isinstance(s, Node)] for each in loops_in(kernel.body)]
+    long = [body for body in bodies if sum(s.op in (Op.FMA, Op.MUL) for s in body) >= 16]
+    assert long
+    return [[s for s in body if s.op is Op.PREFETCH] for body in long]
+
+
+def noise(*shape):
+    return torch.from_numpy(np.random.default_rng(0).standard_normal(shape, np.float32))
+
+
+@pytest.mark.parametrize("length", [1024, 4096])
+def test_the_longest_pass_asks_for_the_row_to_be_written(monkeypatch, length):
+    for hints in exponential_passes(monkeypatch, lambda x: x.softmax(-1), noise(256, length)):
+        assert {hint.arg for hint in hints} == {False, True}
+
+
+def test_a_second_pass_over_a_long_row_asks_for_the_next(monkeypatch):
+    for hints in exponential_passes(monkeypatch, lambda x: x.logsumexp(-1), noise(256, 16384)):
+        assert min(split_constant(hint.operands[1])[1] for hint in hints) == 16384
