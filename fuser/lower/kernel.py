@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 
 from fuser.ir import BLOCK, ParallelType
 from fuser.symbolic import FALSE, NOTHING, ONE, TRUE, DataType, Node, buffer
@@ -46,6 +47,14 @@ class If:
     body: Block
     otherwise: Block = ()
     protects: Node | None = None
+
+
+class Hint(IntEnum):
+    """The argument of a PREFETCH."""
+
+    read = 0
+    write = 1
+    read_later = 2  # so far ahead that it would only crowd the nearest cache
 
 
 Stmt = Node | For | If
