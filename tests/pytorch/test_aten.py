@@ -5,6 +5,7 @@ from functools import reduce
 
 import pytest
 import torch
+import torch._inductor.inductor_prims  # registers prims.fma
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -67,6 +68,7 @@ CASES = [
     ([(X, ROW, {"rounding_mode": x}) for x in ("floor", "trunc")], "div.Tensor_mode"),
     ([(X, 2, {"rounding_mode": "floor"})], "div.Scalar_mode"),
     ([(X, Y, ROW)], "addcdiv addcmul clamp.Tensor lerp.Tensor"),
+    ([(X, Y, ROW), (X, POINT, Y)], "prims.fma"),
     ([(X, Y, 0.25)], "lerp.Scalar"),
     ([(MASK, X, POINT)], "where.self"),
     ([(X, MASK, 1)], "masked_fill.Scalar"),

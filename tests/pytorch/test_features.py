@@ -289,6 +289,7 @@ def test_a_compiled_optimiser_follows_the_eager_one(optimiser):
             step()
         assert_close(ours.state_dict(), theirs.state_dict())
     assert compiled.report.kernels
+    assert not any("fma" in name for name in compiled.report.left)
 
 
 def test_batch_norm_keeps_its_statistics():

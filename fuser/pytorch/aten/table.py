@@ -83,6 +83,11 @@ def _rsub(fusion: Fusion, input: Typed, other: Any, alpha: Any = None) -> Any:
     return FUNCTIONS["sub"](fusion, other, input, alpha=alpha)
 
 
+def _multiply_add(fusion: Fusion, a: Typed, b: Any, c: Any) -> Any:
+    """Dynamo spells an optimiser's `addcmul_` so. Eager, too, rounds the product."""
+    return FUNCTIONS["add"](fusion, FUNCTIONS["mul"](fusion, a, b), c)
+
+
 def _to_copy(fusion: Fusion, input: Typed, dtype: Any) -> Any:
     return FUNCTIONS["to"](fusion, input, dtype=dtype, copy=True)
 
@@ -185,6 +190,7 @@ ROWS: dict[str, Row] = {
     "aten.sym_size.int": _size,
     "prims.broadcast_in_dim.default": _broadcast_in_dim,
     "prims.convert_element_type.default": _to_copy,
+    "prims.fma.default": _multiply_add,
     "prims.iota.default": _iota,
 }
 
