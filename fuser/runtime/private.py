@@ -112,6 +112,11 @@ def torch_operator(target: Any) -> Any:
     return getattr(target, "_op", target) if type(target).__name__ == "OpOverload" else target
 
 
+def is_torch_overload(target: Any) -> bool:
+    """Whether `target` is one overload of an operator, such as `aten.add.Tensor`."""
+    return isinstance(target, import_module("torch._ops").OpOverload)
+
+
 def torch_schema(operator: Any) -> Any:
     """An operator's signature, with what it changes in place. PyTorch has no public name for it."""
     return operator._schema
@@ -132,6 +137,7 @@ def aot_autograd() -> SimpleNamespace:
     return SimpleNamespace(
         backend=import_module("torch._dynamo.backends.common").aot_autograd,
         min_cut=import_module("torch._functorch.partitioners").min_cut_rematerialization_partition,
+        decompositions=import_module("torch._decomp").get_decompositions,
         boxed=boxed,
     )
 

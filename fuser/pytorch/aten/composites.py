@@ -11,10 +11,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 
 from fuser.pytorch.aten.signatures import overload_name
 from fuser.pytorch.aten.table import ROWS
+from fuser.runtime import private
 
 aten = torch.ops.aten
 
@@ -126,7 +126,8 @@ def _nll_loss_backward(
 @cache
 def _table() -> dict[Any, Callable[..., Any]]:
     names = f"{_ACTIVATIONS} {_NORMS} {_LOSSES} {_OTHERS}".split()
-    found = get_decompositions([getattr(aten, name) for name in names if hasattr(aten, name)])
+    packets = [getattr(aten, name) for name in names if hasattr(aten, name)]
+    found = private.aot_autograd().decompositions(packets)
     table = {op: rule for op, rule in found.items() if overload_name(op) not in ROWS}
     for name in _FOREACH.split():
         packet = getattr(aten, f"_foreach_{name}")

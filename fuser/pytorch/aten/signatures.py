@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fuser.pytorch.aten.table import ROWS, SCALAR_ROWS, Row
+from fuser.runtime import private
 
 # These say where a result lives or how it is differentiated, and never what it holds.
 _NOT_OF_VALUES = frozenset({
@@ -28,12 +29,13 @@ class Parameter(NamedTuple):
 @cache
 def overload_name(target: Any) -> str | None:
     """Such as "aten.add.Tensor", or None if `target` is no overload."""
-    return str(target) if isinstance(target, torch._ops.OpOverload) else None
+    return str(target) if private.is_torch_overload(target) else None
 
 
 @cache
 def _parameters(target: Any) -> tuple[Parameter, ...]:
-    return tuple(Parameter(x.name, x.default_value, x.kwarg_only) for x in target._schema.arguments)
+    arguments = private.torch_schema(target).arguments
+    return tuple(Parameter(x.name, x.default_value, x.kwarg_only) for x in arguments)
 
 
 def row_of(node: fx.Node) -> Row | None:
