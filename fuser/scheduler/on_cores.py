@@ -2,6 +2,7 @@
 
     pointwise   [blocks, serial loops, repeats, unrolled, lanes]
     rows        [blocks, rows, runs along the row, unrolled, lanes]
+    permuted    [blocks, runs in the output's order, runs in the input's, a run, unrolled, lanes]
     transposed  [blocks, tiles across, tiles along, unrolled across, lanes along]
 
 A row that is read twice comes from cache the second time, or from registers if it is all unrolled.
@@ -16,6 +17,7 @@ from collections.abc import Collection
 from fuser.ir import IterDomain, ParallelType, TensorView
 from fuser.scheduler.axes import Axis, Reduction, Survey, volume
 from fuser.scheduler.tiling import (
+    MAX_UNROLL,
     Tiling,
     merge_axes,
     parallelize,
@@ -32,6 +34,7 @@ MAX_CHUNK = 128  # rows that are added into one array of partial results
 ARRAY = 4096  # elements of such an array: it must stay in L1
 STAGED_BYTES = 1 << 17  # of costly values that are kept for a second pass over a row
 TRANSPOSED_TILE = (8, 16, 8)  # unrolled across; then a block's tiles, across and along
+PERMUTED_RUNS = 8  # that a block reads one after another, if it cannot write them so
 DOT_SPEEDUP = 8  # terms of a dot product that take as long as one other element
 
 _COSTLY = APPROXIMATE - {Op.RSQRT}
@@ -62,13 +65,20 @@ class Cores:
             return tiling.loops([])
         if not survey.reductions and (across := tiling.transposed_axis()):
             return self._place_transposed(tiling, across, survey)
+        # A short sum is unrolled, and is then pointwise work like any other.
+        has_loops = any(volume(x.reduced) > MAX_UNROLL for x in survey.reductions.values())
+        if not survey.reductions:
+            tiling.unroll_interleaved()
         self._take_lanes(tiling, survey)
-        tiling.unroll_last(ACCUMULATORS if survey.reductions else 1)
+        if has_loops or not survey.reductions:
+            tiling.unroll_last(ACCUMULATORS if has_loops else 1)
         tile = volume(tiling.unrolled + tiling.lanes)
         room = BLOCK // (work * tile * volume(tiling.repeats))
-        if survey.reductions and tiling.outer:
+        if has_loops and tiling.outer:
             # Wide enough that a block streams through rows, and does not hop down a column.
             room = max(room, min(ARRAY // tile, tiling.outer[-1].size))
+        elif not has_loops and (tiles := _permuted_blocks(tiling.outer, room)):
+            return tiling.loops(tiles)
         return tiling.loops(_blocks(tiling.outer, room))
 
     def place_row(self, tiling: Tiling, survey: Survey) -> list[Axis]:
@@ -164,14 +174,41 @@ def parts_for(reduction: Reduction, target: Target) -> int:
     return math.ceil(length / MAX_CHUNK) if hops or results < 256 * target.processors else 1
 
 
+def _permuted_blocks(axes: list[Axis], room: int) -> list[Axis] | None:
+    """Tiles of short runs, if the largest input has those runs in another order than the output."""
+    inputs = range(1, len(axes[0].strides)) if axes else ()
+    at = max(inputs, key=lambda at: volume(x for x in axes if x.strides[at] != 0), default=0)
+    if not all(x.strides[at] for x in axes):
+        return None
+    outer, run = list(axes), list[Axis]()
+    order = sorted(axes, key=lambda x: -abs(x.strides[at] or 0))
+    while order and outer[-1] is order[-1]:
+        run.insert(0, outer.pop())
+        order.pop()
+    room //= volume(run)
+    if not order or room < 4 or not all(x.is_constant for x in run):
+        return None
+    read, written = order[-1], outer.pop()
+    outer.remove(read)
+    writes = min(written.size, room // min(read.size, PERMUTED_RUNS, room // 2))
+    reads = min(read.size, room // writes)
+    tiles, serial = zip(_split_evenly(written, writes), _split_evenly(read, reads))
+    blocks = merge_axes(sorted([*outer, *tiles[::-1]], key=lambda axis: axis.strides.count(0)))
+    return [parallelize(blocks, ParallelType.grid_x), *serial, *run]
+
+
+def _split_evenly(axis: Axis, most: int) -> tuple[Axis, Axis]:
+    tiles = -(-axis.size // most)
+    return split_axis(axis, -(-axis.size // tiles) if axis.is_constant else most)
+
+
 def _blocks(axes: list[Axis], room: int) -> list[Axis]:
     """Up to `room` trips of the innermost axes as serial loops, and all the rest as blocks."""
     outer, serial = list(axes), list[Axis]()
     while outer and room > 1:
         axis = outer.pop()
         if axis.size > room or not axis.is_constant:
-            tiles = -(-axis.size // room)
-            rest, axis = split_axis(axis, -(-axis.size // tiles) if axis.is_constant else room)
+            rest, axis = _split_evenly(axis, room)
             outer.append(rest)
         serial.insert(0, axis)
         room //= axis.size

@@ -23,6 +23,7 @@ MAX_UNROLL = 8  # copies of the loop body; compile time and register use grow wi
 MAX_REPEAT = 8  # a longer repeat is worth spreading over the machine
 MAX_RUN = 32  # terms added one after another; longer sums nest, which keeps their error small
 RUN = 16  # the length that they are cut into
+MIN_RUN = 64  # elements; enough to pay for testing a guard
 MIN_TRANSPOSED = 16  # shorter axes fill no tile
 
 
@@ -42,7 +43,10 @@ class Tiling:
         """Order `axes` by level, unroll their seams, and merge those that run on densely."""
         tiling = Tiling(sorted(axes, key=lambda axis: axis.level), max_unroll=max_unroll)
         outer = tiling.outer
-        for at, axis in reversed(list(enumerate(outer))):
+        seamed = list(enumerate(outer))
+        if outer and outer[-1].size >= MIN_RUN and math.prod(map(_pieces, outer)) > max_unroll:
+            seamed = seamed[-1:]  # some guards would stay anyway, and each holds for a whole run
+        for at, axis in reversed(seamed):
             piece = math.gcd(axis.seam, axis.size)
             if axis.seam and piece < axis.size and tiling.can_unroll(axis, axis.size // piece):
                 pieces, *inside = split_axis(axis, piece) if piece > 1 else (axis,)
@@ -95,6 +99,14 @@ class Tiling:
                 break
             self.unrolled.append(self.outer.pop())
 
+    def unroll_interleaved(self) -> None:
+        """Unroll a short axis that an input interleaves with the innermost, to share its loads."""
+        for axis in self.outer[-2::-1]:
+            steps = zip(axis.strides[1:], self.outer[-1].strides[1:])
+            if (1, axis.size) in steps and self.can_unroll(axis, axis.size):
+                self.outer.remove(axis)
+                self.unrolled.append(axis)
+
     def take_repeats(self) -> None:
         """Move the axes that reductions are broadcast along, and static repeats, inside."""
         normalized = [axis for axis in self.outer if axis.level]
@@ -138,6 +150,10 @@ class Tiling:
         for axis in self.lanes:
             axis.id.parallel = ParallelType.vectorize
         return [axis.id for axis in outer + self.repeats + self.unrolled + self.dot + self.lanes]
+
+
+def _pieces(axis: Axis) -> int:
+    return axis.size // math.gcd(axis.seam, axis.size) if axis.size else 1
 
 
 def transposed_inputs(across: Axis, last: Axis) -> list[int]:
