@@ -37,6 +37,8 @@ from fuser.ops.extents import (
 from fuser.ops.promotion import element_type
 from fuser.symbolic import ONE, ZERO, DataType, Node, simplify, var
 
+OUTPUT_ALIGNMENT = 64  # bytes: a cache line, so that a CPU can store whole ones
+
 
 def input(
     fusion: Fusion,
@@ -109,7 +111,7 @@ def _store(fusion: Fusion, tv: TensorView) -> TensorView:
             tv = views.empty(fusion, tv.shape, tv.dtype)
         else:
             tv = define(_Stored("set", fusion.tensor(tv.dtype, [*map(new_axis, tv.shape)]), (tv,)))
-    tv.layout = Layout.dense(tv.shape, order)
+    tv.layout = Layout.dense(tv.shape, order, OUTPUT_ALIGNMENT)
     fusion.outputs.append(tv)
     return tv
 

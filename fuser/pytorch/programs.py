@@ -209,4 +209,5 @@ def _output(fusion: Fusion, node: fx.Node, result: Typed, number_of: Callable[[A
         given if size is ONE or ZERO in tv.shape else step
         for size, given, step in zip(tv.shape, strides, dense.strides)
     )
-    tv.layout = Layout(dense.order, tuple(exact), dense.alignment)
+    assert tv.layout
+    tv.layout = Layout(dense.order, tuple(exact), tv.layout.alignment)
