@@ -8,7 +8,9 @@ from dataclasses import replace
 
 from fuser.errors import ScheduleError
 from fuser.ir import ParallelType, Sizes, TensorView
+from fuser.lower.choices import merge_chosen_loads
 from fuser.lower.convert import conversion_rules
+from fuser.lower.hops import prefetch_hops
 from fuser.lower.kernel import Block, Buffer, Kernel, map_nodes, roots
 from fuser.lower.launch import assign_hardware
 from fuser.lower.linearize import linearize
@@ -16,6 +18,7 @@ from fuser.lower.math import math_rules
 from fuser.lower.prefetch import prefetch
 from fuser.lower.reductions import peel_tails
 from fuser.lower.statements import build_statements
+from fuser.lower.streaming import stream_stores
 from fuser.lower.unroll import unroll, unswitch
 from fuser.lower.vectorize import vectorize
 from fuser.lower.word_dots import group_products
@@ -42,6 +45,7 @@ def lower_by_stages(
         "simplify": _on_body(lambda body: map_nodes(body, simplify)),
         "peel tails": peel_tails,
         "assign hardware": lambda kernel: assign_hardware(kernel, target),
+        "merge loads": lambda kernel: kernel if target.simt else merge_chosen_loads(kernel),
         "unswitch": unswitch,
         "unroll": lambda kernel: unroll(kernel, expanded, keep_dots=not target.simt),
         "write in place": write_in_place or (lambda kernel: kernel),
@@ -51,6 +55,8 @@ def lower_by_stages(
         "narrow indices": lambda kernel: _narrow_indices(kernel, sizes) if target.simt else kernel,
         "linearize": _on_body(linearize),
         "prefetch": lambda kernel: kernel if target.simt else prefetch(kernel),
+        "prefetch hops": lambda kernel: kernel if target.simt else prefetch_hops(kernel, legalize),
+        "stream stores": lambda kernel: kernel if target.simt else stream_stores(kernel, sizes),
     }
     kernel = _first_kernel(calc, target, name)
     yield "build statements", kernel
