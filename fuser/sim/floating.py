@@ -1,4 +1,4 @@
-"""Float32 and float64 instructions.
+"""Float32 and float64 instructions, and arithmetic on pairs of half types.
 
 Whatever PTX defines to the bit is reproduced to the bit. An .approx instruction gives the
 rounded true value, which is within its documented error but need not be what a GPU gives.
@@ -13,7 +13,7 @@ import numpy as np
 
 from fuser.sim import rounding
 from fuser.sim.rules import Compute, Rule, canonical, flush, then
-from fuser.sim.types import Value, bits_of
+from fuser.sim.types import TYPES, Value, bits_of
 
 FLOATS = "f32 f64"
 
@@ -61,6 +61,18 @@ def _is_subnormal(a: Value) -> Any:
     return (a != 0) & (flush(a) == 0)
 
 
+def _on_pairs(function: Compute, half: str) -> Compute:
+    """Float32 has over twice the digits of a half type, so rounding to it first is harmless."""
+
+    def compute(*words: Value) -> Value:
+        dtype = TYPES[half]
+        pairs = (np.ascontiguousarray(x).view(dtype).reshape(-1, 2) for x in words)
+        result = function(*(x.astype(np.float32) for x in pairs)).astype(dtype)
+        return canonical(result).ravel().view(np.uint32)
+
+    return compute
+
+
 _ARITHMETIC = [
     Rule("add", FLOATS, "t = t t", rounding.add, "round ftz sat"),
     Rule("sub", FLOATS, "t = t t", lambda a, b, mode: rounding.add(a, -b, mode), "round ftz sat"),
@@ -91,6 +103,12 @@ _ARITHMETIC = [
 
 RULES = [
     *(rule._replace(compute=then(rule.compute, canonical)) for rule in _ARITHMETIC),
+    *(
+        Rule(name + mode, f"{half}x2", "t = t t", _on_pairs(function, half))
+        for name, function in (("add", np.add), ("sub", np.subtract), ("mul", np.multiply))
+        for mode in ("", ".rn")
+        for half in ("f16", "bf16")
+    ),
     Rule("neg", FLOATS, "t = t", np.negative, "ftz"),
     Rule("abs", FLOATS, "t = t", np.abs, "ftz"),
     Rule("copysign", FLOATS, "t = t t", lambda sign, magnitude: np.copysign(magnitude, sign)),

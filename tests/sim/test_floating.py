@@ -215,3 +215,15 @@ def test_the_first_guess_at_a_reciprocal_has_only_an_upper_half():
     result = evaluate("rcp.approx.ftz.f64 d0, a", "b64", np.array([3.0, 1e-310]))
 
     assert result.tolist() == [0x3FD55555_00000000, 0x7FF00000_00000000]
+
+
+@pytest.mark.parametrize("half", ["f16", "bf16"])
+@pytest.mark.parametrize("name", ["add", "sub", "mul.rn"])
+def test_pairs_of_half_types_are_rounded_once_each(name, half):
+    dtype = dtype_of(half)
+    a, b = (x[: len(x) // 2 * 2].copy() for x in operands(dtype))
+    function = getattr(operator, name.removesuffix(".rn"))
+
+    pairs = evaluate(f"{name}.{half}x2 d0, a, b", "b32", a.view(np.uint32), b.view(np.uint32))
+
+    assert_same(pairs.view(dtype), function(a.astype(float), b.astype(float)).astype(dtype), a, b)
