@@ -8,10 +8,11 @@ packed into words. A value that is used once, in its own scope, is printed at it
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fuser.codegen import cuda_ops
 from fuser.codegen.cuda_ops import HALF_NAMES, HELPERS, TYPES
@@ -59,10 +60,11 @@ _RESERVED = frozenset(
 
 
 def emit_cuda(kernel: Kernel, target: Target) -> str:
-    """The source of `kernel`, whose body must be linearized, for sm_80 or later."""
+    """The source of `kernel`, whose body must be linearized."""
     code = _Printer(kernel, target).function()
     called = set(_CALL.findall(code))
-    return "\n".join([*(helper for name, helper in HELPERS.items() if name in called), code])
+    helpers = cuda_ops.helpers_for(target.name)
+    return "\n".join([*(helper for name, helper in helpers.items() if name in called), code])
 
 
 def _fill(row: str, *operands: str) -> str:
@@ -128,6 +130,9 @@ class _Printer:
         self.values: dict[Node, str] = {}
         self.lines: list[str] = []
         self.depth = 1
+        self.loops = 0  # that are open
+        self.scopes = itertools.count()
+        self.cell_sets: Iterator[int] = iter(())  # for the exchanges of the open scope
 
     def function(self) -> str:
         kernel, parameters = self.kernel, []
@@ -161,6 +166,8 @@ class _Printer:
     # Statements
 
     def block(self, body: Block) -> None:
+        outer, first = self.cell_sets, 2 * next(self.scopes)
+        self.cell_sets = itertools.cycle((first, first + 1))
         for stmt in body:
             if isinstance(stmt, For):
                 self.loop(stmt)
@@ -178,6 +185,7 @@ class _Printer:
                     self.line("__syncthreads();")
             elif stmt.op is not Op.PREFETCH:  # a hint for CPUs
                 self.define(stmt)
+        self.cell_sets = outer
 
     def nested(self, body: Block) -> None:
         self.depth += 1
@@ -193,7 +201,9 @@ class _Printer:
         test = _fill("{0} < {1}", index, self.value(stmt.extent))
         self.line("#pragma unroll 1")  # lowering has unrolled all that the schedule wants
         self.line(f"for ({self.type(stmt.index)} {index} = 0; {test}; ++{index}) {{")
+        self.loops += 1
         self.nested(stmt.body)
+        self.loops -= 1
         for reduction, total in totals.items():
             row = self.row(reduction.arg, reduction.dtype)
             self.line(f"  {total} = {_fill(row, total, self.value(reduction.operands[1]))};")
@@ -262,6 +272,9 @@ class _Printer:
         if node.lanes > 1 or node.op is Op.SHUFFLE:
             raise InternalError(f"CUDA arithmetic is scalar, but {node.op.name} is on a vector")
         source = node.operands[0].dtype
+        is_widening = (node.op, source, node.dtype) == (Op.CAST, DataType.BFloat16, DataType.Float)
+        if is_widening and (text := self.widened(node.operands[0])):
+            return text
         if node.op is Op.WHERE:
             row = "{0} ? {1} : {2}"
         elif node.op is Op.WORDS:
@@ -272,7 +285,9 @@ class _Printer:
             lanes = min(math.prod(self.kernel.block), 32)
             row = f"__shfl_xor_sync(0x{(1 << lanes) - 1:x}u, {{0}}, {node.arg})"
         elif node.op is Op.EXCHANGE:
-            row = f"exchange<{self.type(node)}, {node.arg}>({{0}})"
+            cells, repeated = next(self.cell_sets), "true" if self.loops else "false"
+            row = f"exchange<{self.type(node)}, {node.arg}, {cells}, {repeated}>"
+            row += f"({{0}}, {_thread_number(self.kernel.block)})"
         elif node.op is Op.CAST:
             row = cuda_ops.cast_row(self.concrete(source), self.concrete(node.dtype))
         elif node.op is Op.BITCAST:
@@ -294,6 +309,18 @@ class _Printer:
             shifted = _fill(f"{{0}} >> {8 * byte}", text) if byte else text
             text = _fill(f"({_stored(dtype)}){{0}}", shifted)
         return self.from_stored(text, dtype)
+
+    def widened(self, half: Node) -> str | None:
+        """A BFloat16 is the upper half of a Float, so it need not pass through a short."""
+        if _rounds_a_float(half) and half in self.inlinable:
+            return f"__uint_as_float(to_bf16x2(0.0f, {self.value(half.operands[0])}))"
+        if half.op is not Op.LANE or (vector := half.operands[0]).lanes == 1:
+            return None
+        if vector not in self.values:
+            return None
+        word, is_high = divmod(half.arg, 2)
+        member = f".{'xyzw'[word]}" if vector.lanes > 2 else ""
+        return f"{'high' if is_high else 'low'}_bf16({self.value(vector)}{member})"
 
     def pack(self, vector: Node, lanes: Sequence[Node]) -> str:
         if len(lanes) == 1:
@@ -364,6 +391,12 @@ class _Printer:
     def store(self, memory: Node, offset: Node, value: Node, gate: Node) -> None:
         guard = "" if gate is TRUE else f"if ({self.value(gate)}) "
         self.line(f"{guard}{self.place(memory, offset, gate, value)} = {self.value(value)};")
+
+
+def _thread_number(block: Sequence[int]) -> str:
+    steps = (1, block[0], block[0] * block[1])
+    terms = (f"{step} * threadIdx.{x}" for x, step, n in zip("xyz", steps, block) if n > 1)
+    return " + ".join(term.removeprefix("1 * ") for term in terms)
 
 
 def _rounds_a_float(node: Node) -> bool:

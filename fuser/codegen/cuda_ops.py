@@ -8,6 +8,7 @@ no compiler contracts. Reduced floats are their bits, and a few helpers stand in
 from __future__ import annotations
 
 import math
+import re
 
 import numpy as np
 
@@ -241,20 +242,22 @@ def _to_odd(name: str, type: str, convert: str) -> tuple[str, str]:
     )
 
 
-def _propagating(name: str, ignoring: str) -> tuple[str, str]:
+def _propagating(name: str, ignoring: str, type: str = "double") -> tuple[str, str]:
     line = f"return a != a || b != b ? a + b : {ignoring}(a, b);"
-    return _helper("double", name, "double a, double b", line)
+    return _helper(type, name, f"{type} a, {type} b", line)
 
 
 _EXCHANGE = """\
 // In each group of `warps` warps, thread t gets the value of warp t % warps.
-template <typename T, int warps> static __device__ __forceinline__ T exchange(T x) {
+// The exchanges of a scope take turns with two sets of cells, so the barrier of one protects the
+// readers of the one before. Only in a loop must an exchange wait for its own readers.
+template <typename T, int warps, int set, bool repeated>
+static __device__ __forceinline__ T exchange(T x, unsigned t) {
   __shared__ T cells[32];
-  int t = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
   if (t % 32 == 0) cells[t / 32] = x;
   __syncthreads();
   x = cells[t / 32 / warps * warps + t % warps];
-  __syncthreads();
+  if (repeated) __syncthreads();
   return x;
 }
 """
@@ -296,6 +299,8 @@ HELPERS = dict(
         _helper(
             "float", "from_bf16", "unsigned short x", "return __uint_as_float((unsigned)x << 16);"
         ),
+        _ptx("float", "low_bf16", "shl.b32 %0, %1, 16", "unsigned", "pair"),
+        _ptx("float", "high_bf16", "and.b32 %0, %1, 0xffff0000", "unsigned", "pair"),
         _ptx("unsigned short", "to_f16", "cvt.rn.f16.f32 %0, %1", "float", "x"),
         _ptx("unsigned short", "to_bf16", "cvt.rn.bf16.f32 %0, %1", "float", "x"),
         _ptx("unsigned", "to_f16x2", "cvt.rn.f16x2.f32 %0, %2, %1", "float", "low", "high"),
@@ -314,3 +319,39 @@ HELPERS = dict(
         *(_saturating(source, *names) for source in ("float", "double") for names in _SATURATED),
     ]
 )
+
+
+def _bf16_bits(x: str) -> str:
+    bits = f"__float_as_uint({x})"
+    return f"{x} != {x} ? 0x7fffu : ({bits} + 0x7fffu + ({bits} >> 16 & 1)) >> 16"
+
+
+# In place of the instructions that came with sm_80.
+_TURING_HELPERS = dict(
+    [
+        _helper("unsigned short", "to_bf16", "float x", f"return {_bf16_bits('x')};"),
+        _helper(
+            "unsigned",
+            "to_bf16x2",
+            "float low, float high",
+            f"unsigned a = {_bf16_bits('low')};",
+            f"unsigned b = {_bf16_bits('high')};",
+            "return a | b << 16;",
+        ),
+        _helper(
+            "unsigned",
+            "to_f16x2",
+            "float low, float high",
+            "unsigned short a, b;",
+            'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(a) : "f"(low));',
+            'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(b) : "f"(high));',
+            "return a | (unsigned)b << 16;",
+        ),
+        _propagating("minimumf", "fminf", "float"),
+        _propagating("maximumf", "fmaxf", "float"),
+    ]
+)
+
+
+def helpers_for(arch: str) -> dict[str, str]:
+    return HELPERS | _TURING_HELPERS if re.fullmatch(r"sm_[5-7]\d", arch) else HELPERS

@@ -9,7 +9,21 @@ import pytest
 
 from fuser.codegen import emit_cuda
 from fuser.errors import InternalError
-from fuser.symbolic import TRUE, ZERO, DataType, cast, const, lane, load, pack, splat, store, var
+from fuser.symbolic import (
+    TRUE,
+    ZERO,
+    DataType,
+    Op,
+    apply,
+    cast,
+    const,
+    lane,
+    load,
+    pack,
+    splat,
+    store,
+    var,
+)
 from fuser.target import H100
 from tests.codegen.machines import DTYPES, Launch, assert_same, hardware, run_cuda
 
@@ -76,7 +90,8 @@ def test_the_source_has_no_headers_and_only_the_helpers_it_calls():
     launch = Launch(None)
     source = emit_cuda(launch.kernel(scale(launch, BFloat16)[1], block=(4, 1, 1)), H100)
     assert "#include" not in source
-    assert re.findall(r"__forceinline__ \w+ (\w+)", source) == ["from_bf16", "to_bf16x2"]
+    helpers = re.findall(r"__forceinline__ \w+ (\w+)", source)
+    assert helpers == ["low_bf16", "high_bf16", "to_bf16x2"]
     assert 'extern "C" __global__ void __launch_bounds__(4) test(' in source
     assert "const unsigned short* __restrict__ x," in source
 
@@ -99,3 +114,38 @@ def test_vectors_that_a_gpu_lacks_are_refused(lanes, function, message):
     kernel = launch.kernel([store(out, ZERO, function(load(x, ZERO, TRUE, lanes)), TRUE)])
     with pytest.raises(InternalError, match=message):
         emit_cuda(kernel, H100)
+
+
+def hard_floats():
+    """Ties of both half types, their neighbours, both ends of the range, and NaNs of few bits."""
+    highs = [0, 0x0001, 0x007F, 0x3380, 0x3F80, 0x3F81, 0x477F, 0x7F7F, 0x7F80, 0x7FFF]
+    lows = [0, 1, 0x1000, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF]
+    bits = [(sign | high) << 16 | low for sign in (0, 0x8000) for high in highs for low in lows]
+    return np.array(bits, np.uint32).view(np.float32)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_120"])
+def test_every_architecture_rounds_and_compares_alike(arch):
+    data = hard_floats()
+    thread = hardware("threadIdx.x", len(data) // 2)
+    launch = Launch(partial(run_cuda, target=replace(H100, name=arch)))
+    x, body, checks = launch.input(data, Float), [], []
+    vector = load(x, thread * 2, TRUE, 2)
+    a, b = lane(vector, 0), lane(vector, 1)
+
+    def expect(value, expected):
+        out = launch.output(len(expected), value.dtype)
+        body.append(store(out, thread * value.lanes, value, TRUE))
+        checks.append((out, expected))
+
+    with np.errstate(all="ignore"):
+        for half in (DataType.Half, BFloat16):
+            expect(pack(cast(a, half), cast(b, half)), data.astype(half.numpy))
+            expect(cast(-a, half), (-data[::2]).astype(half.numpy))
+            expect(cast(cast(-b, half), Float), (-data[1::2]).astype(half.numpy).astype("f4"))
+        expect(apply(Op.MAX, a, b), np.maximum(data[::2], data[1::2]))
+        expect(apply(Op.MIN, a, b), np.minimum(data[::2], data[1::2]))
+    launch.run(body, block=(len(data) // 2, 1, 1))
+
+    for out, expected in checks:
+        assert_same(launch[out], expected)
