@@ -19,6 +19,7 @@ class Target:
     masked_bytes: int | None = None  # the narrowest element with masked loads and stores
     has_fma: bool = True  # and vector rounding, which came before it
     has_half_casts: bool = True  # between Half and Float
+    has_extremes: bool = True  # a minimum and maximum that keep NaN, and order the zeros
     triple: str = ""
     features: str = ""
     dot: str = ""  # a CPU's best instruction for sums of products of bytes; "" if it has none
@@ -31,6 +32,11 @@ class Target:
         """The signs that the two factors of a dot product may have; True is signed."""
         mixed, same = ((False, True),), ((False, False), (True, True))
         return {"vpdpbusd": mixed, "sdot": same}.get(self.dot, (*mixed, *same))
+
+
+def fills(lanes: int, register: int) -> bool:
+    """Whether a vector is whole registers of so many lanes. There are none of 0."""
+    return register > 0 and lanes % register == 0
 
 
 H100 = Target("sm_90", vector_bytes=16, simt=True, processors=132, max_threads=1024)

@@ -14,6 +14,7 @@ A buffer that the kernel writes must not overlap another of its buffers.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from fuser.codegen import llvm_avx512, llvm_dots, llvm_ops
 from fuser.codegen.llvm_builder import I32, I64, POINTER, VOID, Builder, Type, Value, constant
@@ -21,7 +22,7 @@ from fuser.errors import InternalError
 from fuser.lower.kernel import Block, For, Hint, If, Kernel
 from fuser.lower.linearize import buffer_of, inputs_of
 from fuser.symbolic import TRUE, DataType, Node, Op
-from fuser.target import Target
+from fuser.target import Target, fills
 
 # The blocks run in a function of their own, because only a parameter can be `noalias`.
 _MODULE = """\
@@ -56,6 +57,10 @@ _CONTROL_SLOTS = 3
 def emit_llvm(kernel: Kernel, target: Target) -> str:
     """The module for `kernel`, whose body must be linearized."""
     return _Printer(kernel, target).module()
+
+
+def _fills(x: Value, lanes: int) -> bool:
+    return x.type.element == "float" and fills(x.type.lanes, lanes)
 
 
 class _Printer:
@@ -188,11 +193,11 @@ class _Printer:
             case Op.WHERE:
                 return b.select(*xs)
             case Op.SCALE:
-                return llvm_avx512.scale(b, *xs)
+                return b.in_pieces(self.target.scale_lanes, partial(llvm_avx512.scale, b), *xs)
             case Op.CAST:
-                is_native = xs[0].type == Type("float", self.target.bfloat16_lanes)
-                if node.dtype is DataType.BFloat16 and is_native:
-                    return llvm_avx512.to_bfloat16(b, xs[0])
+                lanes = self.target.bfloat16_lanes
+                if node.dtype is DataType.BFloat16 and _fills(xs[0], lanes):
+                    return b.in_pieces(lanes, partial(llvm_avx512.to_bfloat16, b), xs[0])
                 if DataType.Half in (source, node.dtype) and not self.target.has_half_casts:
                     raise InternalError(f"{self.target.name} cannot cast Half: lowering must")
                 return llvm_ops.cast(b, xs[0], source, node.dtype, element)
@@ -214,9 +219,14 @@ class _Printer:
         return self.pointwise(node.op, source, xs)
 
     def pointwise(self, op: Op, dtype: DataType, xs: Sequence[Value]) -> Value:
-        if op in (Op.MIN, Op.MAX) and xs[0].type == Type("float", self.target.scale_lanes):
-            return llvm_avx512.extreme(self.b, op, *xs)
-        return llvm_ops.pointwise(self.b, op, dtype, xs)
+        b, lanes = self.b, self.target.scale_lanes
+        if op in (Op.MIN, Op.MAX) and dtype.is_float:
+            if _fills(xs[0], lanes):
+                return b.in_pieces(lanes, partial(llvm_avx512.extreme, b, op), *xs)
+            # With a constant, LLVM knows which cases cannot arise.
+            if not self.target.has_extremes and all(x.name.startswith("%") for x in xs):
+                return llvm_ops.extreme_by_bits(b, op, *xs)
+        return llvm_ops.pointwise(b, op, dtype, xs)
 
     # Memory. A Bool is a byte there, and an Index has 64 bits.
 
@@ -261,9 +271,8 @@ class _Printer:
         b, address = self.b, self.address(memory, offset)
         stored = self.to_stored(self.value(value), memory.dtype)
         plain = f"store {stored}, {address}, align 1"
-        if streams:  # the locked add that claims the next blocks makes it visible to all cores
-            size = value.lanes * memory.dtype.itemsize
-            b.do(f"store {stored}, {address}, align {size}, !nontemporal !{{i32 1}}")
+        if streams:
+            self.stream(stored, address, memory.dtype.itemsize)
         elif gate is TRUE and offset.lanes == 1:
             b.do(plain)
         elif gate.lanes == offset.lanes == 1:
@@ -272,6 +281,18 @@ class _Printer:
             kind = "store" if offset.lanes == 1 else "scatter"
             function = f"llvm.masked.{kind}.{stored.type.mangled}.{address.type.mangled}"
             b.call(VOID, function, stored, address, b.splat(self.value(gate), value.lanes))
+
+    def stream(self, value: Value, address: Value, itemsize: int) -> None:
+        """Volatile, so that LLVM keeps the order: a core can gather only a few lines at a time.
+
+        The locked add that claims the next blocks makes these stores visible to all cores.
+        """
+        b, width = self.b, value.type.lanes
+        lanes = min(width, self.target.vector_bytes // itemsize)
+        for first in range(0, width, lanes):
+            piece = value if lanes == width else b.shuffle([value], range(first, first + lanes))
+            at = b.let(POINTER, f"getelementptr {value.type.element}, {address}, i64 {first}")
+            b.do(f"store volatile {piece}, {at}, align {lanes * itemsize}, !nontemporal !{{i32 1}}")
 
     def prefetch(self, node: Node) -> None:
         addresses = self.address(*node.operands)

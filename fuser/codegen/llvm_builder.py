@@ -141,6 +141,18 @@ class Builder:
             result = self._shuffle_pair(result, moved, blend)
         return result
 
+    def in_pieces(self, lanes: int, function: Callable[..., Value], *xs: Value) -> Value:
+        """`function`, which takes vectors of so many lanes, on wider ones."""
+        width = xs[0].type.lanes
+        if width == lanes:
+            return function(*xs)
+        pieces = (range(start, start + lanes) for start in range(0, width, lanes))
+        results = [function(*(self.shuffle([x], piece) for x in xs)) for piece in pieces]
+        while len(results) % 2 == 0:
+            both = range(2 * results[0].type.lanes)
+            results = [self.shuffle(pair, both) for pair in zip(results[::2], results[1::2])]
+        return results[0] if len(results) == 1 else self.shuffle(results, range(width))
+
     def _shuffle_pair(self, a: Value, b: Value, picks: Sequence[int | None]) -> Value:
         operands = f"{a}, {b}"
         if a.type.lanes == 1:
@@ -203,10 +215,15 @@ class Builder:
     ) -> list[Value]:
         """Fold `body(index, carried)` over [first, end), which may be empty.
 
-        The test is at the bottom, and once ahead of the loop, so that a trip takes one branch.
+        The test is at the bottom, and once ahead of a loop that may be empty, so that a trip takes
+        one branch.
         """
         name, before = self.names.numbered("for"), self.label
-        self.do(f"br {self.binary('icmp slt', first, end)}, label %{name}, label %{name}.end")
+        runs = first.name.isdigit() and end.name.isdigit() and int(first.name) < int(end.name)
+        if runs:
+            self.do(f"br label %{name}")
+        else:
+            self.do(f"br {self.binary('icmp slt', first, end)}, label %{name}, label %{name}.end")
         self.start(name)
         head = len(self.lines)
         index, *carried = (self.phi((value, before)) for value in (first, *initial))
@@ -217,4 +234,6 @@ class Builder:
         for line, value in enumerate((following, *results), head):
             self.lines[line] += f", [{value.name}, %{latch}]"
         self.start(f"{name}.end")
+        if runs:
+            return list(results)
         return [self.phi((a, before), (b, latch)) for a, b in zip(initial, results)]

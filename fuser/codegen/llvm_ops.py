@@ -208,6 +208,27 @@ _ROWS = {
 }
 
 
+def extreme_by_bits(b: Builder, op: Op, x: Value, y: Value) -> Value:
+    """MIN or MAX from x86's instructions, which give their second operand on a tie or a NaN.
+
+    So the two orders differ only there. Joining their bits keeps a NaN, and a zero's sign if
+    either has one, which is MIN. MAX turns that sign back. WebAssembly's engines do the same.
+    """
+    integer = "i32" if x.type.element == "float" else "i64"
+
+    def picked(x: Value, y: Value) -> Value:
+        wins = b.binary("fcmp olt" if op is Op.MIN else "fcmp ogt", x, y)
+        return b.convert("bitcast", b.select(wins, x, y), integer)
+
+    first, second = picked(x, y), picked(y, x)
+    joined = b.convert("bitcast", b.binary("or", first, second), x.type.element)
+    if op is Op.MIN:
+        return joined
+    # Subtracting 0.0 changes nothing, -0.0 from -0.0 leaves 0.0, and a NaN stays one.
+    differences = b.convert("bitcast", b.binary("xor", first, second), x.type.element)
+    return b.binary("fsub", joined, differences)
+
+
 def cast(b: Builder, x: Value, source: DataType, dtype: DataType, element: str) -> Value:
     """`x`, of type `source`, as a `dtype` that is held in `element`."""
     if source is dtype:

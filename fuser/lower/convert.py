@@ -13,6 +13,7 @@ then gives what a single rounding would (Boldo and Melquiond).
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from fuser.symbolic import (
@@ -29,7 +30,7 @@ from fuser.symbolic import (
     walk,
     where,
 )
-from fuser.target import Target
+from fuser.target import Target, fills
 
 Half, BFloat16, Float, Double = DataType.Half, DataType.BFloat16, DataType.Float, DataType.Double
 E4M3, E5M2, E8M0 = DataType.Float8_e4m3fn, DataType.Float8_e5m2, DataType.Float8_e8m0fnu
@@ -41,6 +42,10 @@ BFLOAT16_NAN, E8M0_NAN = 0x7FC0, 0xFF
 # For the types of less range than Float: the largest finite value, and what an overflow gives.
 CEILINGS = {Half: (0x7BFF, 0x7C00), E5M2: (0x7B, 0x7C), E4M3: (0x7E, 0x7E)}
 
+_KEEP_PAYLOADS = frozenset(
+    {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.FMA, Op.SQRT, Op.NEG, Op.ABS, Op.COPYSIGN, Op.WHERE}
+    | {Op.PACK, Op.SPLAT, Op.LANE, Op.SHUFFLE}
+)
 _BITS = {8: DataType.Int8, 16: DataType.Int16}
 _WRAPPING = [dtype for dtype in DataType if dtype.is_integer and dtype is not Index]
 _OPERANDS = (Pattern(name="a"), Pattern(name="b"))
@@ -62,7 +67,7 @@ def conversion_rules(target: Target) -> RuleSet:
 
     @rule(_conversion(Float, expanded))
     def expand_narrowing(root: Node, x: Node) -> Node | None:
-        if root.dtype is BFloat16 and x.lanes == target.bfloat16_lanes:
+        if root.dtype is BFloat16 and fills(x.lanes, target.bfloat16_lanes):
             return None
         bits = _NARROW[root.dtype](x, root.dtype)
         return bitcast(cast(bits, _BITS[root.dtype.bits]), root.dtype)
@@ -97,8 +102,38 @@ def _widen_bfloat16(bits: Node, _: DataType) -> Node:
 
 
 def _narrow_to_bfloat16(x: Node, _: DataType) -> Node:
-    # Rounding could carry a NaN's payload into its sign, or leave an infinity.
-    return where(x.eq(x), _drop_bits(bitcast(x, Int32), 16), BFLOAT16_NAN)
+    # Rounding could carry a long NaN payload into the sign, or leave an infinity.
+    rounded = _drop_bits(bitcast(x, Int32), 16)
+    return rounded if _has_short_nans(x) else where(x.eq(x), rounded, BFLOAT16_NAN)
+
+
+def _has_short_nans(root: Node) -> bool:
+    """Whether any NaN that the Float `root` may be has zeros in its low 16 bits.
+
+    Arithmetic makes only such NaNs, and otherwise hands on an operand's payload. So this holds for
+    whatever is computed from BFloat16 values, integers and constants.
+    """
+    seen, stack = {root}, [root]
+    while stack:
+        x = stack.pop()
+        if x.op in _KEEP_PAYLOADS or (x.op is Op.REDUCE and x.arg in _KEEP_PAYLOADS):
+            new = {y for y in x.operands if y.dtype is Float} - seen
+            seen |= new
+            stack += new
+        elif not _is_short(x):
+            return False
+    return True
+
+
+def _is_short(x: Node) -> bool:
+    match x:
+        case Node(op=Op.CONST):
+            return not math.isnan(x.arg)
+        case Node(op=Op.CAST, operands=(source,)):
+            return not source.dtype.is_float
+        case Node(op=Op.BITCAST, operands=(Node(op=Op.SHL, operands=(_, amount)),)):
+            return amount.uniform_value in range(16, 32)
+    return False
 
 
 def _gaps(dtype: DataType) -> tuple[int, int]:

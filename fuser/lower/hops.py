@@ -68,7 +68,7 @@ def _with_hints(
             ):
                 streams[memory, split_constant(offset)[0]].append(x)
 
-    hints: dict[Stmt, Node] = {}
+    hints: dict[Stmt, list[Node]] = {}
     for (memory, base), accesses in streams.items():
         if (distance := _hop(base, indices, accesses)) is None:
             continue
@@ -78,9 +78,12 @@ def _with_hints(
         for x in lines.values():
             ahead = x.operands[1] + legalize(distance)
             kind = Hint.write if x.op is Op.STORE else Hint.read_later
-            hints[x] = node(Op.PREFETCH, DataType.Null, (memory, ahead), kind)
+            hints[x] = [
+                node(Op.PREFETCH, DataType.Null, (memory, ahead + first if first else ahead), kind)
+                for first in range(0, x.lanes, LINE // memory.dtype.itemsize)
+            ]
 
-    hopping = {hint.operands[0] for hint in hints.values()}
+    hopping = {each[0].operands[0] for each in hints.values()}
     new: list[Stmt] = []
     known = set(known)
     for stmt in body:
@@ -88,7 +91,7 @@ def _with_hints(
             if stmt in known or (stmt.op is Op.PREFETCH and stmt.operands[0] in hopping):
                 continue
             if stmt in hints:
-                needed = postorder([hints[stmt]], lambda x: () if x in known else inputs_of(x))
+                needed = postorder(hints[stmt], lambda x: () if x in known else inputs_of(x))
                 new += (x for x in needed if not is_leaf(x) and x not in known)
                 known.update(needed)
             if stmt.dtype is DataType.Index:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 
 from fuser.lower.erfinv import expand_erfinv
 from fuser.symbolic import DataType, Node, Op, Pattern, RuleSet, apply, bitcast, cast, rule, where
-from fuser.target import Target
+from fuser.target import Target, fills
 
 Float, Double, Int32, Int = DataType.Float, DataType.Double, DataType.Int32, DataType.Int
 MultiplyAdd = Callable[[Node, Node | float, Node | float], Node]
@@ -133,8 +133,8 @@ def _scaled_expm1(biased: Node, r: Node, one: float, fma: MultiplyAdd) -> Node:
 
 
 def _exp(x: Node, fma: MultiplyAdd) -> Node:
-    # Far enough out that exp(-inf) skips the subnormals, which are slow on some CPUs.
-    x = _clamp(x, -150, 89)
+    # So far out that the scale is 0. A product that underflows is slow, and masks make -inf common.
+    x = _clamp(x, -2 * BIAS * LN2, 89)
     return _scaled_exp(*_split_exponent(x, 2 * BIAS, fma, precise=True), fma)
 
 
@@ -146,7 +146,7 @@ def _exp_by_scale(x: Node, fma: MultiplyAdd) -> Node:
 
 
 def _exp2(x: Node, fma: MultiplyAdd) -> Node:
-    x = _clamp(x, -216, 128)
+    x = _clamp(x, -2 * BIAS, 128)
     rounder = FLOAT_ROUNDER + 2 * BIAS
     rounded = x + rounder
     return _scaled_exp(bitcast(rounded, Int32), (x - (rounded - rounder)) * LN2, fma)
@@ -312,7 +312,7 @@ def _cpu_rules(target: Target) -> RuleSet:
 
     @rule(Pattern(FUNCTIONS, Float, name="call"))
     def expand_function(call: Node) -> Node:
-        if call.op is Op.EXP and call.lanes == target.scale_lanes:
+        if call.op is Op.EXP and fills(call.lanes, target.scale_lanes):
             return _exp_by_scale(call.operands[0], fma)
         return FUNCTIONS[call.op](call.operands[0], fma)
 

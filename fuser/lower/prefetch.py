@@ -162,12 +162,14 @@ def _with_prefetches(body: Block, loop: For, large: set[Node], seen: Seen) -> Bl
         lines: set[int] = set()
         for access in accesses:
             offset = access.operands[1]
-            line = split_constant(offset)[1] * itemsize // LINE
-            if line not in lines:
-                lines.add(line)
-                ahead = offset + distance
-                hint = node(Op.PREFETCH, DataType.Null, (memory, ahead), access.op is Op.STORE)
-                before[access] = (ahead, hint)
+            start = split_constant(offset)[1]
+            for first in range(0, access.lanes, LINE // itemsize):
+                if (line := (start + first) * itemsize // LINE) not in lines:
+                    lines.add(line)
+                    place = (offset + first,) if first else ()
+                    ahead = (place[0] if place else offset) + distance
+                    hint = node(Op.PREFETCH, DataType.Null, (memory, ahead), access.op is Op.STORE)
+                    before[access] = (*before.get(access, ()), *place, ahead, hint)
 
     def visit(stmt: Stmt) -> Block:
         if isinstance(stmt, If):

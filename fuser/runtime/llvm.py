@@ -107,6 +107,7 @@ def cpu_target(name: str, features: str = "", triple: str = "") -> Target:
         masked_bytes=masked_bytes,
         has_fma=is_arm or "fma" in enabled,
         has_half_casts=is_arm or "f16c" in enabled,
+        has_extremes=not triple.startswith("x86"),
         triple=triple,
         features=features,
         dot=next((dot for dot, needs in _DOTS.items() if needs <= enabled), ""),

@@ -7,6 +7,7 @@ from fuser.lower import passes
 from fuser.lower.kernel import loops_in
 from fuser.lower.prefetch import prefetch
 from fuser.lower.verify import verify
+from fuser.runtime.llvm import default_target
 from fuser.symbolic import Node, Op, split_constant
 
 
@@ -18,7 +19,10 @@ def exponential_passes(monkeypatch, function, x):
     (kernel,) = kernels
     verify(kernel)
     bodies = [[s for s in each.body if isinstance(s, Node)] for each in loops_in(kernel.body)]
-    long = [body for body in bodies if sum(s.op in (Op.FMA, Op.MUL) for s in body) >= 16]
+    register = default_target().vector_bytes // 4
+    long = [
+        x for x in bodies if sum(s.lanes for s in x if s.op in (Op.FMA, Op.MUL)) >= 16 * register
+    ]
     assert long
     return [[s for s in body if s.op is Op.PREFETCH] for body in long]
 
