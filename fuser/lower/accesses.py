@@ -32,6 +32,7 @@ from fuser.symbolic import (
 from fuser.target import Target
 
 MAX_SPARSITY = 8  # a window with more unused elements than this for each lane loses to a gather
+MAX_ROUNDED = 16  # elements; a longer window is several vectors, and only its last is odd
 
 Offsets = tuple[int | None, ...]  # by lane; None for a lane that is masked off
 
@@ -61,18 +62,21 @@ def cover_loads(site: Site, accesses: Sequence[Offsets], target: Target) -> list
             }
         return [values[offset] for (offset,) in accesses if offset is not None]
 
+    readable = _span(tuple(x for offsets in accesses for x in offsets))
+    whole = {offsets: _unmasked(offsets, readable) for offsets in accesses}
     windows: list[range] = []
-    for offsets in sorted((x for x in accesses if not _is_dense(x)), key=lambda x: _span(x).start):
+    for offsets in sorted((x for x in accesses if not whole[x]), key=lambda x: _span(x).start):
         span, limit = _span(offsets), MAX_SPARSITY * len(offsets)
         if windows and span.start < windows[-1].stop and span.stop - windows[-1].start <= limit:
             windows[-1] = range(windows[-1].start, max(windows[-1].stop, span.stop))
         elif len(span) <= limit:
             windows.append(span)
+    windows = [_rounded_up(window, readable) for window in windows]
 
     def value(offsets: Offsets) -> Node | None:
+        if dense := whole[offsets]:
+            return load(site.memory, site.at(dense.start), site.gate, len(dense))
         span = _span(offsets)
-        if _is_dense(offsets):
-            return load(site.memory, site.at(span.start), site.gate, len(offsets))
         for window in windows:
             if span.start in window and span[-1] in window:
                 lanes, gate = _widen(site, len(window), target)
@@ -199,5 +203,17 @@ def _span(offsets: Offsets) -> range:
     return range(min(live), max(live) + 1)
 
 
-def _is_dense(offsets: Offsets) -> bool:
-    return offsets == tuple(_span(offsets))
+def _unmasked(offsets: Offsets, readable: range) -> range | None:
+    """The dense access that has each live lane in its place, if all of it may be read."""
+    first, *others = {x - k for k, x in enumerate(offsets) if x is not None}
+    dense = range(first, first + len(offsets))
+    return dense if not others and first in readable and dense[-1] in readable else None
+
+
+def _rounded_up(window: range, readable: range) -> range:
+    """A short window, grown to a power of two if there is room: that needs no mask."""
+    length = 1 << (len(window) - 1).bit_length()
+    if length > min(len(readable), MAX_ROUNDED):
+        return window
+    start = min(window.start, readable.stop - length)
+    return range(start, start + length)

@@ -5,6 +5,9 @@
     permuted    [blocks, runs in the output's order, runs in the input's, a run, unrolled, lanes]
     transposed  [blocks, tiles across, tiles along, unrolled across, lanes along]
 
+A vector may be several registers wide. LLVM then issues each operation for all of them in turn,
+which overlaps their latencies, and lowering has one node where unrolling would make several.
+
 A row that is read twice comes from cache the second time, or from registers if it is all unrolled.
 """
 
@@ -13,6 +16,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Collection
+from dataclasses import replace
 
 from fuser.ir import IterDomain, ParallelType, TensorView
 from fuser.scheduler.axes import Axis, Reduction, Survey, volume
@@ -24,17 +28,20 @@ from fuser.scheduler.tiling import (
     short_runs,
     split_axis,
 )
-from fuser.symbolic import APPROXIMATE, Op
+from fuser.symbolic import APPROXIMATE, Op, const_factor
 from fuser.target import Target
 
 BLOCK = 16384  # elements: far more work than claiming it takes
 PARALLEL_WORK = 1 << 18  # elements; less is not worth another kernel
 ACCUMULATORS = 4  # vectors, to hide the latency of an addition
+MAX_REGISTERS = 16  # of one tensor in a loop's body
+LONG_BODY = 128  # operations; wider vectors would cost much compile time, and gain little
 MAX_CHUNK = 128  # rows that are added into one array of partial results
 ARRAY = 4096  # elements of such an array: it must stay in L1
 STAGED_BYTES = 1 << 17  # of costly values that are kept for a second pass over a row
 TRANSPOSED_TILE = (8, 16, 8)  # unrolled across; then a block's tiles, across and along
 PERMUTED_RUNS = 8  # that a block reads one after another, if it cannot write them so
+MAX_LANES = 32  # of the vectors of a row that is unrolled for its seams
 DOT_SPEEDUP = 8  # terms of a dot product that take as long as one other element
 
 _COSTLY = APPROXIMATE - {Op.RSQRT}
@@ -48,7 +55,7 @@ class Cores:
 
     def place(self, survey: Survey, chunk: int | None) -> list[IterDomain]:
         """The loops of an output. With `chunk`, a block has exactly that many rows."""
-        tiling, work = Tiling.of(survey.axes), survey.work
+        tiling, work = Tiling.of(self._with_useful_seams(survey)), survey.work
         if survey.has_rows:
             rows, between = tiling.take_rows(survey.row_level)
             work *= volume(between + tiling.outer + tiling.unrolled)
@@ -69,7 +76,8 @@ class Cores:
         has_loops = any(volume(x.reduced) > MAX_UNROLL for x in survey.reductions.values())
         if not survey.reductions:
             tiling.unroll_interleaved()
-        self._take_lanes(tiling, survey)
+        if survey.reductions or not self._take_lanes_over_seams(tiling, survey):
+            self._take_lanes(tiling, survey, 1 if survey.reductions else _registers(survey, tiling))
         if has_loops or not survey.reductions:
             tiling.unroll_last(ACCUMULATORS if has_loops else 1)
         tile = volume(tiling.unrolled + tiling.lanes)
@@ -84,11 +92,12 @@ class Cores:
     def place_row(self, tiling: Tiling, survey: Survey) -> list[Axis]:
         """Tile a row, for its reduction and its normalisation alike. Returns the serial loops."""
         tiling.unroll_short_axes()
+        vectors = ACCUMULATORS
         if tiling.outer:
-            self._take_lanes(tiling, survey)
-            tiling.unroll_last(ACCUMULATORS // volume(tiling.unrolled))
-        if tiling.outer and volume(tiling.unrolled) < ACCUMULATORS:
-            tiling.unroll_last(ACCUMULATORS // volume(tiling.unrolled))
+            vectors //= self._take_lanes(tiling, survey, ACCUMULATORS)
+            tiling.unroll_last(vectors // volume(tiling.unrolled))
+        if tiling.outer and volume(tiling.unrolled) < vectors:
+            tiling.unroll_last(vectors // volume(tiling.unrolled))
         return short_runs(tiling.outer)
 
     def place_reduction(self, tiling: Tiling, survey: Survey, reduction: Reduction) -> list[Axis]:
@@ -140,11 +149,46 @@ class Cores:
     def stage_input(self, cache: TensorView) -> None:
         """Nothing to do: a tile is transposed in registers, when its accesses are covered."""
 
-    def _take_lanes(self, tiling: Tiling, survey: Survey) -> None:
+    def _width(self, survey: Survey) -> int:
         usual = statistics.median_high(tv.dtype.itemsize for tv in survey.bulk)
-        width = self.target.vector_bytes // max(4, usual)
-        last = tiling.outer[-1]
-        tiling.take_lanes(min(width, last.size) if last.is_constant else width)
+        return self.target.vector_bytes // max(4, usual)
+
+    def _with_useful_seams(self, survey: Survey) -> list[Axis]:
+        """A short row is not split at seams that would leave parts of vectors."""
+        if survey.reductions or not survey.axes or not _is_dense(survey):
+            return survey.axes
+        *outer, last = survey.axes
+        is_short = last.is_constant and MAX_UNROLL < last.size <= MAX_UNROLL * MAX_LANES
+        if last.seam and is_short and math.gcd(last.seam, last.size) % self._width(survey):
+            last = replace(last, seam=1)
+        return [*outer, last]
+
+    def _take_lanes_over_seams(self, tiling: Tiling, survey: Survey) -> bool:
+        """If a row still has seams, try for vectors so wide that it unrolls, into constant masks."""
+        last, width = tiling.outer[-1], self._width(survey)
+        if not (
+            last.seam and _is_dense(survey) and tiling.can_unroll(last, -(-last.size // MAX_LANES))
+        ):
+            return False
+        while last.size > width * tiling.unroll_budget:
+            width *= 2
+        tiling.take_lanes(min(width, last.size))
+        return True
+
+    def _take_lanes(self, tiling: Tiling, survey: Survey, registers: int = 1) -> int:
+        """A vector of up to so many registers, if that leaves no tail. Returns how many."""
+        last, width = tiling.outer[-1], self._width(survey)
+        while registers > 1 and not (
+            const_factor(last.id.extent) % (registers * width) == 0
+            and registers * volume(tiling.unrolled) <= MAX_UNROLL
+            and _is_dense(survey)
+        ):
+            registers //= 2
+        tiling.max_unroll = min(tiling.max_unroll, MAX_REGISTERS // registers)
+        tiling.take_lanes(
+            min(registers * width, last.size) if last.is_constant else registers * width
+        )
+        return registers
 
     def _place_transposed(self, tiling: Tiling, across: Axis, survey: Survey) -> list[IterDomain]:
         unrolled, tiles_across, tiles_along = TRANSPOSED_TILE
@@ -172,6 +216,23 @@ def parts_for(reduction: Reduction, target: Target) -> int:
     # Down a long column, each step would touch a new page.
     hops = abs(reduction.reduced[-1].strides[0] or 0) > 256
     return math.ceil(length / MAX_CHUNK) if hops or results < 256 * target.processors else 1
+
+
+def _registers(survey: Survey, tiling: Tiling) -> int:
+    """For a pointwise vector: enough to overlap long chains, or to fill one with what is stored."""
+    costly = [tv for tv in survey.bulk if getattr(tv.definition, "op", None) in _COSTLY]
+    if len(survey.bulk) * volume(tiling.unrolled + tiling.repeats) > LONG_BODY:
+        return 1
+    if costly:
+        return ACCUMULATORS if len(costly) * volume(tiling.unrolled) <= 2 else 1
+    return 2 if survey.tvs[-1].dtype.itemsize < 4 else 1
+
+
+def _is_dense(survey: Survey) -> bool:
+    """Whether neighbouring lanes read neighbouring elements, or the same one."""
+    axes = [each.reduced[-1] for each in survey.reductions.values() if each.is_inner]
+    axes += [x for x in survey.axes[-1:] if x.level or not survey.has_rows]
+    return all(stride in (0, 1) for axis in axes for stride in axis.strides)
 
 
 def _permuted_blocks(axes: list[Axis], room: int) -> list[Axis] | None:
