@@ -56,7 +56,7 @@ def lower_by_stages(
         "linearize": _on_body(linearize),
         "prefetch": lambda kernel: kernel if target.simt else prefetch(kernel),
         "prefetch hops": lambda kernel: kernel if target.simt else prefetch_hops(kernel, legalize),
-        "stream stores": lambda kernel: kernel if target.simt else stream_stores(kernel, sizes),
+        "stream stores": lambda kernel: stream_stores(kernel, sizes, target),
     }
     kernel = _first_kernel(calc, target, name)
     yield "build statements", kernel

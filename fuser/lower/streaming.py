@@ -2,11 +2,12 @@
 
 A plain store first reads its cache line from memory. A streaming store of the whole line does
 not, and leaves the caches to the inputs. Part of a line would cost more than it saves, so only
-stores that provably fill aligned lines stream.
+stores that provably fill lines stream.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -14,13 +15,28 @@ from fuser.ir import Sizes
 from fuser.lower.kernel import Block, For, Kernel, Stmt, map_bodies, roots
 from fuser.lower.linearize import buffer_of
 from fuser.lower.prefetch import LINE
-from fuser.symbolic import TRUE, Node, Op, const_factor, node, simplify, split_constant, split_terms
+from fuser.symbolic import (
+    TRUE,
+    Node,
+    Op,
+    bounds,
+    const_factor,
+    node,
+    simplify,
+    split_constant,
+    split_terms,
+)
+from fuser.target import Target
 
 CACHED = 32 << 20  # bytes; a kernel that moves fewer leaves its results in cache, for the next
 LARGE = 4 << 20  # bytes; a smaller result takes little from the traffic
+SIZES = (16, 32, 64, 128, 256, 512)  # bytes of a store that can stream
+LONG_RUN = 16  # lines, beside which a part of one at each end costs little
 
 
-def stream_stores(kernel: Kernel, sizes: Sizes) -> Kernel:
+def stream_stores(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
+    if target.simt or target.vector_bytes < LINE // 2:  # Arm's cores stream by themselves
+        return kernel
     nbytes = {x.node: sizes.estimate(x.size) * x.node.dtype.itemsize for x in kernel.buffers}
     if sum(nbytes.values()) <= CACHED:
         return kernel
@@ -54,34 +70,46 @@ def stream_stores(kernel: Kernel, sizes: Sizes) -> Kernel:
 
 
 def _whole_lines(body: Block, loop: For | None, outputs: set[Node]) -> set[Node]:
-    """The stores of `body` that fill lines: alone, with a neighbour, or with the next trip."""
+    """The aligned stores of `body` that fill lines, with their neighbours or the next trips'."""
     streams: dict[tuple[Node, Node], dict[int, Node]] = defaultdict(dict)
     for x in body:
         if isinstance(x, Node) and x.op is Op.STORE and buffer_of(x.operands[0]) in outputs:
             memory, offset, _, gate = x.operands
-            if gate is TRUE and offset.lanes == 1:
+            itemsize = memory.dtype.itemsize
+            if gate is TRUE and offset.lanes == 1 and x.lanes * itemsize in SIZES:
                 base, start = split_constant(offset)
-                streams[memory, base][start] = x
+                # The instruction faults at any other address.
+                if math.gcd(const_factor(base), start) % min(x.lanes, LINE // itemsize) == 0:
+                    streams[memory, base][start] = x
 
     whole: set[Node] = set()
     for (memory, base), stores in streams.items():
         line = LINE // memory.dtype.itemsize
-        half = line // 2
-        by_trips = False
-        if loop and const_factor(base) % line:
-            base, varying = split_terms(base, loop.index)
-            if varying is not simplify(loop.index * half):
-                continue
-            by_trips = True
-        if const_factor(base) % line:
-            continue
-        for start, x in stores.items():
-            if by_trips:
-                fills = x.lanes == half and start % line == 0
-            elif x.lanes == half and start % half == 0:
-                fills = (other := stores.get(start ^ half)) is not None and other.lanes == half
+        for run in _runs(stores):
+            if loop and _runs_on(base, run, loop, line):
+                filled = run
+            elif const_factor(base) % line == 0:
+                filled = range(run.start + -run.start % line, run.stop - run.stop % line)
             else:
-                fills = x.lanes == line and start % line == 0
-            if fills:
-                whole.add(x)
+                continue
+            whole.update(x for start, x in stores.items() if start in filled)
     return whole
+
+
+def _runs(stores: dict[int, Node]) -> list[range]:
+    """The elements that `stores` cover, given where each starts."""
+    runs: list[range] = []
+    for start in sorted(stores):
+        first = runs.pop().start if runs and runs[-1].stop == start else start
+        runs.append(range(first, start + stores[start].lanes))
+    return runs
+
+
+def _runs_on(base: Node, run: range, loop: For, line: int) -> bool:
+    """Whether each trip goes on where the last stopped, so that few lines or none are cut."""
+    fixed, varying = split_terms(base, loop.index)
+    if 2 * len(run) < line or varying is not simplify(loop.index * len(run)):
+        return False
+    length = loop.extent * len(run)
+    ends = (const_factor(fixed), run.start, const_factor(length))
+    return all(x % line == 0 for x in ends) or bounds(length)[0] >= LONG_RUN * line
