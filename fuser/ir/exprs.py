@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from fuser.ir.domain import IterDomain
 from fuser.ir.tensor import TensorView
@@ -23,7 +24,14 @@ class TensorExpr:
 
     @property
     def producers(self) -> list[TensorView]:
-        return list(dict.fromkeys(x for x in self.operands if isinstance(x, TensorView)))
+        found = [x for x in self.operands if isinstance(x, TensorView)]
+        return list(dict.fromkeys(found)) if len(found) > 1 else found
+
+    def making(self, output: TensorView) -> Self:
+        """The same expression of the same operands, for another output."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), output=output)
+        return twin
 
     def pairs(self, producer: TensorView) -> list[tuple[IterDomain, IterDomain]]:
         """The producer's logical IDs, each with the root ID that has the same index.
@@ -42,6 +50,7 @@ class Pointwise(TensorExpr):
     """A scalar op on operands of one rank, already of the types that `op` takes."""
 
     op: Op
+    arg: tuple[float, float] | None = None  # for the op's node
 
 
 @dataclass(eq=False, repr=False)

@@ -94,8 +94,12 @@ def _at_most(x: Node, limit: float) -> Node:
     return where(x > limit, x.like(limit), x)
 
 
+def _at_least(x: Node, limit: float) -> Node:
+    return where(x < limit, x.like(limit), x)
+
+
 def _clamp(x: Node, low: float, high: float) -> Node:
-    return _at_most(where(x < low, x.like(low), x), high)
+    return _at_most(_at_least(x, low), high)
 
 
 # Exponentials: x = n * log(2) + r, so exp(x) = 2**n * exp(r).
@@ -138,9 +142,23 @@ def _exp(x: Node, fma: MultiplyAdd) -> Node:
     return _scaled_exp(*_split_exponent(x, 2 * BIAS, fma, precise=True), fma)
 
 
-def _exp_by_scale(x: Node, fma: MultiplyAdd) -> Node:
+def _exp_in_part(x: Node, low: float, high: float, fma: MultiplyAdd) -> Node:
+    """The same bits as `_exp` up to 0, or from -80 on. 2**n is then a Float times a constant."""
+    shift = 32 if high <= 0 else -1
+    x = _within(x, max(low, -(BIAS + shift) * LN2), high)
+    biased, r = _split_exponent(x, BIAS + shift, fma, precise=True)
+    coefficients = tuple(math.ldexp(each, -shift) for each in (1, 1, *EXPM1_TAIL))
+    return _polynomial(r, coefficients, fma) * _power_of_two(biased)
+
+
+def _within(x: Node, low: float, high: float) -> Node:
+    """The operand of an exponential, clamped only where its range requires."""
+    return _at_least(x, low) if high <= 0 else _clamp(x, low, 89)
+
+
+def _exp_by_scale(x: Node, low: float, high: float, fma: MultiplyAdd) -> Node:
     """The same bits as `_exp`, where one instruction applies 2**n."""
-    biased, r = _split_exponent(_clamp(x, -150, 89), 2 * BIAS, fma, precise=True)
+    biased, r = _split_exponent(_within(x, max(low, -150), high), 2 * BIAS, fma, precise=True)
     n = biased.operands[0] - (FLOAT_ROUNDER + 2 * BIAS)
     return apply(Op.SCALE, _polynomial(r, (1, 1, *EXPM1_TAIL), fma), n)
 
@@ -313,7 +331,11 @@ def _cpu_rules(target: Target) -> RuleSet:
     @rule(Pattern(FUNCTIONS, Float, name="call"))
     def expand_function(call: Node) -> Node:
         if call.op is Op.EXP and fills(call.lanes, target.scale_lanes):
-            return _exp_by_scale(call.operands[0], fma)
+            low, high = call.arg or (-math.inf, math.inf)
+            return _exp_by_scale(call.operands[0], low, high, fma)
+        if call.op is Op.EXP and call.arg:
+            low, high = call.arg
+            return _exp_in_part(call.operands[0], low, high, fma)
         return FUNCTIONS[call.op](call.operands[0], fma)
 
     return RuleSet([expand_power, divide_by_root, expand_function, expand_erfinv])

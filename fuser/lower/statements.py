@@ -166,7 +166,7 @@ class _Builder:
             return self._gather(expr, point)
         operands = [self._read(x, tv, point, point.guard) for x in expr.operands]
         if isinstance(expr, Pointwise):
-            return node(expr.op, tv.dtype, tuple(operands))
+            return node(expr.op, tv.dtype, tuple(operands), expr.arg)
         value = operands.pop()
         if isinstance(expr, Cat):
             for piece, end in reversed(list(zip(operands, expr.ends))):
@@ -218,6 +218,10 @@ class _Builder:
         if not isinstance(tv.definition, Reduce):
             return value
         op = tv.definition.op
+        # Without instructions for them, a minimum takes half as long as a maximum.
+        is_slow = not (self.target.has_extremes or self.target.scale_lanes)
+        if negated := op is Op.MAX and tv.dtype.is_float and is_slow:
+            op, value = Op.MIN, -value
         nothing = identity(op, tv.dtype)
         value = where(guard, value, nothing)
         staged = [x for x in reduced if x.parallel in BLOCK and not self._can_shuffle(x)]
@@ -231,6 +235,8 @@ class _Builder:
             value = node(Op.REDUCE, tv.dtype, (nothing, value, index), op)
         if staged:
             value = self._fold_in_shared_memory(tv, op, value, staged, depth)
+        if negated:
+            return -value
         # A sum starts from 0.0, and so is never -0.0. Only its last stage need say so.
         readers = (x.definition for x in self.calc.consumers[tv])
         is_last = not all(isinstance(x, Reduce) and x.op is op for x in readers)

@@ -186,7 +186,7 @@ _WRITTEN = frozenset({Op.STORE, Op.PREFETCH, Op.VERSION})  # statements before l
 _ON_MEMORY = _WRITTEN | {Op.LOAD}
 _NAMED = (Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER, Op.VERSION)
 _WITH_ARG = frozenset(
-    {*_NAMED, *_WRITTEN, Op.LANE, Op.SHUFFLE, Op.REDUCE, Op.BUTTERFLY, Op.EXCHANGE, Op.DOT}
+    {*_NAMED, *_WRITTEN, Op.LANE, Op.SHUFFLE, Op.REDUCE, Op.BUTTERFLY, Op.EXCHANGE, Op.DOT, Op.EXP}
 )
 _ROWS: dict[Op, Callable[..., _Rules]] = {
     Op.WHERE: _where,

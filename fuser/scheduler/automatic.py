@@ -27,6 +27,7 @@ from fuser.ir import (
 )
 from fuser.scheduler import reductions
 from fuser.scheduler.axes import CHEAP, Survey, volume
+from fuser.scheduler.exponentials import narrow_exponentials
 from fuser.scheduler.inline import MaxPosCalculator, inline_most
 from fuser.scheduler.loop_domain import LoopDomainScheduler
 from fuser.scheduler.nests import Nest, adopt_followers, find_nests
@@ -64,6 +65,8 @@ def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalc
     If `modest`, only the results of reductions are shared between loops over a row.
     """
     cuttable = {tv for tv, readers in fusion.consumers().items() if readers}
+    if not target.simt:
+        narrow_exponentials(fusion)
     materialize_outputs(fusion)
     graph = IdModel(fusion, allow_self_mapping=True).exact
     # A reshape's split only tells the axes apart better, so it stays.

@@ -1,0 +1,58 @@
+"""Exponentials that need only part of their range, which makes a CPU's recipe a quarter shorter.
+
+A softmax never takes one of a positive number, and a sigmoid adds 1 to its own, which hides the
+small results. Only the graph shows this, so it is noted there for lowering. No result changes.
+"""
+
+from __future__ import annotations
+
+import math
+
+from fuser.ir import Copy, Fusion, Pointwise, Reduce, TensorView, Value
+from fuser.symbolic import DataType, Node, Op
+
+UNSEEN = -20.0  # adding the exponential of less to 1 or -1 changes nothing, in Float
+
+
+def narrow_exponentials(fusion: Fusion) -> None:
+    consumers = fusion.consumers()
+    for tv in fusion.tvs:
+        expr = tv.definition
+        if isinstance(expr, Pointwise) and expr.op is Op.EXP and tv.dtype is DataType.Float:
+            if _is_less_its_maximum(expr.operands[0]):
+                expr.arg = (-math.inf, 0.0)
+            elif tv not in fusion.outputs and all(map(_adds_one_or_more, consumers[tv])):
+                expr.arg = (UNSEEN, math.inf)
+
+
+def _operands(value: Value, op: Op) -> tuple[Value, ...]:
+    expr = value.definition if isinstance(value, TensorView) else None
+    return expr.operands if isinstance(expr, Pointwise) and expr.op is op else ()
+
+
+def _adds_one_or_more(tv: TensorView) -> bool:
+    constants = (x for x in _operands(tv, Op.ADD) if isinstance(x, Node) and x.is_const)
+    return any(abs(x.arg) >= 1 for x in constants)
+
+
+def _is_less_its_maximum(value: Value) -> bool:
+    """Whether each element is one of some tensor, less a maximum that it had a part in."""
+    match _operands(value, Op.SUB):
+        case (TensorView() as source, TensorView() as peak):
+            places = {x: at for at, x in enumerate(peak.axes)}
+        case _:
+            return False
+    # Follow the axes back. One that a reshape or a slice made is in no pair, and drops out.
+    while isinstance(copy := peak.definition, Copy) and copy.producers:
+        peak = copy.producers[0]
+        places = {x: places[y] for x, y in copy.pairs(peak) if y in places}
+    expr = peak.definition
+    return (
+        isinstance(expr, Reduce)
+        and expr.op is Op.MAX
+        and expr.operands[0] is source
+        and all(
+            x.is_reduction or x.is_broadcast or places.get(x) == at
+            for at, x in enumerate(peak.root)
+        )
+    )
