@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fuser.codegen.llvm_builder import Builder, Type, Value
+from fuser.codegen.llvm_builder import Builder, Type, Value, constant
 
 Signs = tuple[bool, bool]
 Row = Callable[[Builder, Value, Value, Value, Signs], Value]
 
 _NARROWEST = 4  # words in a register
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
 def dot(b: Builder, instruction: str, operands: list[Value], signed: Signs) -> Value:
@@ -39,7 +40,7 @@ def _sdot(b: Builder, total: Value, x: Value, y: Value, signed: Signs) -> Value:
 
 
 def _pmaddwd(b: Builder, total: Value, x: Value, y: Value, signed: Signs) -> Value:
-    """The even bytes and then the odd ones, each extended where it lies."""
+    """Products of 16 bits. Without AVX2, those of the even bytes and then of the odd ones."""
 
     def halves(word: Value, is_signed: bool) -> list[Value]:
         pairs = reinterpret(b, word, 16)
@@ -48,9 +49,28 @@ def _pmaddwd(b: Builder, total: Value, x: Value, y: Value, signed: Signs) -> Val
         return [b.binary("and", pairs, 255), b.binary("lshr", pairs, 8)]
 
     name = f"llvm.x86.{_PMADDWD[total.type.lanes]}"
+    if signed[1] and total.type.lanes in _PMADDUBSW:
+        low, top = _split_products(b, x, y)
+        # The negated sum of two signed products fits 16 bits, which the sum itself may not.
+        terms = [(b.binary("sub", top, low), -1)] if signed[0] else [(low, 1), (top, 1)]
+        for pairs, sign in terms:
+            total = b.binary(
+                "add", total, b.call(total.type, name, pairs, constant(low.type, sign))
+            )
+        return total
     for pair in zip(halves(x, signed[0]), halves(y, signed[1])):
         total = b.binary("add", total, b.call(total.type, name, *pair))
     return total
+
+
+def _split_products(b: Builder, x: Value, y: Value) -> list[Value]:
+    """Sums of two products of `y`'s signed bytes: with `x`'s low seven bits, and with its top one.
+
+    The instruction saturates, but neither of these sums is large enough.
+    """
+    name, pairs = f"llvm.x86.{_PMADDUBSW[x.type.lanes]}", Type("i16", 2 * x.type.lanes)
+    x, y = reinterpret(b, x, 8), reinterpret(b, y, 8)
+    return [b.call(pairs, name, b.binary("and", x, mask), y) for mask in (127, -128)]
 
 
 def _widening(b: Builder, total: Value, x: Value, y: Value, signed: Signs) -> Value:

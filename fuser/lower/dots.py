@@ -38,6 +38,8 @@ from fuser.symbolic import (
 )
 from fuser.target import Target
 
+BLOCK = 4  # Int32 lanes in 128 bits
+
 Fold = tuple[Node, ParallelType]  # the loop of a reduction
 Widen = Callable[[Node, int], Node]  # a scalar that varies by lane, as a vector of so many
 
@@ -217,17 +219,33 @@ def _for_target(term: Node, target: Target) -> Iterator[Product]:
 
 
 def _add_neighbours(vectors: list[Node], count: int) -> Node:
-    """One vector of the sums of each `count` lanes in a row, which is a power of two."""
-    for _ in range(count.bit_length() - 1):
-        each = 1 if len(vectors) % 2 else 2
-        groups = (vectors[at : at + each] for at in range(0, len(vectors), each))
-        vectors = [_every_other(x, 0) + _every_other(x, 1) for x in groups]
-    if len(vectors) == 1:
+    """One vector of the sums of each `count` lanes in a row, which is a power of two.
+
+    Shuffles within 128 bits are the cheapest, so the sums are put in order only when they must be.
+    """
+    width = vectors[0].lanes
+    places = [range(at * width, (at + 1) * width) for at in range(len(vectors))]
+    sums = [(x, list(each)) for x, each in zip(vectors, places)]  # and the place of each lane
+    for step in range(count.bit_length() - 1):
+        each = 1 if len(sums) % 2 else 2
+        in_blocks = each == 2 and width % BLOCK == 0 and 2 << step <= BLOCK
+        sums = [_add_pairs(sums[at : at + each], in_blocks) for at in range(0, len(sums), each)]
+    vectors, order = [x for x, _ in sums], [place for _, each in sums for place in each]
+    picks = sorted(range(len(order)), key=order.__getitem__)
+    if len(vectors) == 1 and picks == order == sorted(order):
         return vectors[0]
-    lanes = sum(x.lanes for x in vectors)
-    return pack(*vectors) if lanes == len(vectors) else shuffle(vectors, range(lanes))
+    return pack(*vectors) if len(order) == len(vectors) else shuffle(vectors, picks)
 
 
-def _every_other(vectors: list[Node], first: int) -> Node:
-    picks = range(first, sum(x.lanes for x in vectors), 2)
-    return shuffle(vectors, picks) if len(picks) > 1 else lane(vectors[0], first)
+def _add_pairs(sums: list[tuple[Node, list[int]]], in_blocks: bool) -> tuple[Node, list[int]]:
+    """Add the lanes whose places are 2k and 2k + 1, for place k of one vector."""
+    vectors = [x for x, _ in sums]
+    at = {place: k for k, place in enumerate(place for _, each in sums for place in each)}
+    evens = sorted(place for place in at if place % 2 == 0)
+    if in_blocks:
+        evens.sort(key=lambda place: (at[place] % vectors[0].lanes // BLOCK, at[place]))
+    even, odd = (
+        shuffle(vectors, picks) if len(picks) > 1 else lane(vectors[0], picks[0])
+        for picks in ([at[place + first] for place in evens] for first in (0, 1))
+    )
+    return even + odd, [place // 2 for place in evens]

@@ -176,6 +176,16 @@ def test_the_largest_products_do_not_saturate(a, b, device):
     assert result.tolist() == [2048 * w[0, 0].item() * x[0, 0].item()] * 4
 
 
+@pytest.mark.parametrize("a", [S, U])
+@pytest.mark.parametrize("b", [S, U])
+def test_every_pair_of_bytes_is_multiplied_exactly(a, b):
+    """Neighbours are equal, so that a partial sum is as large as it can be."""
+    every = torch.cartesian_prod(torch.arange(256), torch.arange(256)).repeat_interleave(32, 0)
+    w, x = (every[:, at].to(t).view(-1, 32) for at, t in enumerate((a, b)))
+    result = fuser.jit(lambda w, x: total(w.int() * x.int()))(w, x)
+    assert torch.equal(result.long(), 32 * w[:, 0].long() * x[:, 0].long())
+
+
 def test_factors_wider_than_a_byte_are_left_alone(device):
     w, x = extreme(S, 3, 256), extreme(U, 256)
     jitted = fuser.jit(lambda w, x: total(w.int() * (x.int() << 1)), device=device)
