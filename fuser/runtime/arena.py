@@ -9,8 +9,10 @@ Sets of launches are the bits of an int.
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fuser.errors import InternalError
 from fuser.runtime.streams import Use, predecessors
@@ -55,17 +57,87 @@ def place(sizes: Mapping[str, int], uses: Sequence[Use], tight: bool = False) ->
             users[name] |= 1 << j
             done[name] &= earlier[j]
 
-    offsets: dict[str, int] = {}
+    memory, offsets = _Memory(), dict.fromkeys(sizes, 0)
     for name in sorted(sizes, key=lambda name: -sizes[name]):
-        alongside = [x for x in offsets if users[x] & ~done[name] and users[name] & ~done[x]]
-        offset = 0
-        for other in sorted(alongside, key=offsets.__getitem__):
-            if offset + sizes[name] <= offsets[other]:
-                break
-            offset = max(offset, -(-(offsets[other] + sizes[other]) // ALIGNMENT) * ALIGNMENT)
-        offsets[name] = offset
+        if sizes[name] and users[name]:
+            life = _Life(users[name].bit_length(), users[name], done[name])
+            offsets[name] = memory.take(-(-sizes[name] // ALIGNMENT) * ALIGNMENT, life)
     nbytes = max((offsets[name] + size for name, size in sizes.items()), default=0)
-    return Arena({name: offsets[name] for name in sizes}, dict(sizes), nbytes)
+    return Arena(offsets, dict(sizes), nbytes)
+
+
+class _Life(NamedTuple):
+    end: int  # one past its last launch
+    users: int
+    done: int  # the launches that come before all of its users
+
+    def precedes(self, other: _Life) -> bool:
+        return not self.users & ~other.done
+
+
+class _Memory:
+    """First fit, without comparing each temporary with all the others.
+
+    The tenants of a run of bytes follow one another, so a newcomer is compared with two of them.
+    """
+
+    def __init__(self) -> None:
+        self._starts = [0]  # of the runs; the last is empty, and has no end
+        self._tenants: list[list[_Life]] = [[]]
+        # The temporaries that made the arena grow cover it, and these are their ends.
+        self._tops: list[int] = []
+        # Their last users and `done` launches, in aligned spans: by start and power of two.
+        self._spans: dict[tuple[int, int], tuple[int, int]] = {}
+
+    def take(self, size: int, life: _Life) -> int:
+        """The lowest offset at which `size` bytes are free during `life`."""
+        starts, offset, run = self._starts, 0, 0
+        while run < len(starts) and starts[run] < offset + size:
+            if _fits(self._tenants[run], life):
+                run += 1
+            else:
+                offset = self._skip(starts[run + 1], life)
+                run = bisect_left(starts, offset)
+        for tenants in self._tenants[self._cut(offset) : self._cut(offset + size)]:
+            insort(tenants, life)
+        if not self._tops or offset + size > self._tops[-1]:
+            self._grow(offset + size, life)
+        return offset
+
+    def _grow(self, top: int, life: _Life) -> None:
+        self._tops.append(top)
+        count, length = len(self._tops), 1
+        lasts, done = self._spans[count - 1, 1] = 1 << life.end - 1, life.done
+        while count % (2 * length) == 0:
+            left, length = self._spans[count - 2 * length, length], 2 * length
+            lasts, done = self._spans[count - length, length] = lasts | left[0], done | left[1]
+
+    def _skip(self, offset: int, life: _Life) -> int:
+        """Gallop from `offset` over spans of which none precedes or follows `life`."""
+        start, length = bisect_right(self._tops, offset), 1
+        while length:
+            span = self._spans.get((start, length))
+            if span and not span[0] & life.done and life.users & ~span[1]:
+                start, length = start + length, 2 * length
+                offset = self._tops[start - 1]
+            else:
+                length //= 2
+        return offset
+
+    def _cut(self, offset: int) -> int:
+        """The number of the run that starts at `offset`, which is made if there is none."""
+        run = bisect_right(self._starts, offset)
+        if self._starts[run - 1] == offset:
+            return run - 1
+        self._starts.insert(run, offset)
+        self._tenants.insert(run, self._tenants[run - 1].copy())
+        return run
+
+
+def _fits(tenants: Sequence[_Life], life: _Life) -> bool:
+    at = bisect_left(tenants, life)
+    follows = at == 0 or tenants[at - 1].precedes(life)
+    return follows and (at == len(tenants) or life.precedes(tenants[at]))
 
 
 def _ancestors(uses: Sequence[Use]) -> list[int]:

@@ -6,9 +6,10 @@ import pytest
 
 from fuser.errors import InternalError
 from fuser.runtime.arena import place
-from fuser.runtime.streams import plan_streams
+from fuser.runtime.streams import Use, plan_streams
 from fuser.sim import Gpu
 from tests.runtime.launches import conflicts, random_dataflow, submit, use
+from tools.compile_growth import calls
 
 CHAIN = [use("x", "a"), use("a", "b"), use("b", "c"), use("c", "y")]
 TWO_CHAINS = [use("x", "a"), use("a", "y"), use("w", "b"), use("b", "z")]
@@ -150,3 +151,20 @@ def test_conflicts_must_be_found_after_placement():
     arena, expected = place(sizes, uses, tight=True), run_serially(uses, sizes)
     early = plan_streams(uses)
     assert any(run_in_arena(uses, arena, early, seed) != expected for seed in range(100))
+
+
+SHAPES = {
+    "chain": lambda j, count: [j - 1],
+    "short chains": lambda j, count: [j - 1] if j % 4 else [],
+    "there and back": lambda j, count: [j - 1, count - 1 - j] if 2 * j >= count else [j - 1],
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_placement_takes_near_linear_work(shape):
+    def work(count):
+        reads = (frozenset(f"t{x}" for x in SHAPES[shape](j, count)) for j in range(count))
+        uses = [Use(x, frozenset([f"t{j}"])) for j, x in enumerate(reads)]
+        return calls(place, {f"t{j}": 1024 << j % 3 for j in range(count)}, uses)
+
+    assert work(2000) <= 15 * work(200)
