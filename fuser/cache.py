@@ -15,6 +15,8 @@ from typing import Any
 from fuser.ir import Fusion, TensorView
 from fuser.pipeline import DEFAULTS, Options, compile_fusion
 from fuser.runtime import Program, describe, resolve_device
+from fuser.runtime.collector import collector_paused
+from fuser.symbolic import keeping_nodes
 
 MAX_PROGRAMS = 64  # for one definition
 MAX_DEFINITIONS = 512
@@ -74,6 +76,8 @@ class ProgramCache:
                 return outputs
         return None
 
+    @collector_paused()
+    @keeping_nodes()
     def _compile(self, inputs: Sequence[Any], device: Any, bind: Bind) -> Program:
         sizes = _sizes(inputs)
         changed = {key for key, size in sizes.items() if self._first_sizes.get(key, size) != size}
@@ -123,3 +127,9 @@ def cache_for(definition: Hashable, options: Options = DEFAULTS) -> ProgramCache
         if len(_definitions) > MAX_DEFINITIONS:
             _definitions.popitem(last=False)
     return cache
+
+
+def forget_definitions() -> None:
+    """Let later definitions start afresh. Those that have run keep their programs."""
+    with _lock:
+        _definitions.clear()

@@ -12,7 +12,6 @@ from fuser.codegen import emit_cuda, emit_llvm
 from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel
 from fuser.ir import Fusion, Sizes
-from fuser.lower.count import count
 from fuser.lower.inplace import lower_program
 from fuser.lower.kernel import Kernel
 from fuser.ops.strides import explain_views, find_views
@@ -20,6 +19,7 @@ from fuser.runtime import CompiledKernel, Device, Program
 from fuser.runtime.collector import collector_paused
 from fuser.scheduler import MaxPosCalculator, Segments, explain, partition
 from fuser.scheduler.delegation import LibraryCall, refuse_delegated
+from fuser.symbolic import keeping_nodes
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ DEFAULTS = Options()
 
 
 @collector_paused()
+@keeping_nodes()
 def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) -> Program:
     """Compile a fusion whose inputs are bound."""
     views, target = find_views(fusion), device.target
@@ -51,6 +52,7 @@ def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) 
 
 
 @collector_paused()
+@keeping_nodes()
 def compile_scheduled(fusion: Fusion, device: Device) -> Program:
     """Compile, as one kernel, a bound fusion that the caller has scheduled and inlined."""
     refuse_delegated(fusion)
@@ -70,15 +72,7 @@ def compile_step(
     source = emit_cuda(kernel, target) if target.simt else emit_llvm(kernel, target)
     executable = device.load(kernel, source)
     _statistics.count_compile()
-    counts, estimate = count(kernel, with_addressing=False), sizes.estimate
-    return CompiledKernel(
-        kernel,
-        source,
-        executable,
-        flops=estimate(counts.flops),
-        bytes_moved=estimate(counts.distinct_bytes),
-        bytes_accessed=estimate(counts.bytes_accessed),
-    )
+    return CompiledKernel(kernel, source, executable, sizes)
 
 
 def id_model(

@@ -36,28 +36,31 @@ class ParallelType(Enum):
     block_z = "threadIdx.z"
     unswitch = "serial"  # lowering takes guards out of every loop that it can
 
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
 
 GRID = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
 BLOCK = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
 TILE = (ParallelType.unroll, ParallelType.vectorize)  # loops that lowering expands
+_BROADCAST, _REDUCTION, _SERIAL = IterType.broadcast, IterType.reduction, ParallelType.serial
 
 
 class IterDomain:
     """An axis. `extent` is a simplified Index expression; `serial` orders all IDs."""
 
     __slots__ = (
-        "definition", "expanded", "extent", "is_broadcast", "kind", "parallel", "serial",
-        "stands_for",
+        "definition", "expanded", "extent", "is_broadcast", "is_reduction", "kind", "parallel",
+        "serial", "stands_for",
     )  # fmt: skip
 
     def __init__(
         self, extent: Node, kind: IterType = IterType.iteration, expanded: Node | None = None
     ) -> None:
         self.kind = kind
-        self.is_broadcast = kind is IterType.broadcast
+        self.is_broadcast, self.is_reduction = kind is _BROADCAST, kind is _REDUCTION
         self.extent = ONE if self.is_broadcast else extent
         self.expanded = expanded  # the visible size of an expanded broadcast
-        self.parallel = ParallelType.serial
+        self.parallel = _SERIAL
         self.serial = next(_serials)
         self.definition: Transform | None = None
         # Set on the extra IDs that a scheduler adds for axes that a tensor lacks: a concrete
@@ -67,10 +70,6 @@ class IterDomain:
     @staticmethod
     def broadcast(expanded: Node | None = None) -> IterDomain:
         return IterDomain(ONE, IterType.broadcast, expanded)
-
-    @property
-    def is_reduction(self) -> bool:
-        return self.kind is IterType.reduction
 
     @property
     def size(self) -> Node:
@@ -275,15 +274,12 @@ def resize(axis: IterDomain, left: Node | int, right: Node | int) -> IterDomain:
 def history(ids: Sequence[IterDomain], sources: Sequence[IterDomain] = ()) -> list[Transform]:
     """The transforms that lead to `ids`, producers first, going no further back than `sources`."""
     found: dict[Transform, None] = {}
-    stop = set(sources)
-    stack = [(x.definition, False) for x in reversed(ids) if x.definition and x not in stop]
+    stack = [x.definition for x in reversed(ids) if x.definition and x not in sources]
     while stack:
-        transform, expanded = stack.pop()
-        if expanded:
-            found[transform] = None
-        elif transform not in found:
-            stack.append((transform, True))
-            for x in reversed(transform.inputs):
-                if x.definition and x not in stop:
-                    stack.append((x.definition, False))
+        for x in stack[-1].inputs:
+            if x.definition and x.definition not in found and x not in sources:
+                stack.append(x.definition)
+                break
+        else:
+            found[stack.pop()] = None
     return list(found)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import replace
 
 from fuser.ir.domain import IterDomain
 from fuser.ir.exprs import TensorExpr, Value
@@ -107,7 +106,9 @@ def ancestors(tvs: Iterable[TensorView], boundary: Container[TensorView] = ()) -
             found[tv] = None
         elif tv not in found:
             stack.append((tv, True))
-            stack.extend((x, x in boundary) for x in reversed(producers(tv)))
+            for x in reversed(tv.definition.operands) if tv.definition else ():
+                if isinstance(x, TensorView) and x not in found:
+                    stack.append((x, x in boundary))
     return list(found)
 
 
@@ -119,11 +120,11 @@ def clone_tensor(tv: TensorView, name: str) -> TensorView:
         transform.link([twins[x] for x in transform.inputs], [twins[x] for x in transform.outputs])
     twin = TensorView(name, tv.dtype, [twins[x] for x in tv.root], [twins[x] for x in tv.logical])
     if tv.definition:
-        twin.definition = replace(tv.definition, output=twin)
+        twin.definition = tv.definition.making(twin)
     return twin
 
 
 def replace_operand(consumer: TensorView, old: TensorView, new: TensorView) -> None:
     assert consumer.definition
     operands = consumer.definition.operands
-    consumer.definition.operands = tuple(new if x is old else x for x in operands)
+    consumer.definition.operands = tuple([new if x is old else x for x in operands])

@@ -24,7 +24,7 @@ class Sizes:
 
     def decide(self, condition: Node) -> bool | None:
         condition = simplify(condition)
-        answer = substitute(condition, self.examples)
+        answer = substitute(condition, self.examples) if self.examples else condition
         if not answer.is_const:
             return None
         guard = condition if answer is TRUE else simplify(~condition)
@@ -34,6 +34,8 @@ class Sizes:
 
     def specialize(self, value: Node) -> Node:
         """`value` as a guarded constant, or unchanged while it has no example."""
+        if value.is_const:
+            return value
         example = substitute(value, self.examples)
         if not example.is_const:
             return simplify(value)

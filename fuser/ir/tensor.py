@@ -62,11 +62,14 @@ class TensorView:
     @property
     def axes(self) -> tuple[IterDomain, ...]:
         """The logical IDs that consumers see."""
-        return tuple(x for x in self.logical if not x.is_reduction)
+        for axis in self.logical:
+            if axis.is_reduction:
+                return tuple([x for x in self.logical if not x.is_reduction])
+        return self.logical
 
     @property
     def shape(self) -> tuple[Node, ...]:
-        return tuple(x.size for x in self.axes)
+        return tuple([x.size for x in self.axes])
 
     @property
     def ndim(self) -> int:
@@ -100,12 +103,12 @@ class TensorView:
 
     @property
     def root_to_logical(self) -> list[Transform]:
-        return history(self.logical, self.root)
+        return [] if self.logical == self.root else history(self.logical, self.root)
 
     @property
     def ids(self) -> list[IterDomain]:
         """Every ID of the four domains and between them."""
-        linked = (x for t in self.transforms for x in t.inputs + t.outputs)
+        linked = [x for t in self.transforms for x in t.inputs + t.outputs]
         return list(dict.fromkeys((*self.root, *self.logical, *linked, *self._loop)))
 
     def split(self, axis: int, factor: int | Node, inner_split: bool = True) -> TensorView:

@@ -25,7 +25,7 @@ from fuser.ir import (
 )
 from fuser.lower.loops import Loop
 from fuser.scheduler import Edge
-from fuser.symbolic import ONE, ZERO, Node, conjunction, simplify
+from fuser.symbolic import ONE, TRUE, ZERO, Node, bounds, conjunction, simplify
 
 Indices = dict[IterDomain, Node]
 Step = tuple[Transform, Direction]
@@ -71,7 +71,10 @@ class Indexer:
 
     def in_range(self, index: Node, extent: Node) -> Node:
         if (index, extent) not in self._in_range:
-            self._in_range[index, extent] = simplify((index >= 0) & (index < extent))
+            low, high = bounds(index)
+            holds = low >= 0 and high < bounds(extent)[0]
+            guard = TRUE if holds else simplify((index >= 0) & (index < extent))
+            self._in_range[index, extent] = guard
         return self._in_range[index, extent]
 
     def offset(self, tv: TensorView, at: TensorView, point: Point) -> Node:

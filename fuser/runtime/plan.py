@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from fuser.errors import InternalError
-from fuser.ir import Fusion, TensorView
+from fuser.ir import Fusion, Sizes, TensorView
+from fuser.lower.count import Counts, count
 from fuser.lower.kernel import BAD_INDEX, Kernel
 from fuser.ops.strides import View
 from fuser.runtime.device import Executable
@@ -21,10 +23,25 @@ class CompiledKernel:
     ir: Kernel = field(repr=False)
     source: str = field(repr=False)  # CUDA C++ or LLVM IR
     executable: Executable = field(repr=False)
-    flops: int
-    bytes_moved: int  # distinct bytes
-    bytes_accessed: int
+    sizes: Sizes = field(default_factory=Sizes, repr=False, compare=False)
     stream: int = 0
+
+    @property
+    def flops(self) -> int:
+        return self.sizes.estimate(self._counts.flops)
+
+    @property
+    def bytes_moved(self) -> int:
+        """Distinct bytes."""
+        return self.sizes.estimate(self._counts.distinct_bytes)
+
+    @property
+    def bytes_accessed(self) -> int:
+        return self.sizes.estimate(self._counts.bytes_accessed)
+
+    @cached_property
+    def _counts(self) -> Counts:
+        return count(self.ir, with_addressing=False)
 
     @property
     def checks_indices(self) -> bool:

@@ -22,6 +22,7 @@ class Edge:
         assert consumer.definition
         self.producer, self.consumer = producer, consumer
         self.pairs = consumer.definition.pairs(producer)
+        self._one_sided = {*producer.logical, *consumer.root}.difference(*self.pairs)
         self._matches: dict[Pair, list[Pair] | None] = {
             (p, c): [(p, c)] for p, c in self.pairs if p.is_broadcast or not c.is_broadcast
         }
@@ -32,26 +33,38 @@ class Edge:
 
     def match(self, p: IterDomain, c: IterDomain) -> list[Pair] | None:
         """The pairs of IDs that share a loop if `p` and `c` do, or None if these cannot."""
-        matches, stack = self._matches, [(p, c)]
-        while (p, c) not in matches:
-            pair = stack[-1]
-            for needs in self._ways(*pair):
-                if waiting := [x for x in needs if x not in matches]:
-                    stack.append(waiting[0])
-                    break
-                found = [matches[x] for x in needs]
-                if None not in found:
-                    below = dict.fromkeys(x for pairs in found for x in pairs or ())
-                    matches[stack.pop()] = [pair, *below]
-                    break
+        matches = self._matches
+        if (p, c) in matches:
+            return matches[p, c]
+        # A stack of generators, since a chain of transforms may be of any length.
+        stack = [self._search((p, c))]
+        while stack:
+            if (needed := next(stack[-1], None)) is None:
+                stack.pop()
             else:
-                matches[stack.pop()] = None
+                stack.append(self._search(needed))
         return matches[p, c]
 
     def same_index(self, p: IterDomain, c: IterDomain) -> bool:
         """Whether they match with no broadcast of the producer standing for a real axis."""
         pairs = self.match(p, c)
         return pairs is not None and all(a.extent is b.extent for a, b in pairs)
+
+    def _search(self, pair: Pair) -> Iterator[Pair]:
+        """Settle `pair`, yielding each other pair that must be settled before it can go on."""
+        matches = self._matches
+        for needs in self._ways(*pair):
+            shared = [pair]
+            for needed in needs:
+                if needed not in matches:
+                    yield needed
+                if (found := matches[needed]) is None:
+                    break
+                shared += found
+            else:
+                matches[pair] = list(dict.fromkeys(shared)) if len(needs) > 1 else shared
+                return
+        matches[pair] = None
 
     def _ways(self, p: IterDomain, c: IterDomain) -> Iterator[list[Pair]]:
         """The ways in which `p` and `c` can match, each as the pairs that must match first."""
@@ -71,11 +84,9 @@ class Edge:
             yield []
 
         # Merging with an axis that this op adds or removes changes no index.
-        paired = {x for pair in self.pairs for x in pair}
-        one_sided = {*self.producer.logical, *self.consumer.root} - paired
-        for merged in (p, c):
+        for merged in (p, c) if self._one_sided else ():
             if isinstance(merged.definition, Merge):
                 outer, inner = merged.definition.inputs
                 for kept, dropped in ((outer, inner), (inner, outer)):
-                    if dropped in one_sided and not dropped.is_reduction:
+                    if dropped in self._one_sided and not dropped.is_reduction:
                         yield [(kept, c) if merged is p else (p, kept)]

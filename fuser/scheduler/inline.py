@@ -76,10 +76,13 @@ class MaxPosCalculator:
             return "would have to end before another tensor is computed and go on after it"
         return None
 
-    def consumer_position(self, producer: TensorView, consumer: TensorView) -> int:
-        """One past the consumer's innermost loop that matches an inlined loop of the producer."""
+    def consumer_position(self, producer: TensorView, consumer: TensorView, least: int = 0) -> int:
+        """One past the consumer's innermost loop that matches an inlined loop of the producer.
+
+        Loops before `least` are not looked at, and count as matched.
+        """
         edge, inlined = self.edge(producer, consumer), producer.loop[: producer.position]
-        for depth in reversed(range(len(consumer.loop))):
+        for depth in reversed(range(least, len(consumer.loop))):
             # A broadcast matches anything, so it counts only in the place where it was inlined.
             candidates = (
                 x
@@ -88,7 +91,7 @@ class MaxPosCalculator:
             )
             if any(edge.match(x, consumer.loop[depth]) for x in candidates):
                 return depth + 1
-        return 0
+        return least
 
     def record(self, tv: TensorView) -> None:
         """Take note of the loops that `tv` now shares."""
@@ -186,7 +189,7 @@ def _inline(calc: MaxPosCalculator, tv: TensorView, position: int) -> None:
     tv.position = position
     calc.record(tv)
     for consumer in calc.consumers[tv]:
-        update_max_producer_pos(consumer, calc)
+        consumer.max_producer_pos = calc.consumer_position(tv, consumer, consumer.max_producer_pos)
 
 
 def _consumers_first(calc: MaxPosCalculator, tvs: Iterable[TensorView]) -> list[TensorView]:
@@ -202,7 +205,10 @@ def _members(sets: dict[T, list[T]], x: T) -> list[T]:
 
 
 def _join(sets: dict[T, list[T]], a: T, b: T) -> None:
-    large, small = sorted((sets.setdefault(a, [a]), sets.setdefault(b, [b])), key=len, reverse=True)
+    large, small = sets.setdefault(a, [a]), sets.setdefault(b, [b])
     if large is not small:
+        if len(large) < len(small):
+            large, small = small, large
         large += small
-        sets.update(dict.fromkeys(small, large))
+        for x in small:
+            sets[x] = large

@@ -12,7 +12,9 @@ import struct
 import threading
 import weakref
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fuser.symbolic.dtype import DataType
@@ -22,6 +24,7 @@ from fuser.symbolic.table import Kind, Op
 Number = bool | int | float
 
 _LONGEST_TEXT = 4096
+_MOST_KEPT = 1 << 16
 
 
 class Node:
@@ -67,7 +70,10 @@ class Node:
 
     def like(self, value: Node | Number) -> Node:
         """`value` as a node of this one's type and width."""
-        return value if isinstance(value, Node) else splat(const(value, self.dtype), self.lanes)
+        if isinstance(value, Node):
+            return value
+        scalar = const(value, self.dtype)
+        return scalar if self.lanes == 1 else splat(scalar, self.lanes)
 
     def __repr__(self) -> str:
         texts: dict[Node, str] = {}
@@ -171,23 +177,49 @@ class _Table:
         self.entries: dict[tuple[Any, ...], weakref.ref[Node]] = {}
         self.lock = threading.RLock()
         self.sweep_at = 0
+        self.kept: deque[Node] | None = None
 
     def add(self, key: tuple[Any, ...], new: Node) -> Node:
-        """Enter `new`, unless another thread has just made its equal."""
-        with self.lock:
-            entry = self.entries.get(key)
-            if entry is not None and (found := entry()) is not None:
-                return found
-            if len(self.entries) >= self.sweep_at:
-                self.entries = {k: ref for k, ref in self.entries.items() if ref() is not None}
-                self.sweep_at = 2 * len(self.entries) + 16384
-            self.entries[key] = weakref.ref(new)
+        """Enter `new`, unless another thread has just made its equal.
+
+        Adding a key is atomic. Only replacing or removing a dead entry takes the lock.
+        """
+        entries, reference = self.entries, weakref.ref(new)
+        if entries.setdefault(key, reference) is not reference:
+            with self.lock:
+                if (found := entries.setdefault(key, reference)()) is not None:
+                    return found
+                entries[key] = reference
+        elif len(entries) >= self.sweep_at:
+            self._sweep()
         return new
+
+    def _sweep(self) -> None:
+        with self.lock:
+            for key in [key for key, entry in self.entries.copy().items() if entry() is None]:
+                del self.entries[key]
+            self.sweep_at = 2 * len(self.entries) + 16384
 
 
 _table = _Table()
+
+
+@contextmanager
+def keeping_nodes() -> Iterator[None]:
+    """Keep new nodes alive, with their caches, since a compile asks each question many times."""
+    if _table.kept is not None:
+        yield
+        return
+    _table.kept = deque(maxlen=_MOST_KEPT)
+    try:
+        yield
+    finally:
+        _table.kept = None
+
+
 _CODES = {member: zlib.crc32(member.name.encode()) for member in (*Op, *DataType)}
 _CONST, _SPLAT, _REDUCE, _INDEX = Op.CONST, Op.SPLAT, Op.REDUCE, DataType.Index
+_BOOL, _COMPARISON = DataType.Bool, Kind.COMPARISON
 _VARIABLES = frozenset({Op.VAR, Op.LOOP, Op.HARDWARE})
 _CLOSED: frozenset[Node] = frozenset()
 
@@ -223,6 +255,8 @@ def node(
     elif op is _REDUCE:
         free = operands[0].free | (free - {operands[2]})
     new.free, new.order = free, (height, hash((_CODES[op], _CODES[dtype], lanes, digest)))
+    if (kept := _table.kept) is not None:
+        kept.append(new)
     return _table.add(key, new)
 
 
@@ -259,7 +293,7 @@ def loop(name: str, extent: Node | int) -> Node:
 def apply(op: Op, *operands: Node) -> Node:
     """A pointwise op whose type follows from its operands."""
     last = operands[-1]
-    dtype = DataType.Bool if op.kind is Kind.COMPARISON else last.dtype
+    dtype = _BOOL if op.kind is _COMPARISON else last.dtype
     return node(op, dtype, operands, None, last.lanes)
 
 
@@ -309,15 +343,21 @@ def store(memory: Node, offset: Node, value: Node, gate: Node) -> Node:
 def walk(roots: Iterable[Node]) -> Iterator[Node]:
     """Every node under `roots` once, operands first. Depth is unlimited."""
     seen: set[Node] = set()
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        current, expanded = stack.pop()
-        if expanded:
-            yield current
-        elif current not in seen:
-            seen.add(current)
-            stack.append((current, True))
-            stack.extend((operand, False) for operand in reversed(current.operands))
+    path: list[Node] = []
+    pending = [iter(list(roots))]
+    while pending:
+        for current in pending[-1]:
+            if current not in seen:
+                seen.add(current)
+                if current.operands:
+                    path.append(current)
+                    pending.append(iter(current.operands))
+                    break
+                yield current
+        else:
+            pending.pop()
+            if path:
+                yield path.pop()
 
 
 ZERO, ONE = const(0), const(1)

@@ -7,7 +7,7 @@ declines one binding is offered the next.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -72,11 +72,17 @@ class Pattern:
             and self.lanes in (None, lanes)
         )
 
-    @cached_property
-    def clue(self) -> frozenset[Op]:
-        """Ops of which some operand must have one, for a quick refusal; empty if any will do."""
-        listed = [self.operands] if isinstance(self.operands, Pattern) else self.operands or ()
-        return next((operand.ops for operand in listed if operand.ops), frozenset())
+    def admits_operands(self, ops: Sequence[Op]) -> bool:
+        """Whether a node whose first operands have these ops could match."""
+        listed = self.operands
+        if isinstance(listed, Pattern):
+            listed = (listed,) * len(ops)
+        if listed is None or (isinstance(listed, list) and (self.extras or len(listed) > len(ops))):
+            return True
+        orders = itertools.permutations(listed) if isinstance(listed, list) else [listed]
+        return any(
+            all(x.ops is None or op in x.ops for x, op in zip(order, ops)) for order in orders
+        )
 
     def match(self, node: Node) -> list[Bindings]:
         return self.matcher(node, {})

@@ -61,5 +61,5 @@ def conjuncts(condition: Node) -> list[Node]:
 
 
 def conjunction(conditions: Iterable[Node]) -> Node:
-    members = list(conditions)
+    members = [x for x in dict.fromkeys(conditions) if x is not TRUE]
     return simplify(functools.reduce(operator.and_, members)) if members else TRUE

@@ -8,17 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 from fuser.errors import InternalError
-from fuser.symbolic.dtype import DataType
-from fuser.symbolic.node import Node
-from fuser.symbolic.pattern import Pattern
+from fuser.symbolic.node import Node, node
+from fuser.symbolic.pattern import Matcher, Pattern
 from fuser.symbolic.table import Op
 
 Callback = Callable[..., Node | None]
 
 STEP_LIMIT = 10_000  # rewrites in a row, each of the result of the one before
+_KEYED_OPERANDS = 3
+
+_op = attrgetter("op")
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,19 @@ def rule(*patterns: Pattern) -> Callable[[Callback], Rule]:
 
 
 class RuleSet:
-    """Rules in the order in which they are tried, indexed by the op, type and width of a root."""
+    """Rules in the order in which they are tried, indexed by the op, type and width of a root.
+
+    The ops of its first operands narrow the choice further.
+    """
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self.rules = tuple(rules)
-        self._index: dict[tuple[Op, DataType, int], list[tuple[Pattern, Rule]]] = {}
+        self._by_op: dict[Op, list[tuple[Pattern, Rule]]] = {}
+        for each in self.rules:
+            for pattern in each.patterns:
+                for op in pattern.ops or ():
+                    self._by_op.setdefault(op, []).append((pattern, each))
+        self._index: dict[tuple[Any, ...], list[tuple[Matcher, Rule]]] = {}
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self.rules)
@@ -64,33 +75,30 @@ class RuleSet:
 
     def step(self, root: Node) -> tuple[Node, Rule] | None:
         """The first replacement that a rule offers for `root`, and that rule."""
-        key = (root.op, root.dtype, root.lanes)
+        if root.op not in self._by_op:
+            return None
+        kind = (root.op, root.dtype, root.lanes)
+        key: tuple[Any, ...] = (*kind, *map(_op, root.operands[:_KEYED_OPERANDS]))
         candidates = self._index.get(key)
         if candidates is None:
             candidates = self._index[key] = [
-                (pattern, each)
-                for each in self.rules
-                for pattern in each.patterns
-                if pattern.admits(*key) and not any(roots.admits(*key) for roots in each.excluded)
+                (pattern.matcher, each)
+                for pattern, each in self._by_op[root.op]
+                if pattern.admits(*kind)
+                and pattern.admits_operands(key[3:])
+                and not any(roots.admits(*kind) for roots in each.excluded)
             ]
-        present = [operand.op for operand in root.operands]
-        for pattern, each in candidates:
-            if pattern.clue and present and pattern.clue.isdisjoint(present):
-                continue
-            for bindings in pattern.matcher(root, {}):
+        for matcher, each in candidates:
+            for bindings in matcher(root, {}):
                 result = each.callback(**bindings)
                 if result is not None and result is not root:
                     return result, each
         return None
 
 
-class _Step(NamedTuple):
-    """A rule has fired, and its result is still being rewritten."""
-
-    original: Node
-    rebuilt: Node
-    result: Node
-    rule: Rule
+# A rule has fired, and its result is still being rewritten: a node, that node with rewritten
+# operands, the rule's result, and the rule.
+_Step = tuple[Node, Node, Node, Rule]
 
 
 def normalize(
@@ -104,11 +112,12 @@ def normalize(
     unfinished = 0
     while stack:
         current = stack.pop()
-        if isinstance(current, _Step):
+        if isinstance(current, tuple):
             unfinished -= 1
-            final = recall(current.result)
-            remember(current.rebuilt, final)
-            remember(current.original, final)
+            original, rebuilt, replacement, _ = current
+            final = recall(replacement)
+            remember(rebuilt, final)
+            remember(original, final)
             continue
         if recall(current) is not None:
             continue
@@ -118,17 +127,19 @@ def normalize(
             stack += current.operands
             continue
 
-        rebuilt = current if operands == current.operands else current.with_operands(operands)
-        final = recall(rebuilt)
+        rebuilt, final = current, None
+        if operands != current.operands:
+            rebuilt = node(current.op, current.dtype, operands, current.arg, current.lanes)
+            final = recall(rebuilt)
         if final is None:
             fired = rules.step(rebuilt)
-            if fired is not None:
-                stack += (_Step(current, rebuilt, *fired), fired[0])
+            final = rebuilt if fired is None else recall(fired[0])
+            if fired and final is None:
+                stack += ((current, rebuilt, *fired), fired[0])
                 unfinished += 1
                 if unfinished > STEP_LIMIT:
-                    raise _endless([step for step in stack if isinstance(step, _Step)])
+                    raise _endless([step for step in stack if isinstance(step, tuple)])
                 continue
-            final = rebuilt
             remember(rebuilt, final)
         remember(current, final)
     result: Node = recall(root)
@@ -136,7 +147,7 @@ def normalize(
 
 
 def _endless(steps: list[_Step]) -> InternalError:
-    names = sorted({step.rule.name for step in steps[len(steps) // 2 :]})
+    names = sorted({each.name for *_, each in steps[len(steps) // 2 :]})
     return InternalError(
         f"rewriting did not end within {STEP_LIMIT} steps: the rules {', '.join(names)} keep "
         "matching their own results, so one of them needs a stricter precondition"

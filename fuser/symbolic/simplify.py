@@ -31,7 +31,7 @@ def simplify(root: Node) -> Node:
 
 def substitute(root: Node, values: Mapping[Node, Node]) -> Node:
     """Replace all of `values` at once, and simplify."""
-    return Substitution(values)(root)
+    return Substitution(values)(root) if values else simplify(root)
 
 
 class Substitution:

@@ -35,7 +35,7 @@ def compiled(device, source, reads, writes, scalars=(), blocks=ONE, threads=1):
         buffers.append(Buffer(buffer(tv.name, tv.dtype), size, tv.layout.alignment, tv in writes))
     grid, block = (ZERO.like(blocks), ONE, ONE), (threads, 1, 1)
     ir = Kernel("kernel", tuple(buffers), tuple(scalars), (), grid=grid, block=block)
-    return CompiledKernel(ir, source, device.load(ir, source), 0, 0, 0)
+    return CompiledKernel(ir, source, device.load(ir, source))
 
 
 def cpu_kernel(slot_types, body):

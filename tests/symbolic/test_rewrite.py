@@ -26,6 +26,7 @@ from fuser.symbolic import (
     buffer,
     cast,
     const,
+    keeping_nodes,
     load,
     loop,
     node,
@@ -202,6 +203,15 @@ def test_caches_do_not_keep_nodes_alive():
     watched = weakref.ref(index)
     del index
     gc.collect()
+    assert watched() is None
+
+
+def test_nodes_are_kept_until_the_outermost_block_ends():
+    with keeping_nodes():
+        with keeping_nodes():
+            watched = weakref.ref(loop("kept_for_a_while", 100) + 1)
+        gc.collect()
+        assert watched() is not None
     assert watched() is None
 
 
