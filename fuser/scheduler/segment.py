@@ -79,7 +79,7 @@ def partition(fusion: Fusion, target: Target, algebra: bool = True) -> Segments:
 
     choose_size_classes(fusion, target)
     if algebra:
-        segments.rewrites = use_integer_sums(fusion)
+        segments.rewrites = use_integer_sums(fusion, target.vector_bytes if target.simt else None)
     if target.simt:
         narrow_accumulators(fusion)
     calls = plan_calls(fusion)

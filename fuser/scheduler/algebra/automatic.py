@@ -46,8 +46,11 @@ Block = tuple[int, ...]
 WHOLE = 0
 
 
-def use_integer_sums(fusion: Fusion) -> list[str]:
-    """Rewrite, in place, the sums that can add integers. Returns a line about each."""
+def use_integer_sums(fusion: Fusion, access_bytes: int | None = None) -> list[str]:
+    """Rewrite, in place, the sums that can add integers. Returns a line about each.
+
+    Where one thread adds each block, `access_bytes` is the most that it can load at once.
+    """
     tvs = fusion.tvs
     if not any(tv.dtype in BYTES for tv in tvs):
         return []
@@ -57,7 +60,7 @@ def use_integer_sums(fusion: Fusion) -> list[str]:
         if tv.dtype in BYTES or not from_bytes.isdisjoint(producers(tv)):
             if not (tv.dtype.is_float and isinstance(tv.definition, Reduce | Delegated)):
                 from_bytes.add(tv)
-            if _is_wide_sum(tv) and (note := _rewrite(tv, fusion)):
+            if _is_wide_sum(tv) and (note := _rewrite(tv, fusion, access_bytes)):
                 notes.append(note)
     return notes
 
@@ -67,11 +70,13 @@ def _is_wide_sum(tv: TensorView) -> bool:
     return is_sum and tv.dtype is not DataType.Int32
 
 
-def _rewrite(tv: TensorView, fusion: Fusion) -> str | None:
+def _rewrite(tv: TensorView, fusion: Fusion, access_bytes: int | None) -> str | None:
     scratch = join_as_bytes(fusion, tv)
     block = _choose_block(scratch, fusion)
     if block is None:
         return None
+    if access_bytes:
+        block = _one_access(scratch, block, access_bytes, fusion)
     assert tv.definition
     tv.definition.operands = tuple(producers(scratch))
 
@@ -204,6 +209,19 @@ def _choose_block(tv: TensorView, fusion: Fusion) -> Block | None:
         return None
     _, block, most = min(found, key=lambda x: x[0])
     return block if most is None else _at_most(most, block, extents, sizes)
+
+
+def _one_access(tv: TensorView, block: Block, access_bytes: int, fusion: Fusion) -> Block:
+    """Cut a short block of whole bytes, so that neighbouring threads load neighbouring bytes."""
+    last = [x.extent for x in tv.logical if x.is_reduction][-1]
+    length = block[-1] or (last.arg if last.is_const else 0)
+    is_short = any(block) and set(block[:-1]) <= {1} and access_bytes < length <= SHORTEST_CHUNK
+    if not is_short or length % access_bytes:
+        return block
+    shorter = (*block[:-1], access_bytes)
+    bodies = list(_addends(_Dequantised(_rfactor(clone_tensor(tv, tv.name), shorter), fusion)))
+    is_packed = any(x.op in (Op.AND, Op.SHR) for x in walk(bodies))
+    return shorter if all(map(integer_range, bodies)) and not is_packed else block
 
 
 def _blocks(term: Term) -> Iterator[Block]:

@@ -321,7 +321,7 @@ def test_scales_may_be_gathered(device):
 
     args = flat_blocks(171)[:3]
     program = fuser.jit(summed(term)).compile(*args, device=device)
-    assert "blocks of 32 terms in Int32" in program.explain()
+    assert f"blocks of {32 if device == 'cpu' else 16} terms in Int32" in program.explain()
     assert_accurate(program(*args)[0], term, args)
 
 
