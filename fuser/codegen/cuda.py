@@ -149,7 +149,7 @@ class _Printer:
         for array in kernel.arrays:
             name = self.values[array.node] = self.names.like(array.node.arg)
             alignment = max(array.alignment, array.node.dtype.itemsize)
-            space = "__shared__" if array.shared else f"alignas({alignment})"
+            space = f"alignas({alignment}){' __shared__' * array.shared}"
             self.line(f"{space} {_stored(array.node.dtype)} {name}[{array.size.arg}];")
         self.block(kernel.body)
         threads = math.prod(kernel.block)
@@ -182,10 +182,14 @@ class _Printer:
                 self.store(*stmt.operands)
             elif stmt.op is Op.VERSION:
                 if any(x.shared and x.node is buffer_of(stmt) for x in self.kernel.arrays):
-                    self.line("__syncthreads();")
+                    self.barrier()
             elif stmt.op is not Op.PREFETCH:  # a hint for CPUs
                 self.define(stmt)
         self.cell_sets = outer
+
+    def barrier(self) -> None:
+        if not self.lines or self.lines[-1].strip() != "__syncthreads();":
+            self.line("__syncthreads();")
 
     def nested(self, body: Block) -> None:
         self.depth += 1
@@ -339,29 +343,54 @@ class _Printer:
         if len(lanes) == 1:
             return self.value(lanes[0])
         if all(_rounds_a_float(lane) and lane in self.inlinable for lane in lanes):
+            if paired := self.paired(lanes[0].operands[0], lanes[1].operands[0], dtype):
+                return paired
             low, high = (self.value(lane.operands[0]) for lane in lanes)
             return f"to_{HALF_NAMES[dtype]}x2({low}, {high})"
         if all(lane.is_const and lane.dtype.is_integer and lane.arg == 0 for lane in lanes):
             return "0u"
-        if len(lanes) == 4 and (moved := self.moved_bytes(lanes)):
+        if dtype.itemsize * len(lanes) == 4 and (moved := self.moved_bytes(lanes)):
             return moved
         mask = f"0x{(1 << dtype.bits) - 1:x}u"
         fields = [_fill(f"({{0}} & {mask})", self.value(lane)) for lane in lanes]
         return " | ".join(f"{x} << {i * dtype.bits}" if i else x for i, x in enumerate(fields))
 
+    def paired(self, low: Node, high: Node, dtype: DataType) -> str | None:
+        """Two sums or products of halves, rounded to halves, in one instruction.
+
+        A Float has over twice their digits, so leaving out its own rounding changes no result.
+        """
+        name = cuda_ops.paired_helper(low.op, dtype, self.target.name)
+        widened = low.operands + high.operands
+        if not name or high.op is not low.op or any(x.op is not Op.CAST for x in widened):
+            return None
+        halves = [x.operands[0] for x in widened]
+        if any(x.dtype is not dtype or x not in self.values for x in halves):
+            return None
+        pairs = halves[0::2], halves[1::2]
+        for pair in pairs:
+            are_rounded = all(_rounds_a_float(x) and x in self.inlinable for x in pair)
+            if not (are_rounded or self.moved_bytes(pair)):
+                return None
+        return f"{name}({', '.join(map(self.word, pairs))})"
+
     def moved_bytes(self, lanes: Sequence[Node]) -> str | None:
-        """Four bytes that come from at most two words of other vectors, in one instruction."""
+        """A word that comes from at most two words of other vectors, in one instruction."""
         if lanes[0].dtype is DataType.Bool or any(x.op is not Op.LANE for x in lanes):
             return None
         if any(x.operands[0] not in self.values for x in lanes):
             return None
+        each, size = len(lanes), lanes[0].dtype.itemsize
         sources = [
             self.value(x.operands[0])
-            + (f".{'xyzw'[x.arg // 4]}" if x.operands[0].lanes > 4 else "")
+            + (f".{'xyzw'[x.arg // each]}" if x.operands[0].lanes > each else "")
             for x in lanes
         ]
         words = list(dict.fromkeys(sources))
-        picks = [4 * words.index(source) + x.arg % 4 for source, x in zip(sources, lanes)]
+        starts = (
+            4 * words.index(source) + x.arg % each * size for source, x in zip(sources, lanes)
+        )
+        picks = [start + byte for start in starts for byte in range(size)]
         if picks == [0, 1, 2, 3]:
             return words[0]
         selector = "".join(map(str, reversed(picks)))
@@ -377,7 +406,12 @@ class _Printer:
     def place(self, memory: Node, offset: Node, gate: Node, value: Node, const: str = "") -> str:
         if offset.lanes > 1 or gate.lanes > 1:
             raise InternalError("a CUDA access must be dense, with one gate for all of its lanes")
-        element = f"{self.value(buffer_of(memory))}[{self.value(offset)}]"
+        array = buffer_of(memory)
+        if value.lanes > 1 and not const and any(x.node is array for x in self.kernel.arrays):
+            # Given the address of an element, NVRTC splits some of these stores into words.
+            at = _fill(f"{{0}} >> {value.lanes.bit_length() - 1}", self.value(offset))
+            return f"(({self.type(value)}*){self.value(array)})[{at}]"
+        element = f"{self.value(array)}[{self.value(offset)}]"
         return element if value.lanes == 1 else f"*({const}{self.type(value)}*)&{element}"
 
     def load(self, memory: Node, offset: Node, gate: Node, fallback: Node) -> str:

@@ -144,6 +144,7 @@ ROWS = {
 INDEX_ROWS = {DataType.Int32: _rows(_INTEGER, **_32), DataType.Int: _rows(_INTEGER, **_64)}
 
 HALF_NAMES = {DataType.Half: "f16", DataType.BFloat16: "bf16"}
+_PAIRED = {Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul"}
 
 
 def cast_row(source: DataType, dtype: DataType) -> str:
@@ -305,6 +306,11 @@ HELPERS = dict(
         _ptx("unsigned short", "to_bf16", "cvt.rn.bf16.f32 %0, %1", "float", "x"),
         _ptx("unsigned", "to_f16x2", "cvt.rn.f16x2.f32 %0, %2, %1", "float", "low", "high"),
         _ptx("unsigned", "to_bf16x2", "cvt.rn.bf16x2.f32 %0, %2, %1", "float", "low", "high"),
+        *(
+            _ptx("unsigned", f"{op}_{x}x2", f"{op}.rn.{x}x2 %0, %1, %2", "unsigned", "a", "b")
+            for op in _PAIRED.values()
+            for x in HALF_NAMES.values()
+        ),
         _ptx("float", "minimumf", "min.NaN.f32 %0, %1, %2", "float", "a", "b"),
         _ptx("float", "maximumf", "max.NaN.f32 %0, %1, %2", "float", "a", "b"),
         *(
@@ -353,5 +359,16 @@ _TURING_HELPERS = dict(
 )
 
 
+def _is_before(arch: str, capability: int) -> bool:
+    return int(re.sub(r"\D", "", arch)) < capability
+
+
 def helpers_for(arch: str) -> dict[str, str]:
-    return HELPERS | _TURING_HELPERS if re.fullmatch(r"sm_[5-7]\d", arch) else HELPERS
+    return HELPERS | _TURING_HELPERS if _is_before(arch, 80) else HELPERS
+
+
+def paired_helper(op: Op, dtype: DataType, arch: str) -> str | None:
+    """The helper that applies `op` to two pairs of a half type, if `arch` has an instruction."""
+    if op not in _PAIRED or _is_before(arch, 53 if dtype is DataType.Half else 90):
+        return None
+    return f"{_PAIRED[op]}_{HALF_NAMES[dtype]}x2"

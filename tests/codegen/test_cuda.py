@@ -149,3 +149,26 @@ def test_every_architecture_rounds_and_compares_alike(arch):
 
     for out, expected in checks:
         assert_same(launch[out], expected)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"])
+@pytest.mark.parametrize("dtype", [DataType.Half, BFloat16], ids=lambda dtype: dtype.name)
+def test_arithmetic_on_halves_is_done_in_pairs(dtype, arch):
+    bits = np.random.default_rng(0).integers(0, 1 << 16, (2, 2048), np.uint16)
+    a, b = bits.view(dtype.numpy)
+    launch = Launch(partial(run_cuda, target=replace(H100, name=arch)))
+    at, out = hardware("threadIdx.x", 512) * 4, launch.output(a.size, dtype)
+    x, y = (load(launch.input(each, dtype), at, TRUE, 4) for each in (a, b))
+
+    def rounded(op, left, right):
+        return cast(apply(op, cast(left, Float), cast(right, Float)), dtype)
+
+    lanes = [
+        rounded(Op.SUB, rounded(Op.MUL, lane(x, k), lane(y, 3 - k)), lane(y, k)) for k in range(4)
+    ]
+    binary, _ = launch.run([store(out, at, pack(*lanes), TRUE)], block=(512, 1, 1))
+
+    with np.errstate(all="ignore"):
+        assert_same(launch[out], a * b.reshape(-1, 4)[:, ::-1].ravel() - b)
+    has_pairs = dtype is DataType.Half or arch == "sm_90"
+    assert len(re.findall(r"(?:mul|sub)\.rn\.b?f16x2", binary.ptx)) == 4 * has_pairs
