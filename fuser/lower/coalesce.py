@@ -1,0 +1,281 @@
+"""Coalescing: accesses that would use only part of their sectors go through shared memory.
+
+Where threads take short or odd rows, each request touches many sectors, though the block as a
+whole uses all of them. The block then copies that *tile* in 128-bit chunks, neighbouring threads
+taking neighbouring chunks, and the threads' own accesses go to the copy. CUB's transposed block
+loads and stores do the same by hand.
+
+A tile is found by evaluating offsets for every thread. So they must be a base that the block
+shares plus a function of the thread, and gates must depend on the thread alone, which leaves out
+grids whose last block is partial.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuser.ir import BLOCK
+from fuser.lower.arrays import BANK_BYTES, MAX_SHARED_BYTES
+from fuser.lower.kernel import Block, Buffer, If, Kernel, map_bodies, roots
+from fuser.lower.reductions import WARP
+from fuser.symbolic import (
+    ZERO,
+    DataType,
+    Node,
+    Op,
+    buffer,
+    const,
+    const_factor,
+    evaluate,
+    load,
+    node,
+    simplify,
+    split_constant,
+    split_terms,
+    store,
+    walk,
+)
+
+SECTOR_BYTES, CHUNK_BYTES, BANKS = 32, 16, 32
+WASTEFUL = 1.15  # bytes in the requested sectors, for each that is used
+RUINOUS = 4  # so much that bank conflicts are the lesser evil
+DENSE = 0.75  # the least share of an input's tile that is used; an output's is all stored
+TILE_BYTES = MAX_SHARED_BYTES - 8 * 1024  # in all; reductions exchange through the rest
+
+Numbers = NDArray[np.int64]
+
+
+def coalesce(kernel: Kernel) -> Kernel:
+    """Stage the wasteful tiles of a vectorised SIMT kernel."""
+    if math.prod(kernel.block) % WARP or any(x.shared for x in kernel.arrays):
+        return kernel
+    stager = _Stager(kernel)
+    body = stager.visit(kernel.body)
+    return replace(kernel, body=body, arrays=(*kernel.arrays, *stager.arrays.values()))
+
+
+class _Access(NamedTuple):
+    node: Node  # the LOAD or STORE
+    offset: Node  # from the block's base
+    threads: Numbers  # those that pass its gate
+    starts: Numbers  # their offsets
+
+    @property
+    def nbytes(self) -> int:
+        return self.node.lanes * self.node.operands[0].dtype.itemsize
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """Runs of chunks, `stride` elements apart in memory and end to end in the copy."""
+
+    memory: Node
+    base: Node
+    accesses: Sequence[_Access]
+    width: int  # the elements of a chunk
+    first: int  # the offset of the first chunk
+    length: int  # the elements of a run
+    stride: int
+    size: int  # the elements of all runs
+    ragged: tuple[int, int]  # the elements at either end that may lie outside the array
+    step: int = 1  # the chunks between neighbouring threads
+
+    def packed(self, offset: Node) -> Node:
+        at = offset - self.first
+        if self.size == self.length:
+            return simplify(at)
+        return simplify(at // self.stride * self.length + at % self.stride)
+
+    def address(self, at: Node) -> Node:
+        if self.size > self.length:
+            at = at // self.length * self.stride + at % self.length
+        return simplify(self.base + self.first + at)
+
+    def cell(self, at: Node) -> Node:
+        """Threads an even number of chunks apart would share banks, so groups of chunks rotate."""
+        group = math.gcd(self.step, BANKS * BANK_BYTES // CHUNK_BYTES)
+        if group == 1:
+            return simplify(at)
+        chunk = at // self.width
+        turns = chunk // math.lcm(self.step, BANKS * BANK_BYTES // CHUNK_BYTES)
+        turned = chunk // group * group + (chunk + turns) % group
+        return simplify(turned * self.width + at % self.width)
+
+
+class _Stager:
+    def __init__(self, kernel: Kernel) -> None:
+        self.buffers = {x.node: x for x in kernel.buffers}
+        self.read = {x.operands[0] for x in walk(roots(kernel.body)) if x.op is Op.LOAD}
+        self.count = math.prod(kernel.block)
+        self.numbers = np.arange(self.count)
+        self.indices: dict[Node, Numbers] = {}
+        self.thread, step = ZERO, 1
+        for parallel, extent in zip(BLOCK, kernel.block):
+            if extent > 1:
+                index = node(Op.HARDWARE, DataType.Index, (const(extent),), parallel.value)
+                self.indices[index] = self.numbers // step % extent
+                self.thread, step = self.thread + index * step, step * extent
+        # A block runs only one nest, so nests share arrays: by type, size and place in the nest.
+        self.arrays: dict[tuple[DataType, int, int], Buffer] = {}
+
+    def visit(self, body: Block) -> Block:
+        """Only where every thread of a block arrives, and only once, may it wait for the others."""
+        if all(isinstance(x, Node) and x.op is Op.STORE for x in body):
+            return self._stage(list(roots(body)))
+        match body:
+            case (If(condition) as branch,) if self.indices.keys().isdisjoint(condition.free):
+                return (map_bodies(branch, self.visit),)
+        return body
+
+    def _stage(self, stores: list[Node]) -> Block:
+        before: list[Node] = []
+        after: list[Node] = []
+        versions: list[Node] = []
+        places: dict[Node, tuple[Node, Node]] = {}
+        tiles = sorted(self._tiles(stores), key=lambda x: -x.size // x.width)
+        for number, tile in enumerate(tiles):
+            if (array := self._allocate(tile, number)) is None:
+                continue
+            full = node(Op.VERSION, array.dtype, (array,), 0)
+            is_output = self.buffers[tile.memory].written
+            for access, offset, *_ in tile.accesses:
+                places[access] = (array if is_output else full, tile.cell(tile.packed(offset)))
+            for at, gate, lanes in self._trips(tile):
+                cell, address = tile.cell(at), tile.address(at)
+                if is_output:
+                    after.append(store(tile.memory, address, load(full, cell, gate, lanes), gate))
+                else:
+                    before.append(store(array, cell, load(tile.memory, address, gate, lanes), gate))
+            versions.append(full)
+        if not places:
+            return tuple(stores)
+        new: dict[Node, Node] = {}
+        for x in walk(stores):
+            operands = [new[y] for y in x.operands]
+            if x in places:
+                operands[:2] = places[x]
+            new[x] = x.with_operands(operands)
+        filled = {x.operands[0] for x in before}
+        inputs = [x for x in versions if x.operands[0] in filled]
+        outputs = [x for x in versions if x not in inputs]
+        return (*before, *inputs, *(new[x] for x in stores), *outputs, *after)
+
+    def _allocate(self, tile: _Tile, number: int) -> Node | None:
+        dtype = tile.memory.dtype
+        key = (dtype, tile.size, number)
+        if key not in self.arrays:
+            if sum(x.itemsize * size for x, size, _ in (*self.arrays, key)) > TILE_BYTES:
+                return None
+            array = buffer(f"{tile.memory.arg}_tile{len(self.arrays)}", dtype)
+            self.arrays[key] = Buffer(array, const(tile.size), CHUNK_BYTES, True, shared=True)
+        return self.arrays[key].node
+
+    def _trips(self, tile: _Tile) -> Iterator[tuple[Node, Node, int]]:
+        """The place, gate and lanes of each access by which the block copies `tile`."""
+        low, high = tile.ragged[0], tile.size - tile.ragged[1]
+        begin, end = low + -low % tile.width, high - high % tile.width
+        for start, stop, lanes in ((begin, end, tile.width), (low, begin, 1), (end, high, 1)):
+            for first in range(start, stop, self.count * lanes):
+                gate = simplify(self.thread < (stop - first) // lanes)
+                yield simplify(self.thread * lanes + first), gate, lanes
+
+    def _tiles(self, stores: list[Node]) -> Iterator[_Tile]:
+        groups: dict[tuple[Node, Node | None], list[Node]] = defaultdict(list)
+        for x in walk(stores):
+            if x.op in (Op.LOAD, Op.STORE) and (memory := x.operands[0]) in self.buffers:
+                # All stores of an output move or none does, and none of one that is also read.
+                if not self.buffers[memory].written:
+                    groups[memory, self._base(x)].append(x)
+                elif memory not in self.read:
+                    groups[memory, None].append(x)
+        for (memory, _), nodes in groups.items():
+            base, *others = {self._base(x) for x in nodes}
+            if base is None or others:
+                continue
+            accesses = [self._access(x, base) for x in nodes]
+            if (waste := _waste(accesses)) < WASTEFUL:
+                continue
+            tile = _find_tile(self.buffers[memory], base, accesses)
+            if tile is None or tile.size // tile.width < self.count // 2:
+                continue
+            if waste >= RUINOUS or not any(self._conflicts(tile, x) for x in accesses):
+                yield tile
+
+    def _base(self, access: Node) -> Node | None:
+        """The part of the offset that the threads share, if they differ only by who they are."""
+        base, gate = access.operands[1], access.operands[2 if access.op is Op.LOAD else 3]
+        if any(x.op in (Op.LOAD, Op.LOOP, Op.BUTTERFLY, Op.EXCHANGE) for x in walk([base, gate])):
+            return None
+        parts = [gate]
+        for index in self.indices:
+            base, part = split_terms(base, index)
+            parts.append(part)
+        is_own = all(x.free <= self.indices.keys() for x in parts)
+        return split_constant(base)[0] if is_own else None
+
+    def _access(self, access: Node, base: Node) -> _Access:
+        offset = simplify(access.operands[1] - base)
+        gate = access.operands[2 if access.op is Op.LOAD else 3]
+        threads = self.numbers[self._by_thread(gate)]
+        return _Access(access, offset, threads, self._by_thread(offset)[threads])
+
+    def _by_thread(self, x: Node) -> Numbers:
+        return np.broadcast_to(evaluate(x, self.indices), self.count)
+
+    def _conflicts(self, tile: _Tile, access: _Access) -> bool:
+        """Whether threads that are served together would want different words of one bank."""
+        cells = self._by_thread(tile.cell(tile.packed(access.offset)))[access.threads]
+        words = cells * tile.memory.dtype.itemsize // BANK_BYTES
+        groups = access.threads // (BANKS * BANK_BYTES // max(access.nbytes, BANK_BYTES))
+        return _distinct(groups, words) > _distinct(groups, words % BANKS)
+
+
+def _distinct(groups: Numbers, values: Numbers) -> int:
+    return len(set(zip(groups.tolist(), values.tolist())))
+
+
+def _waste(accesses: Sequence[_Access]) -> float:
+    requested = used = 0
+    for x in accesses:
+        warps, addresses = x.threads // WARP, x.starts * x.node.operands[0].dtype.itemsize
+        requested += _distinct(warps, addresses // SECTOR_BYTES) * SECTOR_BYTES
+        used += _distinct(warps, addresses) * x.nbytes
+    return requested / max(used, 1)
+
+
+def _find_tile(memory: Buffer, base: Node, accesses: Sequence[_Access]) -> _Tile | None:
+    """The aligned chunks that `accesses` touch, if those are equal runs at equal distances."""
+    itemsize = memory.node.dtype.itemsize
+    if memory.node.dtype is DataType.Index or memory.alignment % CHUNK_BYTES:
+        return None
+    width = CHUNK_BYTES // itemsize
+    elements = np.unique(
+        np.concatenate([x.starts + k for x in accesses for k in range(x.node.lanes)])
+    )
+    chunks = np.unique(elements // width)
+    if const_factor(base) % width or len(chunks) < 2:
+        return None
+    if len(elements) < len(chunks) * width * (1 if memory.written else DENSE):
+        return None
+    gaps = np.flatnonzero(np.diff(chunks) > 1)
+    length = int(gaps[0]) + 1 if len(gaps) else len(chunks)
+    stride = int(chunks[length] - chunks[0]) if len(gaps) else length
+    runs, within = np.divmod(np.arange(len(chunks)), length)
+    if not np.array_equal(chunks, chunks[0] + runs * stride + within):
+        return None
+    first, size = int(chunks[0]) * width, len(chunks) * width
+    ragged = int(elements[0]) % width, -(int(elements[-1]) + 1) % width
+    tile = _Tile(
+        memory.node, base, accesses, width, first, length * width, stride * width, size, ragged
+    )
+    starts = max((x.starts for x in accesses), key=len)[:2]
+    apart = [tile.packed(const(int(x))).arg for x in starts]
+    step, rest = divmod(abs(apart[-1] - apart[0]), width)
+    return replace(tile, step=step) if step and not rest and len(chunks) % step == 0 else tile
