@@ -7,9 +7,12 @@ machine slows them alike: trust the ratios within a run, not times across runs. 
 timed with cold caches, after each compiler has compiled something else to pay for its start-up.
 On a GPU, a time is that of calls queued back to back, until the last of them has finished.
 
-On a CPU, every second large workload is timed again with few enough rows to stay in cache, and
+On a CPU, every third large workload is timed again with few enough rows to stay in cache, and
 again on one thread. That is a new process, tied to one core before any library sizes its pool
-of threads, in which every contestant compiles afresh. JAX runs only on the CPU.
+of threads, in which every contestant compiles afresh.
+
+JAX runs only on the CPU, on its own arrays under `jax.jit`. It has no strides, so it must move the
+values of a result that PyTorch leaves transposed.
 """
 
 from __future__ import annotations
@@ -34,13 +37,17 @@ from pathlib import Path
 import torch
 
 import fuser
+from fuser.cache import forget_definitions
 from fuser.runtime import resolve_device
 from tools import bench_report as report
 from tools.bench_report import Run, Times
 from tools.workloads import WORKLOADS, Workload
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+# M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX. Other arenas unmap whatever the first two say.
+MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
 TURN_SECONDS = 0.015
+SPIN_SECONDS = 0.01  # for which idle threads may hold on to their cores
+LONG_CALL_SECONDS = 0.05  # beside which waking a thread costs nothing
 IN_CACHE_BYTES = 2 << 20
 SETTINGS = ("full size", "in cache", "one thread")
 
@@ -48,7 +55,7 @@ SETTINGS = ("full size", "in cache", "one thread")
 def keep_freed_memory() -> None:
     """Stop glibc returning memory, or the peers would pay page faults that we do not."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt is None or not (mallopt(M_TRIM_THRESHOLD, -1) and mallopt(M_MMAP_MAX, 0)):
+    if mallopt is None or not all(mallopt(*option) for option in MALLOC_OPTIONS.items()):
         print("This is not glibc: the peers' times may include page faults.")
 
 
@@ -67,15 +74,20 @@ def seconds(call: Callable[[], object], repeats: int = 1) -> float:
 
 
 def take_turns(contestants: dict[str, Callable[[], object]], rounds: int) -> Times:
-    """The median time of each. A turn opens with an untimed call, which wakes sleeping threads."""
+    """The median time of each.
+
+    A turn waits for the last one's threads to sleep, and wakes its own with an untimed call.
+    """
     once = {name: min(seconds(call) for _ in range(2)) for name, call in contestants.items()}
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for turn in range(rounds):
         for name, call in contestants.items():
-            if once[name] < TURN_SECONDS:
-                call()
-            elif name == "eager" and turn >= 3:
+            is_long = once[name] >= LONG_CALL_SECONDS
+            if is_long and turn >= 3:
                 continue  # it would take most of the run
+            time.sleep(SPIN_SECONDS)
+            if not is_long:
+                call()
             times[name].append(seconds(call, math.ceil(TURN_SECONDS / once[name])))
     return {name: statistics.median(taken) for name, taken in times.items()}
 
@@ -112,7 +124,9 @@ def measure(
     reference, expected = workload.reference, workload.reference(*inputs)
     workload = replace(workload, inputs=inputs)
     check = replace(workload, reference=lambda *_: expected).check
+    # Or an equal definition at another size would make the sizes symbolic.
     torch.compiler.reset()
+    forget_definitions()
     compiled = torch.compile(reference, dynamic=False)
     peers = {"torch.compile": lambda: compiled(*inputs)}
     if has_jax(device):
@@ -129,10 +143,10 @@ def measure(
     check(results)
     del results
 
-    program = fd.compile(inputs)
-    moved = figures["bytes"] = sum(kernel.bytes_moved for kernel in program.kernels)
+    # The copy gets no longer for our temporaries, or for the parts of an input that nobody reads.
+    program, whole = fd.compile(inputs), sum(x.nbytes for x in (*inputs, *expected))
+    moved = figures["bytes"] = min(whole, sum(kernel.bytes_moved for kernel in program.kernels))
     source, destination = (torch.ones(moved // 8, device=device) for _ in range(2))
-    # XLA's threads come last: eager's long turn then keeps them from disturbing a short one.
     contestants = {
         "fuser": lambda: fd.execute(inputs),
         "copy": lambda: destination.copy_(source),
@@ -246,7 +260,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--every",
         type=int,
-        default=2,
+        default=3,
         metavar="N",
         help="time every Nth workload in cache and on one thread too; 0 for none",
     )

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from statistics import geometric_mean
 
-from tools.workloads import WORKLOADS
+from tools.workloads import WORKLOADS, built, traced
 
 Times = dict[str, float]
 Run = dict[str, Times]  # by workload
@@ -16,7 +16,11 @@ COMPILERS = ("fuser", "torch.compile", "JAX")
 # Not bound by memory, and so in no mean.
 SMALL = ("int8_matvec_in_cache", "decode_rope", "decode_add_rms_norm")
 LARGE = [name for name in WORKLOADS if name not in SMALL]
-GROUPS = {"core": LARGE[:15], "other models": LARGE[15:]}
+GROUPS = {
+    "core": [name for name in LARGE if hasattr(built, name)],
+    "other models": [name for name in LARGE if hasattr(traced, name)],
+    "all": LARGE,
+}
 
 
 def speed_up(t: Times) -> float:
@@ -92,6 +96,7 @@ def draw(run: Run, machine: str, path: str) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
+    run = dict(sorted(run.items(), key=lambda item: item[0] in SMALL))
     panels: dict[str, Callable[[Times], float]] = {
         "over the best peer": speed_up,
         "over a plain copy": lambda t: 1 / of_copy(t),
@@ -100,7 +105,8 @@ def draw(run: Run, machine: str, path: str) -> None:
         if all(f"first {peer}" in t for t in run.values()):
             panels[f"first call, over {peer}"] = first_speed_up(peer)
     figure = Figure(figsize=(11, 1.2 + 0.24 * len(run)), layout="constrained")
-    figure.suptitle(f"fuser's speed-up; left of the line it is slower\n{machine}", fontsize=10)
+    caption = "fuser's speed-up, each panel on a log scale of its own; orange is a loss"
+    figure.suptitle(f"{caption}\n{machine}", fontsize=10)
     for axes, (title, ratio) in zip(figure.subplots(1, len(panels), sharey=True), panels.items()):
         ratios = [ratio(t) for t in run.values()]
         lengths = [math.log2(x) for x in ratios]

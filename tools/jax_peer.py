@@ -17,6 +17,9 @@ from jax import lax
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+# Every call is waited for, so handing it to another thread would only add to JAX's times.
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+
 
 def jax_dtype(dtype: torch.dtype) -> np.dtype:
     """64-bit types become 32-bit ones, as they do for any JAX user."""
@@ -25,7 +28,7 @@ def jax_dtype(dtype: torch.dtype) -> np.dtype:
 
 def to_jax(x: torch.Tensor) -> jax.Array:
     """A dense copy, since JAX has no strides."""
-    return jnp.array(jax.dlpack.from_dlpack(x.contiguous()), copy=True)
+    return jnp.asarray(np.array(jax.dlpack.from_dlpack(x.contiguous())))
 
 
 def _slice(x, dim=0, start=None, end=None, step=1):
