@@ -25,8 +25,10 @@ from fuser.symbolic import TRUE, DataType, Node, Op
 from fuser.target import Target, fills
 
 # The blocks run in a function of their own, because only a parameter can be `noalias`.
+# Only with a frame pointer does LLVM align its spills. One that straddles a page is slow, and
+# beside streaming stores it slows a whole kernel up to ninefold.
 _MODULE = """\
-define internal void @"{name}.blocks"({parameters}) nounwind {{
+define internal void @"{name}.blocks"({parameters}) nounwind "frame-pointer"="all" {{
 {body}
   ret void
 }}
