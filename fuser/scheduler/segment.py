@@ -25,6 +25,7 @@ from fuser.ir import (
     Fusion,
     Gather,
     Layout,
+    Pad,
     Reduce,
     TensorView,
     ancestors,
@@ -47,6 +48,7 @@ Tables = Mapping[TensorView, View]  # where in memory the sources of gathers are
 
 MUCH_WORK = 1 << 18  # values to reduce, beside which a second launch costs nothing
 LONG_ROW = 64
+MAX_TRANSFORMS = 48  # on a route: each tensor along it repeats all that follow
 
 
 @dataclass
@@ -183,6 +185,7 @@ def _choose_cuts(fusion: Fusion, tables: Tables) -> dict[TensorView, str]:
         return numbers.setdefault(route, len(numbers))
 
     routes: dict[TensorView, set[int]] = defaultdict(set)
+    lengths: dict[TensorView, int] = defaultdict(int)  # the transforms on the longest of them
     for tv in fusion.outputs:
         routes[tv].add(number(tv.shape))
     cuts: dict[TensorView, str] = {}
@@ -209,10 +212,13 @@ def _choose_cuts(fusion: Fusion, tables: Tables) -> dict[TensorView, str]:
             cuts[tv] = (
                 f"it is read in {len(routes[tv])} ways, over the budget of {MAX_COPIES} copies"
             )
+        elif lengths[tv] > MAX_TRANSFORMS and tv.definition and not isinstance(tv.definition, Pad):
+            cuts[tv] = f"it is read through over {MAX_TRANSFORMS} splits, merges and resizes"
         if tv in cuts:
-            routes[tv] = {number(tv)}
-        movement = _movement(tv)
+            routes[tv], lengths[tv] = {number(tv)}, 0
+        movement, length = _movement(tv), lengths[tv] + len(tv.root_to_logical)
         for producer in producers(tv):
+            lengths[producer] = max(lengths[producer], length)
             routes[producer] |= {number(x, movement) if movement else x for x in routes[tv]}
     return dict(reversed(cuts.items()))
 
