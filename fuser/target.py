@@ -26,6 +26,7 @@ class Target:
     # The width of the vectors of Floats that have these instructions, or 0.
     scale_lanes: int = 0  # SCALE, and a minimum and maximum that order the zeros
     bfloat16_lanes: int = 0  # a cast to BFloat16
+    shuffle_lanes: int = 0  # a cast from BFloat16, by shuffling bytes
 
     @property
     def dot_signs(self) -> tuple[tuple[bool, bool], ...]:

@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from fuser.codegen import llvm_avx512, llvm_dots, llvm_ops
+from fuser.codegen import llvm_avx2, llvm_avx512, llvm_dots, llvm_ops
 from fuser.codegen.llvm_builder import I32, I64, POINTER, VOID, Builder, Type, Value, constant
 from fuser.errors import InternalError
 from fuser.lower.kernel import Block, For, Hint, If, Kernel
@@ -184,7 +184,7 @@ class _Printer:
         raise InternalError(f"a {node.op.name} node is used but not defined: linearize the kernel")
 
     def compute(self, node: Node) -> Value:
-        b, element = self.b, self.elements[node.dtype]
+        b = self.b
         if node.op is Op.LOAD:
             return self.load(*node.operands)
         xs = [self.value(operand) for operand in inputs_of(node)]
@@ -197,12 +197,7 @@ class _Printer:
             case Op.SCALE:
                 return b.in_pieces(self.target.scale_lanes, partial(llvm_avx512.scale, b), *xs)
             case Op.CAST:
-                lanes = self.target.bfloat16_lanes
-                if node.dtype is DataType.BFloat16 and _fills(xs[0], lanes):
-                    return b.in_pieces(lanes, partial(llvm_avx512.to_bfloat16, b), xs[0])
-                if DataType.Half in (source, node.dtype) and not self.target.has_half_casts:
-                    raise InternalError(f"{self.target.name} cannot cast Half: lowering must")
-                return llvm_ops.cast(b, xs[0], source, node.dtype, element)
+                return self.cast(xs[0], source, node.dtype)
             case Op.BITCAST:
                 bits = b.convert("bitcast", self.to_stored(xs[0], source), self.stored(node.dtype))
                 return self.from_stored(bits, node.dtype)
@@ -219,6 +214,16 @@ class _Printer:
             case Op.SHUFFLE:
                 return b.shuffle(xs, node.arg)
         return self.pointwise(node.op, source, xs)
+
+    def cast(self, x: Value, source: DataType, dtype: DataType) -> Value:
+        b, native, shuffled = self.b, self.target.bfloat16_lanes, self.target.shuffle_lanes
+        if dtype is DataType.BFloat16 and _fills(x, native):
+            return b.in_pieces(native, partial(llvm_avx512.to_bfloat16, b), x)
+        if (source, dtype) == (DataType.BFloat16, DataType.Float) and fills(x.type.lanes, shuffled):
+            return b.in_pieces(shuffled, partial(llvm_avx2.from_bfloat16, b), x)
+        if DataType.Half in (source, dtype) and not self.target.has_half_casts:
+            raise InternalError(f"{self.target.name} cannot cast Half: lowering must")
+        return llvm_ops.cast(b, x, source, dtype, self.elements[dtype])
 
     def pointwise(self, op: Op, dtype: DataType, xs: Sequence[Value]) -> Value:
         b, lanes = self.b, self.target.scale_lanes
@@ -256,6 +261,8 @@ class _Printer:
         type = Type(self.stored(memory.dtype), fallback.lanes)
         plain = f"load {type}, {address}, align 1"
         if gate is TRUE and offset.lanes == 1:
+            if memory.dtype is DataType.BFloat16 and fills(type.lanes, self.target.shuffle_lanes):
+                return llvm_avx2.load_bfloat16(b, address, type.lanes)
             return self.from_stored(b.let(type, plain), memory.dtype)
         otherwise = self.to_stored(self.value(fallback), memory.dtype)
         if gate.lanes == offset.lanes == 1:
@@ -293,7 +300,7 @@ class _Printer:
         lanes = min(width, self.target.vector_bytes // itemsize)
         for first in range(0, width, lanes):
             piece = value if lanes == width else b.shuffle([value], range(first, first + lanes))
-            at = b.let(POINTER, f"getelementptr {value.type.element}, {address}, i64 {first}")
+            at = b.advance(address, value.type.element, first)
             b.do(f"store volatile {piece}, {at}, align {lanes * itemsize}, !nontemporal !{{i32 1}}")
 
     def prefetch(self, node: Node) -> None:

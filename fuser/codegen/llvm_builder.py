@@ -89,6 +89,11 @@ class Builder:
         narrower = int(element[1:]) < int(value.type.element[1:])
         return self.convert("trunc" if narrower else "sext" if signed else "zext", value, element)
 
+    def advance(self, address: Value, element: str, count: int) -> Value:
+        if not count:
+            return address
+        return self.let(POINTER, f"getelementptr {element}, {address}, i64 {count}")
+
     def call(self, type: Type, function: str, *arguments: Value) -> Value:
         if function not in self.declarations:
             parameters = ", ".join(str(argument.type) for argument in arguments)
@@ -147,11 +152,15 @@ class Builder:
         if width == lanes:
             return function(*xs)
         pieces = (range(start, start + lanes) for start in range(0, width, lanes))
-        results = [function(*(self.shuffle([x], piece) for x in xs)) for piece in pieces]
-        while len(results) % 2 == 0:
-            both = range(2 * results[0].type.lanes)
-            results = [self.shuffle(pair, both) for pair in zip(results[::2], results[1::2])]
-        return results[0] if len(results) == 1 else self.shuffle(results, range(width))
+        return self.join([function(*(self.shuffle([x], piece) for x in xs)) for piece in pieces])
+
+    def join(self, vectors: Sequence[Value]) -> Value:
+        """Vectors of one type, laid end to end."""
+        while len(vectors) % 2 == 0:
+            both = range(2 * vectors[0].type.lanes)
+            vectors = [self.shuffle(pair, both) for pair in zip(vectors[::2], vectors[1::2])]
+        whole = range(len(vectors) * vectors[0].type.lanes)
+        return vectors[0] if len(vectors) == 1 else self.shuffle(vectors, whole)
 
     def _shuffle_pair(self, a: Value, b: Value, picks: Sequence[int | None]) -> Value:
         operands = f"{a}, {b}"

@@ -62,7 +62,9 @@ def conversion_rules(target: Target) -> RuleSet:
     indirect = expanded if target.simt else [dtype for dtype in DataType if dtype.is_reduced]
 
     @rule(_conversion(expanded, Float))
-    def expand_widening(root: Node, x: Node) -> Node:
+    def expand_widening(root: Node, x: Node) -> Node | None:
+        if x.dtype is BFloat16 and fills(x.lanes, target.shuffle_lanes):
+            return None
         return bitcast(_WIDEN[x.dtype](_bits(x), x.dtype), Float)
 
     @rule(_conversion(Float, expanded))
@@ -130,7 +132,7 @@ def _is_short(x: Node) -> bool:
         case Node(op=Op.CONST):
             return not math.isnan(x.arg)
         case Node(op=Op.CAST, operands=(source,)):
-            return not source.dtype.is_float
+            return source.dtype is BFloat16 or not source.dtype.is_float
         case Node(op=Op.BITCAST, operands=(Node(op=Op.SHL, operands=(_, amount)),)):
             return amount.uniform_value in range(16, 32)
     return False

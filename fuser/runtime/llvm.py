@@ -113,6 +113,7 @@ def cpu_target(name: str, features: str = "", triple: str = "") -> Target:
         dot=next((dot for dot, needs in _DOTS.items() if needs <= enabled), ""),
         scale_lanes=16 if enabled >= _V4 else 0,
         bfloat16_lanes=16 if enabled >= _V4 | {"avx512bf16"} else 0,
+        shuffle_lanes=8 if enabled >= _V3 and not enabled >= _V4 else 0,
     )
 
 

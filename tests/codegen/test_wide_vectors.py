@@ -117,3 +117,14 @@ def test_pieces_of_a_vector_come_back_in_order(lanes):
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address)(x.ctypes.data)
 
     assert x.tolist() == [k * k for k in range(lanes)]
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_every_bfloat16_is_widened_exactly(step):
+    bits = np.arange(1 << 16, dtype=np.uint16)
+    x = bits.repeat(step).view(BFLOAT16)
+
+    def widen(ops, x):
+        return ops.cast(ops.slice(x, [0], [x.size(0)], [step]), fuser.DataType.Float)
+
+    assert_same(compiled(widen, [x])(x)[0], (bits.astype(np.uint32) << 16).view("f"))
