@@ -32,6 +32,7 @@ from fuser.symbolic import (
 from fuser.target import Target
 
 MAX_SPARSITY = 8  # a window with more unused elements than this for each lane loses to a gather
+SHUFFLED_BYTES = 16  # the part of a vector within which shuffles are cheap
 MAX_ROUNDED = 16  # elements; a longer window is several vectors, and only its last is odd
 
 Offsets = tuple[int | None, ...]  # by lane; None for a lane that is masked off
@@ -132,18 +133,37 @@ def cover_columns(site: Site, steps: Node, index: Node, starts: Collection[int])
 
 
 def _transposed(site: Site, rows: Sequence[Node], count: int) -> list[Node]:
-    """The first `count` columns of the rows at some offsets. Both numbers are powers of two."""
-    loaded, lanes = [load(site.memory, row, site.gate, count) for row in rows], len(rows)
-    each = lanes // count
-    vectors = [shuffle(loaded[at : at + each], range(lanes)) for at in range(0, lanes, each)]
-    # Interleaving the two halves of the tile moves one bit from a row's number to a column's.
-    for _ in range(lanes.bit_length() - 1):
+    """The first `count` columns of the rows at some offsets. Both numbers are powers of two.
+
+    Each part of a vector turns a tile of its own, so that no shuffle crosses from one to another.
+    """
+    lanes = len(rows)
+    part = min(lanes, SHUFFLED_BYTES // site.memory.dtype.itemsize)
+    if count > part:
+        tiles = ([simplify(row + first) for row in rows] for first in range(0, count, part))
+        return [column for tile in tiles for column in _transposed(site, tile, part)]
+    loaded, each = [load(site.memory, row, site.gate, count) for row in rows], part // count
+    vectors = [
+        _joined([x for k, x in enumerate(loaded) if k % part // each == at]) for at in range(count)
+    ]
+    # Interleaving the two halves of a tile moves one bit from a row's number to a column's.
+    for _ in range(part.bit_length() - 1):
         vectors = [
-            shuffle(pair, (half + k // 2 + k % 2 * lanes for k in range(lanes)))
+            shuffle(
+                pair, (k - k % part + half + k % part // 2 + k % 2 * lanes for k in range(lanes))
+            )
             for pair in zip(vectors, vectors[count // 2 :])
-            for half in (0, lanes // 2)
+            for half in (0, part // 2)
         ]
     return vectors
+
+
+def _joined(vectors: list[Node]) -> Node:
+    """A power of two of equal vectors, end to end."""
+    while len(vectors) > 1:
+        both = range(2 * vectors[0].lanes)
+        vectors = [shuffle(pair, both) for pair in zip(vectors[::2], vectors[1::2])]
+    return vectors[0]
 
 
 def _assemble(picks: list[tuple[Node, int]]) -> Node:

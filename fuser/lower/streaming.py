@@ -8,7 +8,7 @@ stores that provably fill lines stream.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from fuser.ir import Sizes
@@ -31,6 +31,8 @@ from fuser.target import Target
 CACHED = 32 << 20  # bytes; a kernel that moves fewer leaves its results in cache, for the next
 LARGE = 4 << 20  # bytes; a smaller result takes little from the traffic
 SIZES = (16, 32, 64, 128, 256, 512)  # bytes of a store that can stream
+PAGE = 4096  # bytes
+OPEN_LINES = 2  # at one place in their pages; with more, a Zen 3 sends them out half full
 LONG_RUN = 16  # lines, beside which a part of one at each end costs little
 
 
@@ -85,8 +87,11 @@ def _whole_lines(body: Block, loop: For | None, outputs: set[Node]) -> set[Node]
     whole: set[Node] = set()
     for (memory, base), stores in streams.items():
         line = LINE // memory.dtype.itemsize
-        for run in _runs(stores):
-            if loop and _runs_on(base, run, loop, line):
+        runs = _runs(stores)
+        places = Counter(x.start * memory.dtype.itemsize % PAGE for x in runs if len(x) % line)
+        can_wait = max(places.values(), default=0) <= OPEN_LINES
+        for run in runs:
+            if loop and can_wait and _runs_on(base, run, loop, line):
                 filled = run
             elif const_factor(base) % line == 0:
                 filled = range(run.start + -run.start % line, run.stop - run.stop % line)

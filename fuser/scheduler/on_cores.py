@@ -31,6 +31,7 @@ from fuser.scheduler.tiling import (
 from fuser.symbolic import APPROXIMATE, Op, const_factor
 from fuser.target import Target
 
+LINE = 64  # bytes
 BLOCK = 16384  # elements: far more work than claiming it takes
 PARALLEL_WORK = 1 << 18  # elements; less is not worth another kernel
 ACCUMULATORS = 4  # vectors, to hide the latency of an addition
@@ -40,7 +41,7 @@ MAX_CHUNK = 128  # rows that are added into one array of partial results
 ARRAY = 4096  # elements of such an array: it must stay in L1
 STAGED_BYTES = 1 << 17  # of costly values that are kept for a second pass over a row
 TRANSPOSED_TILE = (8, 16, 8)  # unrolled across; then a block's tiles, across and along
-PERMUTED_RUNS = 8  # that a block reads one after another, if it cannot write them so
+PERMUTED_RUNS = 16  # that a block reads one after another, if it cannot write them so
 MAX_LANES = 32  # of the vectors of a row that is unrolled for its seams
 DOT_SPEEDUP = 8  # terms of a dot product that take as long as one other element
 
@@ -77,7 +78,7 @@ class Cores:
         if not survey.reductions:
             tiling.unroll_interleaved()
         if survey.reductions or not self._take_lanes_over_seams(tiling, survey):
-            self._take_lanes(tiling, survey, 1 if survey.reductions else _registers(survey, tiling))
+            self._take_lanes(tiling, survey, 1 if has_loops else self._registers(survey, tiling))
         if has_loops or not survey.reductions:
             tiling.unroll_last(ACCUMULATORS if has_loops else 1)
         tile = volume(tiling.unrolled + tiling.lanes)
@@ -153,6 +154,17 @@ class Cores:
         usual = statistics.median_high(tv.dtype.itemsize for tv in survey.bulk)
         return self.target.vector_bytes // max(4, usual)
 
+    def _registers(self, survey: Survey, tiling: Tiling) -> int:
+        """For a pointwise vector: enough to overlap long chains, or to store whole lines."""
+        costly = [tv for tv in survey.bulk if getattr(tv.definition, "op", None) in _COSTLY]
+        if len(survey.bulk) * volume(tiling.unrolled) > LONG_BODY:
+            return 1
+        if costly:
+            return ACCUMULATORS if len(costly) * volume(tiling.unrolled) <= 2 else 1
+        stored = self._width(survey) * survey.tvs[-1].dtype.itemsize
+        # The next trip can finish a line, unless a repeat comes between.
+        return max(1, min(LINE // stored, 4 if tiling.repeats else 2))
+
     def _with_useful_seams(self, survey: Survey) -> list[Axis]:
         """A short row is not split at seams that would leave parts of vectors."""
         if survey.reductions or not survey.axes or not _is_dense(survey):
@@ -164,7 +176,7 @@ class Cores:
         return [*outer, last]
 
     def _take_lanes_over_seams(self, tiling: Tiling, survey: Survey) -> bool:
-        """If a row still has seams, try for vectors so wide that it unrolls, into constant masks."""
+        """If a row still has seams, try for vectors so wide that it unrolls, with fixed masks."""
         last, width = tiling.outer[-1], self._width(survey)
         if not (
             last.seam and _is_dense(survey) and tiling.can_unroll(last, -(-last.size // MAX_LANES))
@@ -192,7 +204,11 @@ class Cores:
 
     def _place_transposed(self, tiling: Tiling, across: Axis, survey: Survey) -> list[IterDomain]:
         unrolled, tiles_across, tiles_along = TRANSPOSED_TILE
-        self._take_lanes(tiling, survey)
+        last, width = tiling.outer[-1], self._width(survey)
+        is_narrow = survey.tvs[-1].dtype.itemsize < 4 and len(survey.bulk) * unrolled <= LONG_BODY
+        if is_narrow and const_factor(last.id.extent) % (2 * width) == 0:
+            width, tiles_along = 2 * width, tiles_along // 2
+        tiling.take_lanes(min(width, last.size) if last.is_constant else width)
         along = tiling.outer.pop()
         tiling.outer.remove(across)
         across, inner = split_axis(across, min(unrolled, tiling.lanes[0].size))
@@ -216,16 +232,6 @@ def parts_for(reduction: Reduction, target: Target) -> int:
     # Down a long column, each step would touch a new page.
     hops = abs(reduction.reduced[-1].strides[0] or 0) > 256
     return math.ceil(length / MAX_CHUNK) if hops or results < 256 * target.processors else 1
-
-
-def _registers(survey: Survey, tiling: Tiling) -> int:
-    """For a pointwise vector: enough to overlap long chains, or to fill one with what is stored."""
-    costly = [tv for tv in survey.bulk if getattr(tv.definition, "op", None) in _COSTLY]
-    if len(survey.bulk) * volume(tiling.unrolled + tiling.repeats) > LONG_BODY:
-        return 1
-    if costly:
-        return ACCUMULATORS if len(costly) * volume(tiling.unrolled) <= 2 else 1
-    return 2 if survey.tvs[-1].dtype.itemsize < 4 else 1
 
 
 def _is_dense(survey: Survey) -> bool:
