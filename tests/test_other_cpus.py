@@ -25,11 +25,6 @@ ONE_LANE = {
     "neon": r"\tf(add|sub|mul|div|min\w*|max\w*|sqrt|n?m\w+)\ts\d|\t(ld1|st1|u?mov)\t.*\[\d+\]",
 }
 NAMES = [name for name in WORKLOADS if not name.startswith("decode")]
-NOT_VECTORISED = {
-    ("rope_head80_partial", "avx2"): "seams inside a vector, and no masked 16-bit accesses",
-    ("rope_head80_partial", "neon"): "seams inside a vector, and no masked accesses",
-    ("image_to_planes", "neon"): "every third byte is loaded by itself",
-}
 
 MASKED_COPY = """
 declare <16 x i16> @llvm.masked.load.v16i16.p0(ptr, i32, <16 x i1>, <16 x i16>)
@@ -60,9 +55,7 @@ def is_vectorised(text, cpu):
 
 @pytest.mark.parametrize("cpu", TARGETS)
 @pytest.mark.parametrize("name", NAMES)
-def test_kernels_are_vectorised(name, cpu, request):
-    if reason := NOT_VECTORISED.get((name, cpu)):
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_kernels_are_vectorised(name, cpu):
     workload = WORKLOADS[name](16)
 
     program = workload.define().compile(workload.inputs, CompilesOnly(TARGETS[cpu]))

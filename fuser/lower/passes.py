@@ -19,7 +19,7 @@ from fuser.lower.prefetch import prefetch
 from fuser.lower.reductions import peel_tails
 from fuser.lower.statements import build_statements
 from fuser.lower.streaming import stream_stores
-from fuser.lower.unroll import unroll, unswitch
+from fuser.lower.unroll import unroll, unswitch, unswitch_masks
 from fuser.lower.vectorize import vectorize
 from fuser.lower.word_dots import group_products
 from fuser.scheduler import MaxPosCalculator
@@ -49,6 +49,7 @@ def lower_by_stages(
         "unswitch": unswitch,
         "unroll": lambda kernel: unroll(kernel, expanded, keep_dots=not target.simt),
         "write in place": write_in_place or (lambda kernel: kernel),
+        "unswitch masks": lambda kernel: unswitch_masks(kernel, target),
         "vectorize": lambda kernel: vectorize(kernel, target),
         "group products": lambda kernel: group_products(kernel) if target.simt else kernel,
         "legalize": _on_body(lambda body: map_nodes(body, legalize)),

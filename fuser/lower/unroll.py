@@ -1,4 +1,4 @@
-"""Unswitching and unrolling: the two passes that trade code size for guards.
+"""Unswitching and unrolling: the passes that trade code size for guards.
 
 Indexing guards every access. Unrolling turns the guards of a seam into constants, and
 unswitching tests the guards of an overhanging tile once, outside the loops that they protect.
@@ -6,6 +6,7 @@ unswitching tests the guards of an overhanging tile once, outside the loops that
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import chain
@@ -25,8 +26,10 @@ from fuser.symbolic import (
     conjunction,
     conjuncts,
     const,
+    simplify,
     walk,
 )
+from fuser.target import Target
 
 LONGEST_PLAIN_SUM = 32  # terms
 
@@ -74,6 +77,48 @@ def unswitch(kernel: Kernel) -> Kernel:
             )
         return map_bodies(stmt, lambda inner: visit(inner, enclosing))
 
+    return replace(kernel, body=visit(kernel.body, None))
+
+
+def unswitch_masks(kernel: Kernel, target: Target) -> Kernel:
+    """Give the vectors that no seam runs through a body of their own, whose loads need no mask.
+
+    This is for machines on which a masked load is a branch for each lane.
+    """
+
+    def is_slow(x: Node) -> bool:
+        return x.op is Op.LOAD and x.dtype.itemsize < (target.masked_bytes or math.inf)
+
+    def visit(body: Block, enclosing: Node | None) -> Block:
+        loops = [x for x in body if isinstance(x, For) and x.parallel is ParallelType.vectorize]
+        if len(loops) < len(body):
+            return tuple(descend(stmt, enclosing) for stmt in body)
+        lanes, stores = {x.index for x in loops}, [x for x in roots(body) if x.op is Op.STORE]
+        if any(lanes & x.operands[3].free for x in stores):
+            return body  # a tail
+        guards = (x for load in filter(is_slow, walk(stores)) for x in conjuncts(load.operands[2]))
+        in_scope = lanes.union(*(x.free for x in stores))
+        whole: dict[Node, Node] = {}
+        agreements = []
+        for x in dict.fromkeys(guards):
+            if lanes & x.free and lanes < lanes | x.free <= in_scope and _is_index(x):
+                always, never = for_all(x, lanes), for_all(simplify(~x), lanes)
+                if always is not FALSE or never is not FALSE:
+                    whole[x] = always
+                    agreements.append(always | never)
+        if not whole:
+            return body
+        # Its gates are stronger than before, so the branch protects no load.
+        plain = map_nodes(body, Substitution(whole))
+        return (If(conjunction(agreements), plain, body, enclosing),)
+
+    def descend(stmt: Stmt, enclosing: Node | None) -> Stmt:
+        if not isinstance(stmt, For):
+            return map_bodies(stmt, lambda inner: visit(inner, enclosing))
+        return stmt if stmt.parallel in TILE else replace(stmt, body=visit(stmt.body, stmt.index))
+
+    if target.simt or target.masked_bytes == 1:
+        return kernel
     return replace(kernel, body=visit(kernel.body, None))
 
 

@@ -1,13 +1,29 @@
-"""Streaming stores, prefetch of streams that hop, merged loads, and the tiles that they serve."""
+"""Streaming stores, prefetch of streams that hop, loads at seams, and the tiles that they serve."""
+
+import ctypes
+import mmap
+import re
+from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import fuser
 from fuser.lower import hops, streaming
-from fuser.lower.kernel import Hint, roots
+from fuser.lower.kernel import Hint, If, loops_in, roots
 from fuser.lower.verify import verify
-from fuser.symbolic import Op
+from fuser.runtime import CpuDevice, cpu_target, host_target
+from fuser.runtime.llvm import assembly
+from fuser.symbolic import TRUE, Op
+
+# The schedules of three kinds of CPU, in this one's instructions.
+NEON, AVX2, AVX512 = (
+    CpuDevice(replace(host_target(), vector_bytes=size, masked_bytes=masked))
+    for size, masked in [(16, None), (32, 4), (64, 1)]
+)
+on_wide_vectors = pytest.mark.parametrize("cpu", [AVX2, AVX512], ids=["avx2", "avx512"])
+on_all = pytest.mark.parametrize("cpu", [NEON, AVX2, AVX512], ids=["neon", "avx2", "avx512"])
 
 
 @pytest.fixture
@@ -20,22 +36,35 @@ def noise(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
 
 
-def checked(function, *inputs, symbolic_axes=()):
+def checked(function, *inputs, cpu=AVX2, symbolic_axes=()):
     """The one kernel of `function`, once it has given what PyTorch does."""
-    program = fuser.jit(function).compile(*inputs, device="cpu", symbolic_axes=symbolic_axes)
+    program = fuser.jit(function).compile(*inputs, device=cpu, symbolic_axes=symbolic_axes)
     torch.testing.assert_close(program(*inputs)[0], function(*inputs))
     (kernel,) = program.kernels
     verify(kernel.ir)
     return kernel.ir
 
 
+def beside_a_hole(x, side):
+    """A copy of `x` that starts or ends where memory does."""
+    size = x.nbytes + -x.nbytes % mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), dtype=torch.uint8)
+    for offset in (0, mmap.PAGESIZE + size):
+        page = ctypes.c_void_p(memory.data_ptr() + offset)
+        assert ctypes.CDLL(None).mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = mmap.PAGESIZE + (size - x.nbytes if side == "end" else 0)
+    return memory[start : start + x.nbytes].view(x.dtype).view(x.shape).copy_(x)
+
+
 def nodes(kernel, op):
     return [x for x in roots(kernel.body) if x.op is op]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_whole_lines_stream_without_being_fetched(dtype, all_is_large):
-    kernel = checked(lambda x: x * 2, noise(256, 512, dtype=dtype))
+@on_wide_vectors
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("function", [lambda x: x * 2, lambda x: x - x.amax(-1, keepdim=True)])
+def test_whole_lines_stream_without_being_fetched(function, dtype, cpu, all_is_large):
+    kernel = checked(function, noise(256, 512, dtype=dtype), cpu=cpu)
 
     assert all(x.arg for x in nodes(kernel, Op.STORE))
     assert not any(x.arg == Hint.write for x in nodes(kernel, Op.PREFETCH))
@@ -46,10 +75,29 @@ def test_a_result_that_fits_in_cache_stays_there():
     assert not any(x.arg for x in nodes(kernel, Op.STORE))
 
 
+@on_wide_vectors
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
 @pytest.mark.parametrize("width", [17, 24, 48, 49, 80, 96, 1000])
-def test_rows_that_start_within_a_line_are_stored_safely(width, dtype, all_is_large):
-    checked(lambda x, y: x + y, noise(37, width, dtype=dtype), noise(width, dtype=dtype))
+def test_rows_that_start_within_a_line_are_stored_safely(width, dtype, cpu, all_is_large):
+    checked(lambda x, y: x + y, noise(37, width, dtype=dtype), noise(width, dtype=dtype), cpu=cpu)
+
+
+@pytest.mark.parametrize(("pixels", "streams"), [(1024, False), (1040, True)])
+def test_half_lines_whole_pages_apart_do_not_stream(pixels, streams, all_is_large):
+    kernel = checked(lambda x: (x * 2).t().contiguous(), noise(pixels, 3))
+    assert {bool(x.arg) for x in nodes(kernel, Op.STORE)} == {streams}
+
+
+def test_spilled_vectors_are_aligned():
+    def function(x, *tables):
+        return sum(x * table for table in tables)
+
+    inputs = noise(999, 64), *(noise(64) for _ in range(4))
+    source = fuser.jit(function).compile(*inputs, device=AVX2).kernels[0].source
+
+    text = assembly(source, cpu_target("x86-64-v3", triple="x86_64-unknown-linux-gnu"))
+
+    assert set(re.findall(r"vmov(\w+)\t%ymm\d+, -?\d*\(%rsp\)", text)) == {"aps"}
 
 
 def test_an_argument_that_is_overwritten_may_lie_anywhere(all_is_large):
@@ -59,7 +107,7 @@ def test_an_argument_that_is_overwritten_may_lie_anywhere(all_is_large):
 
 
 @pytest.mark.parametrize(
-    ("shape", "symbolic_axes"), [((301, 9, 64), ()), ((301, 9, 64), [(0, 0)]), ((400, 333), ())]
+    ("shape", "symbolic_axes"), [((101, 40, 64), ()), ((101, 40, 64), [(0, 0)]), ((400, 333), ())]
 )
 def test_a_permuted_input_is_fetched_a_tile_ahead(shape, symbolic_axes, all_is_large):
     kernel = checked(
@@ -77,3 +125,53 @@ def test_a_roll_of_long_runs_loads_each_from_one_place(shifts):
 def test_planes_share_the_loads_of_their_pixels():
     kernel = checked(lambda x: (x * 2).permute(2, 0, 1).contiguous(), noise(32, 32, 3))
     assert len(nodes(kernel, Op.LOAD)) < len(nodes(kernel, Op.STORE))
+
+
+SEAMS = {
+    "pad": lambda x: pad(x, (3, 2)),
+    "roll": lambda x: x.roll(5, -1),
+    "partial rotation": lambda x: torch.cat((-x[:, 10:20], x[:, :10], x[:, 20:]), -1),
+    "taps": lambda x: torch.maximum(pad(x, (2, -2)), pad(x, (-1, 1))),
+    "flip": lambda x: x.flip(-1),
+}
+
+
+@on_all
+@pytest.mark.parametrize("width", [21, 80, 400])
+@pytest.mark.parametrize("name", SEAMS)
+def test_loads_at_seams_stay_inside_the_tensor(name, width, cpu):
+    x = noise(3, width, dtype=torch.float16)
+    program = fuser.jit(SEAMS[name]).compile(x, device=cpu)
+    for side in ("start", "end"):
+        moved = beside_a_hole(x, side)
+        if moved.data_ptr() % 16:
+            program = fuser.jit(SEAMS[name]).compile(moved, device=cpu)
+        assert torch.equal(program(moved)[0], SEAMS[name](x))
+
+
+@pytest.mark.parametrize("name", SEAMS)
+def test_a_short_row_is_loaded_with_no_mask(name):
+    kernel = checked(SEAMS[name], noise(9, 80, dtype=torch.float16))
+    assert all(x.operands[1].lanes == 1 and x.operands[2] is TRUE for x in nodes(kernel, Op.LOAD))
+
+
+@pytest.mark.parametrize("name", ["roll", "taps"])
+def test_a_long_row_has_masks_only_near_its_seams(name):
+    kernel = checked(SEAMS[name], noise(9, 1024, dtype=torch.float16))
+
+    (branch,) = [x for loop in loops_in(kernel.body) for x in loop.body if isinstance(x, If)]
+
+    plain, masked = (
+        {x.operands[2].lanes for x in arm if x.op is Op.LOAD}
+        for arm in (branch.body, branch.otherwise)
+    )
+    assert plain == {1}
+    assert max(masked) > 1
+
+
+@on_all
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(64, 40), (43, 22)])
+def test_tiles_are_turned_in_every_width(shape, dtype, cpu):
+    x = (noise(*shape).abs() * 50).to(dtype)
+    checked(lambda x: x.t().contiguous(), beside_a_hole(x, "end"), cpu=cpu)
