@@ -219,3 +219,11 @@ def test_floats_and_loads_stay_in_a_sum():
     loaded = load(buffer("u", Int8), const(0), TRUE)
     for kept in (total(f, g, at), total(n, loaded, maybe_empty)):
         assert simplify(kept) is kept
+
+
+def test_integer_arithmetic_on_an_index_is_an_index_unless_it_wraps():
+    position = var("position", low=0, high=100)
+    small = cast(position, DataType.Int8)
+
+    assert simplify(cast(100 - small, DataType.Index)) is simplify(100 - position)
+    assert simplify(cast(small * 2, DataType.Index)).op is Op.CAST

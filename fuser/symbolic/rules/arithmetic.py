@@ -11,7 +11,7 @@ import math
 
 from fuser.symbolic.dtype import DataType
 from fuser.symbolic.evaluate import evaluate
-from fuser.symbolic.node import Node, apply, bitcast, const
+from fuser.symbolic.node import Node, apply, bitcast, cast, const
 from fuser.symbolic.pattern import Pattern
 from fuser.symbolic.ranges import LIMITS, bounds, may_wrap
 from fuser.symbolic.rewrite import RuleSet, rule
@@ -210,6 +210,28 @@ def cast_there_and_back(root: Node, wide: Node, x: Node) -> Node | None:
     return x if root.dtype is x.dtype and _holds(wide.dtype, x) else None
 
 
+_RING = (Op.ADD, Op.SUB, Op.MUL, Op.NEG)
+
+
+@rule(Pattern(Op.CAST, DataType.Index, (Pattern(_RING, INTEGERS, name="x"),)))
+def compute_as_index(x: Node) -> Node | None:
+    """Arithmetic on indices that never wraps, as a flip's, is an index again: it shows a stride."""
+
+    def is_exact(y: Node) -> bool:
+        if y.op is Op.CAST:
+            return y.operands[0].dtype is DataType.Index and _holds(y.dtype, y.operands[0])
+        return y.is_const or (y.op in _RING and not may_wrap(y))
+
+    pending, seen = [x], {x}
+    while pending:
+        if not is_exact(y := pending.pop()):
+            return None
+        new = set(y.operands) - seen if y.op in _RING else set()
+        seen |= new
+        pending += new
+    return apply(x.op, *(cast(y, DataType.Index) for y in x.operands))
+
+
 def _holds(dtype: DataType, x: Node) -> bool:
     """Whether every value of `x` is a value of `dtype`."""
     if x.dtype.is_float:
@@ -255,6 +277,7 @@ RULES = RuleSet(
         absolute_by_range,
         cast_to_own_type,
         cast_there_and_back,
+        compute_as_index,
         merge_bitcasts,
     ]
 )
