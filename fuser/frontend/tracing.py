@@ -136,9 +136,11 @@ def _is_tensor(value: object) -> bool:
 
 def _is_argument(value: object) -> bool:
     """Whether a program takes `value` at run time. Python tests Bools by identity, so not those."""
+    if type(value) in (int, float, np.ndarray) or _is_tensor(value):
+        return True
     if isinstance(value, Proxy):
         raise DefinitionError(f"{value!r} was kept from a call of a jit function that has ended")
-    if type(value) in (int, float) or library_of(value):
+    if library_of(value):
         return True
     return isinstance(value, np.generic) and number_type(value) is not None
 
@@ -148,7 +150,7 @@ def _is_result(value: object) -> bool:
 
 
 def _is_flat(structure: Structure) -> bool:
-    return all(child is trees.LEAF for child in structure[3:])
+    return structure[3:].count(trees.LEAF) == len(structure) - 3
 
 
 class _Signature:

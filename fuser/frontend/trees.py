@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from functools import partial, partialmethod
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple, NoReturn
 
 from fuser.errors import DefinitionError, InputError
@@ -27,7 +27,7 @@ Attributes = Mapping[type, Sequence[str]]  # those that are read, by their owner
 
 LEAF: Structure = ("leaf", None, None)
 MAX_DEPTH = 64
-_STATIC = (type, Enum, FunctionType, MethodType, ModuleType, partial)
+_STATIC = (type, Enum, FunctionType, MethodType, ModuleType, partial, dict, list, str)
 _ABSENT = object()
 
 
@@ -35,6 +35,11 @@ class _Method(NamedTuple):
     """An attribute that is bound to its own object."""
 
     function: Callable[..., Any]
+
+
+# Known by their exact types, since a call's arguments are flattened every time.
+_ATOMS = frozenset({bool, NoneType, str, FunctionType, object})
+_CONTAINERS = frozenset({tuple, list, dict, OrderedDict, _Method})
 
 
 class Unread(BaseException):
@@ -50,10 +55,12 @@ def flatten(
     leaves: list[Any] = []
 
     def visit(value: Any, depth: int) -> Structure:
-        if is_leaf(value):
+        kind = type(value)
+        if kind in _ATOMS:
+            return "static", kind, value
+        if kind not in _CONTAINERS and is_leaf(value):
             leaves.append(value)
             return LEAF
-        kind = type(value)
         if depth > MAX_DEPTH:
             raise InputError(
                 f"a {kind.__name__} contains itself, or is nested over {MAX_DEPTH} deep: pass "
@@ -63,11 +70,13 @@ def flatten(
         if kind is list or isinstance(value, tuple):
             form, children = "sequence", value
         elif kind is dict or kind is OrderedDict:
+            if not value:  # as most of a module's hooks, and most keywords, are
+                return "mapping", kind, ()
             form, children = "mapping", value.values()
-            label = tuple((type(key), key) for key in value)
+            label = tuple(zip(map(type, value), value))
         elif _has_attributes(value):
             form, label = "object", tuple(attributes.get(kind, ()))
-            children = [_attribute(value, name) for name in attributes.get(kind, ())]
+            children = [_attribute(value, name) for name in label]
         else:
             return "static", kind, _hashable(value)
         return form, kind, label, *[visit(child, depth + 1) for child in children]
@@ -77,7 +86,7 @@ def flatten(
 
 def _has_attributes(value: Any) -> bool:
     has_fields = hasattr(value, "__dict__") or hasattr(type(value), "__slots__")
-    return has_fields and not isinstance(value, (*_STATIC, dict, list, str))
+    return has_fields and not isinstance(value, _STATIC)
 
 
 def _attribute(owner: Any, name: str) -> Any:
