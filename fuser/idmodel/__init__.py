@@ -3,7 +3,7 @@
 The design is nvFuser's IdModel. Read `graph` and `rules`, then `build` and `model`.
 """
 
-from fuser.idmodel.build import IdMappingMode, edge_graph
+from fuser.idmodel.build import IdMappingMode, build_graph, edge_graph
 from fuser.idmodel.dot import fusion_to_dot
 from fuser.idmodel.export import fusion_to_networkx
 from fuser.idmodel.graph import ExprGroup, ValGraph, ValGroup
@@ -23,6 +23,7 @@ __all__ = [
     "ValGraphVisitor",
     "ValGroup",
     "bfs",
+    "build_graph",
     "edge_graph",
     "fusion_to_dot",
     "fusion_to_networkx",

@@ -11,7 +11,7 @@ import math
 from collections import Counter
 from collections.abc import Collection
 
-from fuser.idmodel import IdModel
+from fuser.idmodel import IdModel, ValGraph, build_graph
 from fuser.ir import (
     Copy,
     Fusion,
@@ -35,7 +35,6 @@ from fuser.scheduler.on_cores import Cores
 from fuser.scheduler.on_threads import Threads
 from fuser.scheduler.propagate import propagate_to_inputs
 from fuser.scheduler.reductions import Machine
-from fuser.scheduler.replay import schedule_like
 from fuser.scheduler.reshapes import cancel_reshapes
 from fuser.symbolic import ONE, DataType
 from fuser.target import Target
@@ -80,7 +79,7 @@ def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalc
         if len(nests) > 1 and machine.wastes_threads(nest.survey):
             names = (tv.name for tv in nest.outputs + nest.followers)
             raise Declined(dict.fromkeys(names, "its rows need a narrower block"), apart=True)
-        _schedule_outputs(fusion, nest, machine)
+        _schedule_outputs(fusion, nest, machine, graph)
 
     staged = set() if modest else {tv for nest in nests for tv in machine.staged(nest.survey)}
     joins = any(nest.column_sums for nest in nests)
@@ -135,11 +134,14 @@ def _quantizes(tv: TensorView) -> bool:
     return is_byte and any(x.dtype.is_float for x in producers(tv))
 
 
-def _schedule_outputs(fusion: Fusion, nest: Nest, machine: Machine) -> None:
+def _schedule_outputs(fusion: Fusion, nest: Nest, machine: Machine, graph: ValGraph) -> None:
     reference, *others = nest.outputs
+    axes = {graph.group(x): x for x in reference.loop if not x.is_broadcast}
     reference.loop = machine.place(nest.survey, nest.chunk)
-    if others:
-        schedule_like(fusion, reference, others)
+    for tv in others:
+        # In the whole fusion's graph, a part of one axis may be mapped to another axis.
+        pairs = [(axes[graph.group(x)], x) for x in tv.loop if not x.is_broadcast]
+        LoopDomainScheduler(reference, build_graph((reference, tv), pairs)).replay(tv)
     if nest.followers:
         scheduler = LoopDomainScheduler(reference, IdModel(fusion, allow_self_mapping=True).exact)
         for tv in nest.followers:
