@@ -95,9 +95,11 @@ def test_cuda_kernels_move_128_bits_at_a_time_from_registers(name):
     (kernel,) = workload.define().compile(workload.inputs, "sim").kernels
 
     binary = kernel.executable.binary
-    accesses = set(re.findall(r"(?:ld|st)\.global\S*", binary.ptx))
+    accesses = re.findall(r"(?:ld|st)\.global\S*", binary.ptx)
     assert {access[:2] for access in accesses} == {"ld", "st"}
-    assert all(re.search(r"\.(v4\.[bfsu]32|v2\.[bfsu]64)$", access) for access in accesses)
+    narrow = [x for x in accesses if not re.search(r"\.(v4\.[bfsu]32|v2\.[bfsu]64)$", x)]
+    # The four pairs of one access need only four cosines and four sines.
+    assert narrow == ["ld.global.nc.v2.u32"] * (2 if name == "rope_interleaved" else 0)
     assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
     assert kernel.ir.index_bits == 32
 
@@ -120,7 +122,7 @@ def test_avx2_kernels_are_vectorised_and_right(name):
 
     program = workload.define().compile(workload.inputs, CpuDevice(cpu_target("x86-64-v3")))
 
-    assert "<8 x float>" in program.kernels[0].source
+    assert re.search(r"<(8|16|32) x float>", program.kernels[0].source)
     if "avx2" in Path("/proc/cpuinfo").read_text():
         workload.check(program(*workload.inputs))
 

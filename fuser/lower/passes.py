@@ -9,6 +9,7 @@ from dataclasses import replace
 from fuser.errors import ScheduleError
 from fuser.ir import ParallelType, Sizes, TensorView
 from fuser.lower.choices import merge_chosen_loads
+from fuser.lower.coalesce import coalesce
 from fuser.lower.convert import conversion_rules
 from fuser.lower.hops import prefetch_hops
 from fuser.lower.kernel import Block, Buffer, Kernel, map_nodes, roots
@@ -51,6 +52,7 @@ def lower_by_stages(
         "write in place": write_in_place or (lambda kernel: kernel),
         "unswitch masks": lambda kernel: unswitch_masks(kernel, target),
         "vectorize": lambda kernel: vectorize(kernel, target),
+        "coalesce": lambda kernel: coalesce(kernel) if target.simt else kernel,
         "group products": lambda kernel: group_products(kernel) if target.simt else kernel,
         "legalize": _on_body(lambda body: map_nodes(body, legalize)),
         "narrow indices": lambda kernel: _narrow_indices(kernel, sizes) if target.simt else kernel,

@@ -4,18 +4,25 @@
     rows        [blocks, rows as threads y, runs along the row, threads x, unrolled, lanes]
     transposed  [tiles as blocks, threads y across, threads x along, unrolled across, lanes along]
 
-A row that its threads can hold is all unrolled, and so is read once and kept in registers. A
-longer one is read again. All nests of a kernel get the same block shape, since a barrier needs
-every thread.
+Lanes fill one access of the widest of the large tensors: were they more, each access would use
+only part of its sectors. A row that its threads can hold is all unrolled, and so is read once and
+kept in registers. A longer one is read again. All nests of a kernel get the same block shape,
+since a barrier needs every thread.
+
+Short rows that no vector suits are laid out for `lower.coalesce`, which moves a block's rows
+through shared memory: blocks are whole, and their threads meet different banks.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from fuser.ir import IterDomain, MemoryType, ParallelType, Sizes, TensorView, split
-from fuser.scheduler.axes import Axis, Reduction, Survey, volume
+from fuser.ir import BLOCK, IterDomain, MemoryType, ParallelType, Sizes, TensorView, split
+from fuser.scheduler.axes import SHORT_AXIS, Axis, Reduction, Survey, volume
 from fuser.scheduler.tiling import (
+    MAX_UNROLL,
     Tiling,
     merge_axes,
     parallelize,
@@ -35,8 +42,12 @@ LONGEST_COLUMN = 512  # terms that one thread adds while others could be busy
 MIN_CHUNK = 32  # rows; with fewer, the partial results cost too much traffic
 TILE_THREADS = 8  # along a transposed tile: with padding, a warp then meets every bank once
 SHARED_BYTES = 48 * 1024
+WARP = 32
+LARGE = 4  # a tensor is large if the largest has less than this many times its bytes
+OWN_ROW_BYTES = 256  # the longest row that one thread may take whole
+SHARERS = 4  # results that one thread computes from one load of a broadcast input
 
-_X, _Y = ParallelType.block_x, ParallelType.block_y
+_X, _Y, _Z = BLOCK
 
 
 class Threads:
@@ -44,17 +55,29 @@ class Threads:
 
     def __init__(self, target: Target, sizes: Sizes, surveys: Sequence[Survey]) -> None:
         self.target, self.sizes = target, sizes
-        wanted = [x for survey in surveys if (x := _threads_for_a_row(survey, target))]
+        # Sums down columns need registers of their own.
+        self.fills_registers = all(x.is_inner for y in surveys for x in y.reductions.values())
+        wanted = [x for survey in surveys if (x := self._threads_for_a_row(survey))]
         self.is_fixed = bool(wanted) or len(surveys) > 1
         self.may_transpose = len(surveys) == 1 and not surveys[0].reductions
         self.x = max(wanted, default=THREADS)
         self.y = max(1, THREADS // self.x)
+        self.z = 1
+        self.owns_rows = all(map(self._seams_split_vectors, surveys))
+        if self.owns_rows:
+            self.x, self.y = WARP, 1
+        elif len(surveys) == 1 and 1 < self.x < WARP and self._has_odd_rows(surveys[0]):
+            # A warp's rows are x apart, so each starts at another multiple of x banks.
+            self.y, self.z = WARP // self.x, self.x
         self._transposed: list[TensorView] = []
         self._shared_bytes = 0
 
     def place(self, survey: Survey, chunk: int | None) -> list[IterDomain]:
         """The loops of an output. With `chunk`, a block has exactly that many rows."""
-        tiling = Tiling.of(survey.axes)
+        axes = survey.axes
+        if self.owns_rows:
+            return Tiling([], unrolled=axes[-1:]).loops(self._spread(axes[:-1], {_X: self.x}))
+        tiling = Tiling.of(axes if survey.reductions else [self._halved(x, survey) for x in axes])
         if survey.has_rows:
             rows, between = tiling.take_rows(survey.row_level)
             rows = rows if chunk else tiling.unroll_batch(rows, survey)
@@ -62,7 +85,7 @@ class Threads:
             if chunk:
                 blocks, serial = split_axis(merge_axes(rows), chunk)
                 return tiling.loops([parallelize(blocks, ParallelType.grid_x), serial, *inner])
-            return tiling.loops(self._spread(rows, {_Y: self.y}) + inner)
+            return tiling.loops(self._spread(rows, {_Z: self.z, _Y: self.y}) + inner)
 
         tiling.take_repeats()
         if not tiling.outer:
@@ -72,7 +95,13 @@ class Threads:
             return self._place_transposed(tiling, across, survey)
         # A reduction's threads have many elements each, so more threads beat wider accesses.
         few = survey.reductions and volume(tiling.outer) < RESIDENT_THREADS * self.target.processors
-        self._take_lanes(tiling, 1 if few else _width(survey, self.target))
+        self._unroll_interleaved(tiling, survey)
+        width = max(1, self._width(survey) // self._interleaving(tiling, survey))
+        if not few:
+            self._flatten_odd_rows(tiling, survey, width)
+        self._take_lanes(tiling, 1 if few else width)
+        if not survey.reductions:
+            self._share_broadcasts(tiling)
         whole = not self.is_fixed and all(axis.is_constant for axis in tiling.outer)
         x = min(self.x, volume(tiling.outer)) if whole else self.x
         return tiling.loops(self._spread(tiling.outer, {_X: x, _Y: self.y}))
@@ -84,10 +113,12 @@ class Threads:
         self, tiling: Tiling, survey: Survey, reduction: Reduction | None = None
     ) -> list[Axis]:
         """Tile a row, for its reduction and its normalisation alike. Returns its outer loops."""
-        tiling.unroll_short_axes()
+        # A block that fills an access leaves its neighbour to the next thread.
+        if not (reduction and reduction.block == self.target.vector_bytes):
+            tiling.unroll_short_axes()
         if not tiling.outer:
             return []
-        self._take_lanes(tiling, _width(survey, self.target, reduction), is_whole=False)
+        self._take_lanes(tiling, self._width(survey, reduction), is_whole=False)
         trips, threads = split_axis(merge_axes(tiling.outer), self.x)
         tiling.outer = [trips]
         tiling.max_unroll = min(tiling.max_unroll, ROW_REGISTERS // volume(tiling.lanes))
@@ -110,7 +141,7 @@ class Threads:
 
     def wastes_threads(self, survey: Survey) -> bool:
         """Whether many short rows would each get the threads that another nest's long rows need."""
-        wanted = _threads_for_a_row(survey, self.target)
+        wanted = self._threads_for_a_row(survey)
         rows = volume(axis for axis in survey.axes if not axis.level)
         return (
             0 < wanted < self.x // 4 and rows * self.x > RESIDENT_THREADS * self.target.processors
@@ -140,6 +171,140 @@ class Threads:
             cache.loop = [blocks, *_tile(across=along, along=across), *units]
             cache.memory = MemoryType.shared
 
+    def _threads_for_a_row(self, survey: Survey) -> int:
+        """A power of two, or 0 if any block shape will do."""
+        if not survey.has_rows:
+            return 0
+        row = [axis for axis in survey.axes if axis.level == survey.row_level]
+        inner = [each for each in survey.reductions.values() if each.is_inner]
+        spans = [(row, self._width(survey)), *((x.reduced, self._width(survey, x)) for x in inner)]
+        vectors = max(volume(axes) // width for axes, width in spans)
+        threads = _power_of_two(vectors // LOADS_IN_FLIGHT)
+        # With rows to spare, fewer threads for each spend less on shuffles and barriers.
+        many = volume(axis for axis in survey.axes if not axis.level) >= self.target.processors
+        regular = all(x.is_constant and not x.seam for axes, _ in spans for x in axes) and all(
+            axes[-1].size % width == 0 for axes, width in spans if axes
+        )
+        if many and regular and self.fills_registers and not survey.has_dots:
+            loads = min(MAX_UNROLL, ROW_REGISTERS // self._width(survey))
+            threads = min(threads, max(WARP, _power_of_two(-(-vectors // loads))))
+        # Odd rows get narrower vectors, and so need more threads to hold them.
+        for axes, width in spans:
+            if axes and all(x.is_constant for x in axes) and not survey.has_dots:
+                loads = volume(axes) // math.gcd(axes[-1].size, width)
+                if axes[-1].size > SHORT_AXIS and loads <= MAX_UNROLL * self.target.max_threads:
+                    threads = max(threads, _power_of_two(-(-loads // MAX_UNROLL)))
+        return min(threads, self.target.max_threads)
+
+    def _large(self, survey: Survey) -> list[TensorView]:
+        """The tensors in memory that most of the traffic is for."""
+        nbytes = {
+            tv: tv.dtype.itemsize * math.prod(self.sizes.typical(x.extent) for x in tv.axes)
+            for tv in [tv for tv in survey.bulk if tv.layout] or survey.bulk
+        }
+        return [tv for tv in nbytes if nbytes[tv] * LARGE > max(nbytes.values())]
+
+    def _width(self, survey: Survey, reduction: Reduction | None = None) -> int:
+        vector_bytes = self.target.vector_bytes
+        if reduction and reduction.is_dot:
+            return vector_bytes * (2 if reduction.reduced[-1].seam == 1 else 1)  # nibbles
+        if reduction and reduction.block:
+            return max(1, vector_bytes // reduction.block)
+        return vector_bytes // max([2, *(tv.dtype.itemsize for tv in self._large(survey))])
+
+    def _seams_split_vectors(self, survey: Survey) -> bool:
+        """Whether a short row is made of whole vectors, but its few pieces are not."""
+        if survey.reductions or len(survey.axes) < 2:
+            return False
+        *rows, row = survey.axes
+        width, piece = self._width(survey), math.gcd(row.seam, row.size)
+        is_short = 0 < row.size * self.target.vector_bytes <= OWN_ROW_BYTES * width
+        if not (row.is_constant and is_short and row.size % width == 0 < piece % width):
+            return False
+        steps = self._steps(rows[-1], survey)
+        return (
+            row.size <= piece * MAX_UNROLL
+            and not any(axis.seam for axis in rows)
+            and set(self._steps(row, survey)) == {1}
+            and all(x and (x % width == 0 or 0 < x <= row.size) for x in steps)
+            and self._fills_blocks(rows, survey)
+        )
+
+    def _has_odd_rows(self, survey: Survey) -> bool:
+        """Whether what is reduced is an odd number of words, in rows that fill their blocks."""
+        reduced = [axis for each in survey.reductions.values() for axis in each.reduced]
+        return (
+            bool(reduced)
+            and all(axis.is_constant and axis.size % 2 for axis in reduced)
+            and all(tv.dtype.itemsize == 4 for tv in self._large(survey))
+            and self._fills_blocks([axis for axis in survey.axes if not axis.level], survey)
+        )
+
+    def _fills_blocks(self, rows: list[Axis], survey: Survey) -> bool:
+        """Whether each WARP of `rows` lie evenly spaced in all the large, aligned tensors."""
+        layouts = [tv.layout for tv in self._large(survey) if tv.layout]
+        if any(x.alignment % self.target.vector_bytes for x in layouts):
+            return False
+        count, expected = 1, None
+        for axis in reversed(rows):
+            steps = [axis.strides[0], *self._steps(axis, survey)]
+            if not axis.is_constant or None in steps or expected not in (None, steps):
+                break
+            count, expected = count * axis.size, [x and x * axis.size for x in steps]
+        return count % WARP == 0
+
+    def _halved(self, axis: Axis, survey: Survey) -> Axis:
+        """Of seams too many to unroll, keep the middle one: it spares the most tests and loads."""
+        piece = math.gcd(axis.seam, axis.size)
+        sector = 2 * self._width(survey)
+        if axis.size > piece * MAX_UNROLL and axis.size % (2 * math.lcm(piece, sector)) == 0:
+            return replace(axis, seam=axis.size // 2)
+        return axis
+
+    def _steps(self, axis: Axis, survey: Survey) -> list[int | None]:
+        """The strides of the large inputs."""
+        large = self._large(survey)
+        return [step for tv, step in zip(survey.inputs, axis.strides[1:]) if tv in large]
+
+    def _unroll_interleaved(self, tiling: Tiling, survey: Survey) -> None:
+        """Give one thread all of a short axis that is innermost in an input, as channels may be."""
+        for axis in tiling.outer[:-1]:
+            steps = zip(self._steps(axis, survey), self._steps(tiling.outer[-1], survey))
+            is_short = axis.size <= SHORT_AXIS and tiling.can_unroll(axis, axis.size)
+            if is_short and (1, axis.size) in steps:
+                tiling.outer.remove(axis)
+                tiling.unrolled.append(axis)
+
+    def _interleaving(self, tiling: Tiling, survey: Survey) -> int:
+        """How many elements of memory each lane covers, if that is a small power of two."""
+        last = tiling.outer[-1]
+        steps = (last.strides[0], *self._steps(last, survey))
+        return next((step for step in (4, 2) if step in steps), 1)
+
+    def _flatten_odd_rows(self, tiling: Tiling, survey: Survey, width: int) -> None:
+        """Let vectors straddle rows that the large tensors hold end to end."""
+        outer = tiling.outer
+        while len(outer) > 1 and outer[-1].is_constant and outer[-1].size % width:
+            rows, row = ((x.strides[0], *self._steps(x, survey)) for x in outer[-2:])
+            if any(x.seam for x in outer[-2:]) or set(zip(rows, row)) != {(outer[-1].size, 1)}:
+                return
+            outer[-2:] = [merge_axes(outer[-2:])]
+
+    def _share_broadcasts(self, tiling: Tiling) -> None:
+        """Unroll an axis that a vector input is broadcast along, as a table is along heads."""
+        last = tiling.outer[-1]
+        room = ROW_REGISTERS // volume(tiling.unrolled + tiling.lanes)
+        most = min(SHARERS, room, tiling.unroll_budget)
+        most = min(most, volume(tiling.outer) // (THREADS * self.target.processors))
+        for at, axis in reversed(list(enumerate(tiling.outer[:-1]))):
+            shared = any(a == 0 != b for a, b in zip(axis.strides[1:], last.strides[1:]))
+            factor = next((n for n in range(most, 1, -1) if axis.size % n == 0), None)
+            # Two threads' vectors make a sector, so an odd number inside would split one.
+            if shared and factor and axis.is_constant and volume(tiling.outer[at + 1 :]) % 2 == 0:
+                tiling.outer[at], inner = split_axis(axis, factor)
+                tiling.unrolled.insert(0, inner)
+                return
+
     def _take_lanes(self, tiling: Tiling, width: int, is_whole: bool = True) -> None:
         """Rows that the width does not divide would start at unaligned addresses."""
         last = tiling.outer[-1]
@@ -165,7 +330,7 @@ class Threads:
         along = tiling.outer.pop()
         tiling.outer.remove(across)
         self._transposed = [survey.inputs[at] for at in transposed_inputs(across, along)]
-        side = TILE_THREADS * _width(survey, self.target)
+        side = TILE_THREADS * self._width(survey)
         (outer_across, inner_across), (outer_along, inner_along) = (
             split_axis(axis, side) for axis in (across, along)
         )
@@ -187,25 +352,8 @@ def parts_for(reduction: Reduction, target: Target) -> int:
     return min(lanes * RESIDENT_THREADS * target.processors // results, length // MIN_CHUNK)
 
 
-def _threads_for_a_row(survey: Survey, target: Target) -> int:
-    """A power of two, or 0 if any block shape will do."""
-    if not survey.has_rows:
-        return 0
-    inner = (each for each in survey.reductions.values() if each.is_inner)
-    vectors = [volume(each.reduced) // _width(survey, target, each) for each in inner]
-    row = volume(axis for axis in survey.axes if axis.level == survey.row_level)
-    threads = max([row // _width(survey, target), *vectors]) // LOADS_IN_FLIGHT
-    return min(1 << (max(1, threads) - 1).bit_length(), target.max_threads)
-
-
-def _width(survey: Survey, target: Target, reduction: Reduction | None = None) -> int:
-    """The lanes that fill one access of the narrowest tensor in memory."""
-    if reduction and reduction.is_dot:
-        return target.vector_bytes * (2 if reduction.reduced[-1].seam == 1 else 1)  # nibbles
-    if reduction and reduction.block:
-        return max(1, target.vector_bytes // reduction.block)
-    stored = [tv for tv in survey.bulk if tv.layout] or survey.bulk
-    return target.vector_bytes // max(2, min(tv.dtype.itemsize for tv in stored))
+def _power_of_two(at_least: int) -> int:
+    return 1 << (max(1, at_least) - 1).bit_length()
 
 
 def _tile(across: IterDomain, along: IterDomain) -> list[IterDomain]:

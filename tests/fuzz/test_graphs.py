@@ -41,6 +41,7 @@ FAULTS = {
     "a reduction inside its consumer's thread loop": ("sim", 129),
     "partial sums with as many chunks as columns": ("sim", 274),
     "a wide load of another thread's elements, written in place": ("sim", 4500),
+    "outputs whose rows map to the vectors of a row": ("sim", 20084),
     "a seam along an axis that is added into an array": ("cpu", 635),
     "a producer that lacks a reduced axis": ("cpu", 761),
 }

@@ -35,7 +35,7 @@ def swap_pairs(x):
     return fuser.stack([x[1::2], x[0::2]], -1).flatten()
 
 
-@pytest.mark.parametrize(("target", "lanes"), [(MASKED, [32]), (H100, [4, 4])])
+@pytest.mark.parametrize(("target", "lanes"), [(MASKED, [32]), (H100, [4])])
 def test_even_and_odd_elements_are_loaded_together(target, lanes):
     loads = accesses(Op.LOAD, swap_pairs, target, zeros(4096))
     stores = accesses(Op.STORE, swap_pairs, target, zeros(4096))
