@@ -7,6 +7,7 @@ it needs that no enclosing scope has, so one node may be computed in several sco
 Within a scope, the written statements keep their order, a loop or branch being one item, and
 loads precede the next write to their buffer. The rest is decided by a priority key taken from
 tinygrad's linearizer: work that only matters after a loop waits for it, and loads go early.
+Only the vector polynomials of an innermost scope are ordered otherwise, to take turns.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from fuser.symbolic import Node, Op, bounds
 
 # Loads are issued together to overlap their latency, but each holds a register until its use.
 LOADS_IN_FLIGHT = 8
+# Vector multiply-adds in a scope with several polynomials, yet not so many as to spill.
+INTERLEAVED = range(16, 160)
 
 _LEAVES = frozenset({Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER})
 _DIVISIONS = frozenset({Op.TRUNCDIV, Op.TRUNCMOD, Op.FLOORDIV, Op.FLOORMOD})
@@ -282,7 +285,21 @@ def _sort(graph: _Graph, last: list[_Item]) -> list[_Item]:
             downstream[earlier] |= downstream[item]
         if item in urgent:
             urgent.update(graph[item])
+    steps = sum(isinstance(x, Node) and x.op is Op.FMA and x.lanes > 1 for x in items)
+    if steps in INTERLEAVED and not any(downstream.values()):
+        return _interleaved(graph, items)
     return sorted(items, key=lambda i: (-downstream[i].bit_count(), batch[i], i not in urgent))
+
+
+def _interleaved(graph: _Graph, items: list[_Item]) -> list[_Item]:
+    """Longest remaining chain first: a core looks too few instructions ahead to overlap them."""
+    remaining = dict.fromkeys(items, 0)
+    for item in reversed(items):
+        for earlier in graph[item]:
+            remaining[earlier] = max(
+                remaining[earlier], remaining[item] + isinstance(earlier, Node)
+            )
+    return sorted(items, key=lambda item: -remaining[item])
 
 
 _T = TypeVar("_T")

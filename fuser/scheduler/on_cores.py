@@ -37,6 +37,7 @@ PARALLEL_WORK = 1 << 18  # elements; less is not worth another kernel
 ACCUMULATORS = 4  # vectors, to hide the latency of an addition
 MAX_REGISTERS = 16  # of one tensor in a loop's body
 LONG_BODY = 128  # operations; wider vectors would cost much compile time, and gain little
+MAX_FUNCTIONS = 6  # the same for polynomials, which are many operations each
 MAX_CHUNK = 128  # rows that are added into one array of partial results
 ARRAY = 4096  # elements of such an array: it must stay in L1
 STAGED_BYTES = 1 << 17  # of costly values that are kept for a second pass over a row
@@ -160,7 +161,7 @@ class Cores:
         if len(survey.bulk) * volume(tiling.unrolled) > LONG_BODY:
             return 1
         if costly:
-            return ACCUMULATORS if len(costly) * volume(tiling.unrolled) <= 2 else 1
+            return ACCUMULATORS if len(costly) * volume(tiling.unrolled) <= MAX_FUNCTIONS else 1
         stored = self._width(survey) * survey.tvs[-1].dtype.itemsize
         # The next trip can finish a line, unless a repeat comes between.
         return max(1, min(LINE // stored, 4 if tiling.repeats else 2))

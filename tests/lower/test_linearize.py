@@ -301,3 +301,16 @@ def test_source_text_does_not_depend_on_the_hash_seed_or_on_addresses(pytestconf
     command = [sys.executable, "-c", script]
     text = subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath, text=True)
     assert text == sources()
+
+
+@pytest.mark.parametrize(("lanes", "turns"), [(8, [0, 1, 2, 3] * 5), (1, sorted([0, 1, 2, 3] * 5))])
+def test_vector_polynomials_take_turns(lanes, turns):
+    source, result = (buffer(name, DataType.Float) for name in ("source", "result"))
+    xs = [load(source, const(k * lanes), TRUE, lanes) for k in range(4)]
+    ys = xs
+    for _ in range(5):
+        ys = [apply(Op.FMA, y, x, x.like(1)) for x, y in zip(xs, ys)]
+
+    block = linearize(tuple(store(result, k * lanes, y) for k, y in enumerate(ys)))
+
+    assert [xs.index(x.operands[1]) for x in block if x.op is Op.FMA] == turns
