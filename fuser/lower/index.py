@@ -25,7 +25,7 @@ from fuser.ir import (
 )
 from fuser.lower.loops import Loop
 from fuser.scheduler import Edge
-from fuser.symbolic import ONE, TRUE, ZERO, Node, bounds, conjunction, simplify
+from fuser.symbolic import ONE, TRUE, ZERO, Node, bounds, conjunction, simplify, weighted_sum
 
 Indices = dict[IterDomain, Node]
 Step = tuple[Transform, Direction]
@@ -91,7 +91,7 @@ class Indexer:
                 if both and strides[outer] is simplify(strides[inner] * inner.extent):
                     del strides[outer]
                     strides[transform.outputs[0]] = strides.pop(inner)
-        return simplify(sum((point.indices[x] * stride for x, stride in strides.items()), ZERO))
+        return weighted_sum((point.indices[x], stride) for x, stride in strides.items())
 
     def subscripts(self, edge: Edge, point: Point) -> dict[Loop, Node]:
         """The trip of each of the producer's own loops that made what the consumer reads."""

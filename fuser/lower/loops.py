@@ -57,6 +57,8 @@ def build_nests(
 ) -> list[Nest | TensorView]:
     """Group tensors that share their first `depth` loops by the next one."""
     item = {tv: loops[tv][depth] if depth < len(loops[tv]) else tv for tv in tvs}
+    if len(distinct := set(item.values())) == 1 and isinstance(only := distinct.pop(), Loop):
+        return [Nest(only, build_nests(tvs, loops, depth + 1), tvs)]
     members: dict[Loop | TensorView, list[TensorView]] = {}
     order: TopologicalSorter[Loop | TensorView] = TopologicalSorter()
     for tv, own in item.items():

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 
 from fuser.errors import DefinitionError
 from fuser.ir import Fusion, IterDomain, TensorView
-from fuser.symbolic import ONE, ZERO, DataType, Node, cast, const, simplify, var, where
+from fuser.symbolic import ONE, ZERO, DataType, Node, bounds, cast, const, simplify, var, where
 
 Size = int | Node
 
@@ -89,6 +89,9 @@ def if_less(fusion: Fusion, a: Node, b: Node, then: Node, otherwise: Node) -> No
 def settle(fusion: Fusion, name: str, extent: Node) -> Node:
     if not extent.is_const:
         extent = simplify(extent)
+        low, high = bounds(extent)
+        if max(low, 0) < high and extent.free.isdisjoint(fusion.sizes.examples):
+            return extent  # binding will ask again
     if less(fusion, extent, ZERO):
         raise DefinitionError(f"{name} would make an axis of size {extent}: sizes are at least 0")
     return next((small for small in (ZERO, ONE) if equal(fusion, extent, small)), extent)

@@ -76,13 +76,10 @@ class MaxPosCalculator:
             return "would have to end before another tensor is computed and go on after it"
         return None
 
-    def consumer_position(self, producer: TensorView, consumer: TensorView, least: int = 0) -> int:
-        """One past the consumer's innermost loop that matches an inlined loop of the producer.
-
-        Loops before `least` are not looked at, and count as matched.
-        """
+    def consumer_position(self, producer: TensorView, consumer: TensorView) -> int:
+        """One past the consumer's innermost loop that matches an inlined loop of the producer."""
         edge, inlined = self.edge(producer, consumer), producer.loop[: producer.position]
-        for depth in reversed(range(least, len(consumer.loop))):
+        for depth in reversed(range(len(consumer.loop))):
             # A broadcast matches anything, so it counts only in the place where it was inlined.
             candidates = (
                 x
@@ -91,7 +88,7 @@ class MaxPosCalculator:
             )
             if any(edge.match(x, consumer.loop[depth]) for x in candidates):
                 return depth + 1
-        return least
+        return 0
 
     def record(self, tv: TensorView) -> None:
         """Take note of the loops that `tv` now shares."""
@@ -182,14 +179,14 @@ def _inline(calc: MaxPosCalculator, tv: TensorView, position: int) -> None:
     if position <= tv.position:
         return
     for consumer in calc.consumers[tv]:
+        # Loops are shared depth by depth, so the consumer shares as many.
+        consumer.max_producer_pos = max(consumer.max_producer_pos, position)
         for depth in range(tv.position, position):
             tv.loop_pairs += (
                 calc.edge(tv, consumer).match(tv.loop[depth], consumer.loop[depth]) or []
             )
     tv.position = position
     calc.record(tv)
-    for consumer in calc.consumers[tv]:
-        consumer.max_producer_pos = calc.consumer_position(tv, consumer, consumer.max_producer_pos)
 
 
 def _consumers_first(calc: MaxPosCalculator, tvs: Iterable[TensorView]) -> list[TensorView]:

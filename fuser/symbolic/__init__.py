@@ -37,6 +37,7 @@ from fuser.symbolic.queries import (
     proves,
     split_constant,
     split_terms,
+    weighted_sum,
 )
 from fuser.symbolic.ranges import bounds
 from fuser.symbolic.rewrite import Rewriter, Rule, RuleSet, rewrite, rule
@@ -92,5 +93,6 @@ __all__ = [
     "substitute",
     "var",
     "walk",
+    "weighted_sum",
     "where",
 ]

@@ -7,8 +7,19 @@ import math
 import operator
 from collections.abc import Iterable
 
+from fuser.symbolic.dtype import DataType
 from fuser.symbolic.node import TRUE, Node
-from fuser.symbolic.polynomial import add, constant, divide, interval, polynomial, spell
+from fuser.symbolic.polynomial import (
+    Polynomial,
+    add,
+    constant,
+    divide,
+    interval,
+    multiply,
+    polynomial,
+    spell,
+)
+from fuser.symbolic.rules.index import canonical
 from fuser.symbolic.rules.logic import links
 from fuser.symbolic.simplify import simplify
 from fuser.symbolic.table import Op
@@ -49,15 +60,30 @@ def split_terms(index: Node, variable: Node) -> tuple[Node, Node]:
     index = simplify(index)
     if variable not in index.free:
         return index, index.like(0)
+    if index is variable:
+        return index.like(0), index
     p = polynomial(index)
     varying = {m: k for m, k in p.items() if any(variable in atom.free for atom in m)}
     fixed = add(p, varying, -1)
-    return simplify(spell(fixed, index.dtype)), simplify(spell(varying, index.dtype))
+    return _simplified(fixed, index.dtype), _simplified(varying, index.dtype)
+
+
+def _simplified(p: Polynomial, dtype: DataType) -> Node:
+    """`canonical` marks what it spells as simplified, which spares a visit to each partial sum."""
+    return simplify(canonical(p) if dtype is DataType.Index else spell(p, dtype))
 
 
 def conjuncts(condition: Node) -> list[Node]:
     """The conditions that `condition` joins with AND; none for TRUE."""
     return [member for member in links(condition, Op.AND) if member is not TRUE]
+
+
+def weighted_sum(terms: Iterable[tuple[Node, Node]]) -> Node:
+    """The simplified sum of products of Index nodes, with no node made for any partial sum."""
+    total: Polynomial = {}
+    for value, weight in terms:
+        total = add(total, multiply(polynomial(simplify(value)), polynomial(simplify(weight))))
+    return _simplified(total, DataType.Index)
 
 
 def conjunction(conditions: Iterable[Node]) -> Node:

@@ -59,6 +59,8 @@ def canonical(p: Polynomial) -> Node:
     while (joined := recombine(p)) is not None:
         p = joined
     root = spell(p)
+    if root.cached_simplified is root:
+        return root
     # Every part of a canonical sum is canonical, and no other rule applies to it. Saying so
     # spares the engine from collecting the terms of each partial sum again.
     if all(atom.cached_simplified is atom for monomial in p for atom in monomial):
