@@ -32,6 +32,20 @@ def test_a_chain_may_be_far_longer_than_the_stack_is_deep(device):
     assert steps[-1] == "jit"
 
 
+def test_a_long_chain_is_cut_into_kernels_of_bounded_depth(device, monkeypatch):
+    def chain(x, y):
+        for _ in range(15):
+            x = x * y + 1
+        return x
+
+    monkeypatch.setattr(segment, "MAX_DEPTH", 10)
+    x, y = np.arange(64, dtype=np.int32), np.full(64, -3, np.int32)
+    program = fuser.jit(chain).compile(x, y, device=device)
+
+    assert len(program.kernels) == 3
+    np.testing.assert_array_equal(program(x, y)[0], chain(x, y))
+
+
 def test_a_long_run_of_views_is_cut_and_keeps_its_values(device):
     def shuffled(x):
         for _ in range(40):

@@ -49,6 +49,7 @@ Tables = Mapping[TensorView, View]  # where in memory the sources of gathers are
 MUCH_WORK = 1 << 18  # values to reduce, beside which a second launch costs nothing
 LONG_ROW = 64
 MAX_TRANSFORMS = 48  # on a route: each tensor along it repeats all that follow
+MAX_DEPTH = 1000  # ops in a row: NVRTC's time grows faster than a kernel's length
 
 
 @dataclass
@@ -186,6 +187,7 @@ def _choose_cuts(fusion: Fusion, tables: Tables) -> dict[TensorView, str]:
 
     routes: dict[TensorView, set[int]] = defaultdict(set)
     lengths: dict[TensorView, int] = defaultdict(int)  # the transforms on the longest of them
+    depths: dict[TensorView, int] = defaultdict(int)  # and the ops
     for tv in fusion.outputs:
         routes[tv].add(number(tv.shape))
     cuts: dict[TensorView, str] = {}
@@ -214,11 +216,14 @@ def _choose_cuts(fusion: Fusion, tables: Tables) -> dict[TensorView, str]:
             )
         elif lengths[tv] > MAX_TRANSFORMS and tv.definition and not isinstance(tv.definition, Pad):
             cuts[tv] = f"it is read through over {MAX_TRANSFORMS} splits, merges and resizes"
+        elif depths[tv] >= MAX_DEPTH and tv not in free and not isinstance(tv.definition, Pad):
+            cuts[tv] = f"{MAX_DEPTH} ops in a row follow it"
         if tv in cuts:
-            routes[tv], lengths[tv] = {number(tv)}, 0
+            routes[tv], lengths[tv], depths[tv] = {number(tv)}, 0, 0
         movement, length = _movement(tv), lengths[tv] + len(tv.root_to_logical)
         for producer in producers(tv):
             lengths[producer] = max(lengths[producer], length)
+            depths[producer] = max(depths[producer], depths[tv] + 1)
             routes[producer] |= {number(x, movement) if movement else x for x in routes[tv]}
     return dict(reversed(cuts.items()))
 
