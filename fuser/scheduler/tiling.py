@@ -73,7 +73,7 @@ class Tiling:
 
     def unroll_batch(self, rows: list[Axis], survey: Survey) -> list[Axis]:
         """Let the rows that share a dot product's weights share their loads. Returns the rest."""
-        if not survey.has_dots or survey.normalizers:
+        if not (survey.has_dots and survey.inputs) or survey.normalizers:
             return rows
         at = max(
             range(len(survey.inputs)),

@@ -32,7 +32,7 @@ def test_random_graphs_on_a_gpu(seed, cuda_device):
     Graph(seed).run(cuda_device)
 
 
-@pytest.mark.parametrize("seed", [*range(3000, 3020), 7067])
+@pytest.mark.parametrize("seed", [*range(3000, 3020), 7067, 21022])
 def test_random_graphs_with_every_free_size_a_symbol(seed, device):
     Graph(seed).run(device, all_symbolic=True)
 
