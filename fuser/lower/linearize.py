@@ -22,8 +22,8 @@ from fuser.symbolic import Node, Op, bounds
 
 # Loads are issued together to overlap their latency, but each holds a register until its use.
 LOADS_IN_FLIGHT = 8
-# Vector multiply-adds in a scope with several polynomials, yet not so many as to spill.
-INTERLEAVED = range(16, 160)
+SHORTEST_POLYNOMIAL = 5  # multiply-adds
+MAX_INTERLEAVED = 160  # of those in one scope; more would mostly spill
 
 _LEAVES = frozenset({Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER})
 _DIVISIONS = frozenset({Op.TRUNCDIV, Op.TRUNCMOD, Op.FLOORDIV, Op.FLOORMOD})
@@ -285,10 +285,20 @@ def _sort(graph: _Graph, last: list[_Item]) -> list[_Item]:
             downstream[earlier] |= downstream[item]
         if item in urgent:
             urgent.update(graph[item])
-    steps = sum(isinstance(x, Node) and x.op is Op.FMA and x.lanes > 1 for x in items)
-    if steps in INTERLEAVED and not any(downstream.values()):
+    if not any(downstream.values()) and _has_parallel_polynomials(graph, items):
         return _interleaved(graph, items)
     return sorted(items, key=lambda i: (-downstream[i].bit_count(), batch[i], i not in urgent))
+
+
+def _has_parallel_polynomials(graph: _Graph, items: list[_Item]) -> bool:
+    """Whether there are twice as many vector multiply-adds as the longest chain of them has."""
+    steps = {x for x in items if isinstance(x, Node) and x.op is Op.FMA and x.lanes > 1}
+    if not 0 < len(steps) <= MAX_INTERLEAVED:
+        return False
+    chain: dict[_Item, int] = {}
+    for item in items:
+        chain[item] = (item in steps) + max((chain[x] for x in graph[item]), default=0)
+    return SHORTEST_POLYNOMIAL <= max(chain.values()) <= len(steps) // 2
 
 
 def _interleaved(graph: _Graph, items: list[_Item]) -> list[_Item]:
