@@ -105,7 +105,7 @@ def _is_stored_copy(stored: TensorView, tv: TensorView) -> bool:
 
 def _store(fusion: Fusion, tv: TensorView) -> TensorView:
     """A dense output: a copy if `tv` is in memory already, or has expanded axes to fill in."""
-    order = _memory_order(tv)
+    order = _memory_order(tv, set(fusion.outputs).difference(fusion.aliases))
     if tv.layout or any(axis.size is not axis.extent for axis in tv.axes):
         if ZERO in tv.shape:
             tv = views.empty(fusion, tv.shape, tv.dtype)
@@ -156,12 +156,12 @@ def _may_overlap_itself(fusion: Fusion, shape: Sequence[Node], layout: Layout) -
     return False
 
 
-def _memory_order(tv: TensorView) -> list[int]:
-    """The positions of `tv`'s axes, outermost first."""
+def _memory_order(tv: TensorView, known: Collection[TensorView]) -> list[int]:
+    """The positions of `tv`'s axes, outermost first. The layouts of `known` hold theirs."""
     orders: dict[TensorView, list[IterDomain]] = {}
-    for current in ancestors([tv]):
+    for current in ancestors([tv], known):
         expr = current.definition
-        if expr is None:
+        if expr is None or current in known:
             orders[current] = list(current.allocation)
         elif isinstance(expr, views.Arrange):
             orders[current] = [current.axes[axis] for axis in expr.order]
