@@ -20,7 +20,7 @@ from fuser.lower.prefetch import prefetch
 from fuser.lower.reductions import peel_tails
 from fuser.lower.statements import build_statements
 from fuser.lower.streaming import stream_stores
-from fuser.lower.unroll import unroll, unswitch, unswitch_masks
+from fuser.lower.unroll import unroll, unswitch, unswitch_loads
 from fuser.lower.vectorize import vectorize
 from fuser.lower.word_dots import group_products
 from fuser.scheduler import MaxPosCalculator
@@ -50,7 +50,7 @@ def lower_by_stages(
         "unswitch": unswitch,
         "unroll": lambda kernel: unroll(kernel, expanded, keep_dots=not target.simt),
         "write in place": write_in_place or (lambda kernel: kernel),
-        "unswitch masks": lambda kernel: unswitch_masks(kernel, target),
+        "unswitch loads": lambda kernel: unswitch_loads(kernel, target),
         "vectorize": lambda kernel: vectorize(kernel, target),
         "coalesce": lambda kernel: coalesce(kernel) if target.simt else kernel,
         "group products": lambda kernel: group_products(kernel) if target.simt else kernel,

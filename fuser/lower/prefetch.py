@@ -33,6 +33,8 @@ LONGEST_ROW = 1 << 18  # bytes; a longer one would push out the row that is in u
 # Dot products for each byte of a dense stream. A loop with no more keeps memory busy with its own
 # loads, and hints only get in their way.
 LIGHT_DOTS = 2
+LIGHT_OPS = 0.5  # likewise, the operations for each byte of a single pass
+FEW_STREAMS = 4  # that a core follows by itself
 
 # The buffers that earlier passes have read, each with the loop over its rows; None for blocks.
 Seen = dict[Node, Node | None]
@@ -143,6 +145,14 @@ def _with_prefetches(body: Block, loop: For, large: set[Node], seen: Seen) -> Bl
     for stream, accesses in streams.items():
         lanes = sum(x.lanes for x in accesses)
         if 0 < dotted <= LIGHT_DOTS * lanes and steps[stream].uniform_value == lanes:
+            return body
+
+    is_dense = all(steps[x].uniform_value == sum(y.lanes for y in streams[x]) for x in streams)
+    if 0 < len(streams) <= FEW_STREAMS and is_dense and not (seen or loop.reductions):
+        vectors = [x for x in body if isinstance(x, Node) and x.lanes > 1]
+        operations = sum(x.lanes for x in vectors if x.op not in (Op.LOAD, Op.STORE, Op.SPLAT))
+        moved = sum(steps[x].arg * x[0].dtype.itemsize for x in streams)
+        if operations <= LIGHT_OPS * moved:
             return body
 
     before: dict[Stmt, Block] = {}

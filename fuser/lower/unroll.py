@@ -6,7 +6,7 @@ unswitching tests the guards of an overhanging tile once, outside the loops that
 
 from __future__ import annotations
 
-import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import chain
@@ -32,6 +32,7 @@ from fuser.symbolic import (
 from fuser.target import Target
 
 LONGEST_PLAIN_SUM = 32  # terms
+MANY_GATES = 8  # in one body; fewer branches are not worth a second copy of it
 
 
 def unswitch(kernel: Kernel) -> Kernel:
@@ -80,14 +81,12 @@ def unswitch(kernel: Kernel) -> Kernel:
     return replace(kernel, body=visit(kernel.body, None))
 
 
-def unswitch_masks(kernel: Kernel, target: Target) -> Kernel:
-    """Give the vectors that no seam runs through a body of their own, whose loads need no mask.
+def unswitch_loads(kernel: Kernel, target: Target) -> Kernel:
+    """Give a CPU's vectors that lie clear of all seams a body of their own, with simpler gates.
 
-    This is for machines on which a masked load is a branch for each lane.
+    A gate is a branch. Unless the machine has registers for masks, a mask costs several
+    instructions, or even a branch for each lane.
     """
-
-    def is_slow(x: Node) -> bool:
-        return x.op is Op.LOAD and x.dtype.itemsize < (target.masked_bytes or math.inf)
 
     def visit(body: Block, enclosing: Node | None) -> Block:
         loops = [x for x in body if isinstance(x, For) and x.parallel is ParallelType.vectorize]
@@ -96,30 +95,29 @@ def unswitch_masks(kernel: Kernel, target: Target) -> Kernel:
         lanes, stores = {x.index for x in loops}, [x for x in roots(body) if x.op is Op.STORE]
         if any(lanes & x.operands[3].free for x in stores):
             return body  # a tail
-        guards = (x for load in filter(is_slow, walk(stores)) for x in conjuncts(load.operands[2]))
         in_scope = lanes.union(*(x.free for x in stores))
-        whole: dict[Node, Node] = {}
-        agreements = []
-        for x in dict.fromkeys(guards):
-            if lanes & x.free and lanes < lanes | x.free <= in_scope and _is_index(x):
-                always, never = for_all(x, lanes), for_all(simplify(~x), lanes)
-                if always is not FALSE or never is not FALSE:
-                    whole[x] = always
-                    agreements.append(always | never)
-        if not whole:
+        uses = Counter(x for y in walk(stores) if y.op is Op.LOAD for x in conjuncts(y.operands[2]))
+        guards = [x for x in uses if x.free - lanes and x.free <= in_scope and _is_index(x)]
+        # Those of a pad mostly hold. Those of a cat come with their opposites.
+        pads = [x for x in guards if not lanes & x.free and simplify(~x) not in uses]
+        tests = pads if sum(uses[x] for x in pads) >= MANY_GATES else []
+        simpler = dict.fromkeys(tests, TRUE)
+        protects = enclosing if all(enclosing in x.free for x in tests) else None
+        for x in (x for x in guards if lanes & x.free and target.masked_bytes != 1):
+            always, never = for_all(x, lanes), for_all(simplify(~x), lanes)
+            if always is not FALSE or never is not FALSE:
+                simpler[x] = always  # which is stronger, and so needs no protection
+                tests.append(always | never)
+        if not tests:
             return body
-        # Its gates are stronger than before, so the branch protects no load.
-        plain = map_nodes(body, Substitution(whole))
-        return (If(conjunction(agreements), plain, body, enclosing),)
+        return (If(conjunction(tests), map_nodes(body, Substitution(simpler)), body, protects),)
 
     def descend(stmt: Stmt, enclosing: Node | None) -> Stmt:
         if not isinstance(stmt, For):
             return map_bodies(stmt, lambda inner: visit(inner, enclosing))
         return stmt if stmt.parallel in TILE else replace(stmt, body=visit(stmt.body, stmt.index))
 
-    if target.simt or target.masked_bytes == 1:
-        return kernel
-    return replace(kernel, body=visit(kernel.body, None))
+    return kernel if target.simt else replace(kernel, body=visit(kernel.body, None))
 
 
 def unroll(kernel: Kernel, types: Collection[ParallelType], keep_dots: bool = False) -> Kernel:

@@ -89,7 +89,7 @@ class Cores:
             room = max(room, min(ARRAY // tile, tiling.outer[-1].size))
         elif not has_loops and (tiles := _permuted_blocks(tiling.outer, room)):
             return tiling.loops(tiles)
-        return tiling.loops(_blocks(tiling.outer, room))
+        return tiling.loops(_blocks(tiling.outer, room, in_order=not _rereads_much(survey)))
 
     def place_row(self, tiling: Tiling, survey: Survey) -> list[Axis]:
         """Tile a row, for its reduction and its normalisation alike. Returns the serial loops."""
@@ -270,7 +270,15 @@ def _split_evenly(axis: Axis, most: int) -> tuple[Axis, Axis]:
     return split_axis(axis, -(-axis.size // tiles) if axis.is_constant else most)
 
 
-def _blocks(axes: list[Axis], room: int) -> list[Axis]:
+def _rereads_much(survey: Survey) -> bool:
+    """Whether some broadcast input may be too large to stay in cache from one use to the next."""
+    spans = (
+        volume(x for x in survey.axes if x.strides[at + 1] != 0) for at in range(len(survey.inputs))
+    )
+    return bool(survey.reductions) or any(BLOCK < x < volume(survey.axes) for x in spans)
+
+
+def _blocks(axes: list[Axis], room: int, in_order: bool = False) -> list[Axis]:
     """Up to `room` trips of the innermost axes as serial loops, and all the rest as blocks."""
     outer, serial = list(axes), list[Axis]()
     while outer and room > 1:
@@ -283,5 +291,5 @@ def _blocks(axes: list[Axis], room: int) -> list[Axis]:
     if not outer:
         return serial
     # Blocks that read the same part of a broadcast input run in turn, while it is in cache.
-    blocks = merge_axes(sorted(outer, key=lambda axis: axis.strides.count(0)))
+    blocks = merge_axes(outer if in_order else sorted(outer, key=lambda x: x.strides.count(0)))
     return [parallelize(blocks, ParallelType.grid_x), *serial]

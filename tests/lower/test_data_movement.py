@@ -175,3 +175,20 @@ def test_a_long_row_has_masks_only_near_its_seams(name):
 def test_tiles_are_turned_in_every_width(shape, dtype, cpu):
     x = (noise(*shape).abs() * 50).to(dtype)
     checked(lambda x: x.t().contiguous(), beside_a_hole(x, "end"), cpu=cpu)
+
+
+@on_all
+def test_a_stencil_tests_its_rows_once(cpu):
+    def blur(x):
+        padded = pad(x, (1, 1, 1, 1))
+        return sum(padded[..., i : i + 12, j : j + 64] for i in range(3) for j in range(3))
+
+    kernel = checked(blur, beside_a_hole(noise(2, 12, 64), "start"), cpu=cpu)
+
+    (branch,) = [x for loop in loops_in(kernel.body) for x in loop.body if isinstance(x, If)]
+    assert all(x.operands[2] is TRUE for x in branch.body if x.op is Op.LOAD)
+
+
+@pytest.mark.parametrize(("function", "hints"), [(lambda x: x + 1, False), (torch.tanh, True)])
+def test_only_a_loop_with_work_to_hide_prefetches_dense_streams(function, hints):
+    assert bool(nodes(checked(function, noise(512, 1024)), Op.PREFETCH)) == hints
