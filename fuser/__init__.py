@@ -34,8 +34,8 @@ if TYPE_CHECKING:
     )  # fmt: skip
     from fuser.idmodel import Direction, IdMappingMode
     from fuser.ir import MemoryType, ParallelType
-    from fuser.pipeline import cache_info
     from fuser.runtime import cuda_device
+    from fuser.runtime.loading import cache_info
     from fuser.scheduler.kinds import SchedulerType
     from fuser.symbolic import DataType
 
@@ -54,7 +54,7 @@ _HOMES = {
     "MemoryType": "fuser.ir",
     "ParallelType": "fuser.ir",
     "SchedulerType": "fuser.scheduler.kinds",
-    "cache_info": "fuser.pipeline",
+    "cache_info": "fuser.runtime.loading",
     "cuda_device": "fuser.runtime",
 }
 

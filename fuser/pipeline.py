@@ -1,11 +1,12 @@
 """Every stage in order.
 
 bound Fusion -> find views -> algebra -> segment -> schedule -> lower -> codegen -> load -> Program
+
+Each stage reports its result to `fuser.stages`, from which the log and the explorer learn of it.
 """
 
 from __future__ import annotations
 
-import threading
 from dataclasses import dataclass
 
 from fuser.codegen import emit_cuda, emit_llvm
@@ -17,8 +18,10 @@ from fuser.lower.kernel import Kernel
 from fuser.ops.strides import explain_views, find_views
 from fuser.runtime import CompiledKernel, Device, Program
 from fuser.runtime.collector import collector_paused
+from fuser.runtime.loading import describe_launch, load_kernel
 from fuser.scheduler import MaxPosCalculator, Segments, explain, partition
 from fuser.scheduler.delegation import LibraryCall, refuse_delegated
+from fuser.stages import report
 from fuser.symbolic import keeping_nodes
 
 
@@ -40,6 +43,7 @@ DEFAULTS = Options()
 @keeping_nodes()
 def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) -> Program:
     """Compile a fusion whose inputs are bound."""
+    report("bind", fusion, context=(device, options))
     views, target = find_views(fusion), device.target
     stored = [tv for tv in fusion.outputs if tv not in views]
     lowered = lower_program(
@@ -48,19 +52,22 @@ def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) 
     steps = [compile_step(step, fusion.sizes, device) for step in lowered.steps]
     schedules = explain(lowered.segments) if stored else "no kernels"
     explanation = "\n".join([schedules, *lowered.notes, *explain_views(views)])
-    return Program(fusion, steps, lowered.temporaries, device, explanation, views)
+    program = Program(fusion, steps, lowered.temporaries, device, explanation, views)
+    return report("plan", program, Program.explain, lowered)
 
 
 @collector_paused()
 @keeping_nodes()
 def compile_scheduled(fusion: Fusion, device: Device) -> Program:
     """Compile, as one kernel, a bound fusion that the caller has scheduled and inlined."""
+    report("bind", fusion, context=(device, None))
     refuse_delegated(fusion)
     calc = MaxPosCalculator(fusion, IdModel(fusion, pair_inputs=False, allow_self_mapping=True))
     lowered = lower_program(fusion, lambda: Segments([calc]), device.target)
     steps = [compile_step(step, fusion.sizes, device) for step in lowered.steps]
     explanation = "\n".join([repr(fusion), *lowered.notes])
-    return Program(fusion, steps, lowered.temporaries, device, explanation)
+    program = Program(fusion, steps, lowered.temporaries, device, explanation)
+    return report("plan", program, Program.explain, lowered)
 
 
 def compile_step(
@@ -68,11 +75,9 @@ def compile_step(
 ) -> CompiledKernel | LibraryCall:
     if isinstance(step, LibraryCall):
         return step
-    kernel, target = step, device.target
-    source = emit_cuda(kernel, target) if target.simt else emit_llvm(kernel, target)
-    executable = device.load(kernel, source)
-    _statistics.count_compile()
-    return CompiledKernel(kernel, source, executable, sizes)
+    emit = emit_cuda if device.target.simt else emit_llvm
+    source = report("codegen", emit(step, device.target), str, step)
+    return report("load", load_kernel(step, source, sizes, device), describe_launch, step)
 
 
 def id_model(
@@ -88,24 +93,3 @@ def id_model(
             "pass scheduled=False, or define the part of interest by itself"
         )
     return parts[0].model
-
-
-@dataclass(frozen=True)
-class CacheInfo:
-    compiles: int  # kernels compiled so far in this process
-
-
-class _Statistics:
-    def __init__(self) -> None:
-        self.compiles, self._lock = 0, threading.Lock()
-
-    def count_compile(self) -> None:
-        with self._lock:
-            self.compiles += 1
-
-
-_statistics = _Statistics()
-
-
-def cache_info() -> CacheInfo:
-    return CacheInfo(_statistics.compiles)

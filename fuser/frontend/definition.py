@@ -301,6 +301,10 @@ class FusionDefinition:
             self._define()
         return printing.source([*self._log.definition, *self._log.schedule])
 
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        source = repr(self)  # first, as it makes a subclass define itself
+        return self.fusion._repr_mimebundle_() | {"text/plain": source}
+
     def repro_script_for(
         self, inputs: Sequence[Any] | None = None, *, device: object = None, algebra: bool = True
     ) -> str:

@@ -35,6 +35,9 @@ class ValGraph:
     def __repr__(self) -> str:
         return "\n".join([repr(self.disjoint_val_sets()), *map(repr, self._graph.expr_groups)])
 
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        return self._graph._repr_mimebundle_()
+
 
 class IdModel:
     """The graphs of `fd.fusion` as it is now. `validate` refuses self-mappings at once."""
@@ -62,3 +65,6 @@ class IdModel:
 
     def __repr__(self) -> str:
         return "\n".join(f"{mode.name} graph:\n{graph}" for mode, graph in self._graphs.items())
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        return self._model._repr_mimebundle_()

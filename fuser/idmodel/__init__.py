@@ -4,12 +4,11 @@ The design is nvFuser's IdModel. Read `graph` and `rules`, then `build` and `mod
 """
 
 from fuser.idmodel.build import IdMappingMode, build_graph, edge_graph
-from fuser.idmodel.dot import fusion_to_dot
-from fuser.idmodel.export import fusion_to_networkx
 from fuser.idmodel.graph import ExprGroup, ValGraph, ValGroup
 from fuser.idmodel.model import IdModel
 from fuser.idmodel.traversal import Dependence, Direction, Path, bfs
 from fuser.idmodel.visitor import ValGraphStmtSort, ValGraphVisitor, is_cyclic
+from fuser.ir.export import fusion_to_dot, fusion_to_networkx
 
 __all__ = [
     "Dependence",

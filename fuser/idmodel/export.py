@@ -1,4 +1,4 @@
-"""ID graphs and fusions as networkx graphs, for drawing or for a reader's own analysis.
+"""ID graphs as networkx graphs, for drawing or for a reader's own analysis.
 
 Nodes are named by strings. Each has a `kind`, a short `label`, and `details`: more lines of plain
 text. networkx is imported on use, as it is slow to load and a plain compile needs none of this.
@@ -10,11 +10,12 @@ import itertools
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fuser.idmodel.graph import ValGraph, ValGroup
-from fuser.ir import Fusion, IterDomain, IterType, ParallelType, Resize, TensorView
+from fuser.ir import IterDomain, ParallelType, Resize, TensorView
+from fuser.ir.export import axis_label
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -25,17 +26,19 @@ _LINE = 30  # characters
 def graph_to_networkx(
     graph: ValGraph,
     name: str = "ID graph",
-    tvs: Iterable[TensorView] = (),
+    tvs: Sequence[TensorView] = (),
     promotions: Mapping[ValGroup, IterDomain] | None = None,
 ) -> nx.MultiDiGraph[str]:
     """Nodes of kind "group" and "transform", with `members`; those on a cycle name it in `cycle`.
 
     A group also has `tensors`, the names of its owners in `tvs`, and a loop has its `promotion`.
+    If that is wider than some of the loop's IDs, they are listed as `promoted`.
     """
     import networkx as nx
 
     result: nx.MultiDiGraph[str] = nx.MultiDiGraph(name=name)
     owners = {x: tv.name for tv in tvs for x in tv.ids}
+    loop_ids = {x for tv in tvs for x in tv.loop}
     names = {group: f"g{number}" for number, group in enumerate(graph.groups)}
     for group, node in names.items():
         tensors = list(dict.fromkeys(owners[x] for x in group.members if x in owners))
@@ -43,14 +46,19 @@ def graph_to_networkx(
         result.add_node(
             node,
             kind="group",
-            label=" ~ ".join(dict.fromkeys(_axis(x, brackets=True) for x in group.members)),
+            label=" ~ ".join(dict.fromkeys(axis_label(x, True) for x in group.members)),
             details=textwrap.wrap(_abbreviate(listed), _LINE, break_on_hyphens=False),
             members=list(group.members),
             tensors=tensors,
         )
         if promotions and group in promotions:
-            result.nodes[node]["promotion"] = promotions[group]
-            result.nodes[node]["details"].insert(0, _loop_heading(group, promotions[group]))
+            data, promotion = result.nodes[node], promotions[group]
+            data["promotion"] = promotion
+            if narrow := [x for x in group.members if x in loop_ids and is_promoted(x, promotion)]:
+                data["promoted"] = narrow
+                extents = dict.fromkeys(axis_label(x, brackets=True) for x in narrow)
+                data["details"].insert(0, f"promoted from {', '.join(extents)}")
+            data["details"].insert(0, _loop_heading(group, promotion))
 
     for number, expr in enumerate(graph.expr_groups):
         node, label = f"t{number}", expr.members[0].label
@@ -63,26 +71,9 @@ def graph_to_networkx(
     return result
 
 
-def fusion_to_networkx(fusion: Fusion) -> nx.MultiDiGraph[str]:
-    """A node for each tensor, of kind "input", "tensor" or "output", and an edge for each use."""
-    import networkx as nx
-
-    result: nx.MultiDiGraph[str] = nx.MultiDiGraph(name="fusion")
-    names = {tv: f"n{number}" for number, tv in enumerate(fusion.tvs)}
-    for tv, node in names.items():
-        expr = tv.definition
-        details = [f"{tv.dtype.name} [{', '.join(map(_axis, tv.logical))}]"]
-        details += [transform.label for transform in tv.root_to_logical]
-        if tv.loop != tv.logical or tv.position:
-            inlined = f" at {tv.position}" if tv.position else ""
-            details.append(f"loop [{', '.join(map(_axis, tv.loop))}]{inlined}")
-        kind = "input" if expr is None else "output" if tv in fusion.outputs else "tensor"
-        label = f"{tv.name} = {expr.name}" if expr else tv.name
-        result.add_node(node, kind=kind, label=label, details=details, members=[tv])
-        for operand in expr.operands if expr else ():
-            if isinstance(operand, TensorView):
-                result.add_edge(names[operand], node, label="")
-    return result
+def is_promoted(x: IterDomain, promotion: IterDomain) -> bool:
+    """Whether the loop of `x` runs over another range than its own."""
+    return x.extent is not promotion.extent
 
 
 def _mark_cycles(result: nx.MultiDiGraph[str]) -> None:
@@ -107,17 +98,10 @@ def _with_roles(groups: tuple[ValGroup, ...]) -> Iterable[tuple[ValGroup, str]]:
     return zip(groups, ("outer", "inner") if len(groups) == 2 else ("",))
 
 
-def _axis(x: IterDomain, brackets: bool = False) -> str:
-    if x.is_broadcast:
-        return "b" if x.expanded is None else f"b({x.expanded})"
-    kind = "" if x.kind is IterType.iteration else x.kind.value
-    return f"{kind}{{{x.extent}}}" if brackets else f"{kind}{x.extent}"
-
-
 def _loop_heading(group: ValGroup, promotion: IterDomain) -> str:
     types = dict.fromkeys(x.parallel for x in group.members)
     parallel = "".join(f" {p.value}" for p in types if p is not ParallelType.serial)
-    return f"loop over {_axis(promotion, brackets=True)}{parallel}"
+    return f"loop over {axis_label(promotion, brackets=True)}{parallel}"
 
 
 def _abbreviate(names: Iterable[str]) -> str:

@@ -18,10 +18,15 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from fuser.drawing import drawable, for_notebook, to_dot
 from fuser.errors import ScheduleError
 from fuser.idmodel import rules
 from fuser.ir import IterDomain, Transform
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 class ValGroup:
@@ -156,9 +161,18 @@ class ValGraph:
 
     def dump_dot(self, path: str | os.PathLike[str]) -> None:
         """Write the graph as Graphviz text."""
-        from fuser.idmodel import dot, export  # they import this module
+        Path(path).write_text(to_dot(self.to_networkx()), encoding="utf-8")
 
-        Path(path).write_text(dot.to_dot(export.graph_to_networkx(self)), encoding="utf-8")
+    def to_networkx(self) -> nx.MultiDiGraph[str]:
+        from fuser.idmodel.export import graph_to_networkx  # it imports this module
+
+        return graph_to_networkx(self)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, [*self.groups, *self.expr_groups]))
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        return for_notebook(repr(self), lambda: [drawable(self.to_networkx())])
 
     def _unite(self, a: IterDomain, b: IterDomain) -> bool:
         """Join two groups without applying the rules. False if that is refused."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from fuser.drawing import drawable, for_notebook, to_dot
 from fuser.errors import ScheduleError
 from fuser.idmodel.build import (
     IdMappingMode,
@@ -21,7 +22,6 @@ from fuser.idmodel.build import (
     links,
     unit_pairs,
 )
-from fuser.idmodel.dot import to_dot
 from fuser.idmodel.export import graph_to_networkx
 from fuser.idmodel.graph import ValGraph, ValGroup
 from fuser.idmodel.promotion import promote_fully, promote_uniformly
@@ -132,6 +132,13 @@ class IdModel:
     def to_dot(self, mode: IdMappingMode | str) -> str:
         """One graph as Graphviz text."""
         return to_dot(self.to_networkx(mode))
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        """The LOOP graph is left out until some tensors share a loop."""
+        is_inlined = any(tv.loop_pairs for tv in self.tvs)
+        modes = [mode for mode in IdMappingMode if is_inlined or mode is not IdMappingMode.loop]
+        text = "\n".join(f"{mode.value} graph:\n{self.graph(mode)}" for mode in modes)
+        return for_notebook(text, lambda: [drawable(self.to_networkx(mode)) for mode in modes])
 
     @cached_property
     def _uniform_promotions(self) -> dict[ValGroup, IterDomain] | None:

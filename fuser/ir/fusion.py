@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Container, Iterable, Sequence
 
+from fuser.drawing import drawable, for_notebook
 from fuser.ir.domain import IterDomain
+from fuser.ir.export import fusion_to_networkx
 from fuser.ir.exprs import TensorExpr, Value
 from fuser.ir.sizes import Sizes
 from fuser.ir.tensor import TensorView
@@ -81,6 +83,9 @@ class Fusion:
         into = {tv: f" into {target.name}" for tv, target in self.aliases.items()}
         outputs = [f"output {tv.name}{into.get(tv, '')}" for tv in self.outputs]
         return "\n".join([*inputs, *map(repr, self.exprs), *outputs])
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        return for_notebook(repr(self), lambda: [drawable(fusion_to_networkx(self))])
 
 
 def define(expr: TensorExpr) -> TensorView:

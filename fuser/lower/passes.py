@@ -11,6 +11,7 @@ from fuser.ir import ParallelType, Sizes, TensorView
 from fuser.lower.choices import merge_chosen_loads
 from fuser.lower.coalesce import coalesce
 from fuser.lower.convert import conversion_rules
+from fuser.lower.dump import dump
 from fuser.lower.hops import prefetch_hops
 from fuser.lower.kernel import Block, Buffer, Kernel, map_nodes, roots
 from fuser.lower.launch import assign_hardware
@@ -24,6 +25,7 @@ from fuser.lower.unroll import unroll, unswitch, unswitch_loads
 from fuser.lower.vectorize import vectorize
 from fuser.lower.word_dots import group_products
 from fuser.scheduler import MaxPosCalculator
+from fuser.stages import report
 from fuser.symbolic import ONE, DataType, Op, Rewriter, bounds, buffer, simplify, var, walk
 from fuser.target import Target
 
@@ -72,7 +74,8 @@ def lower(
     calc: MaxPosCalculator, target: Target, name: str = "fused", write_in_place: Pass | None = None
 ) -> Kernel:
     """The kernel of the fusion that `calc` was made for, whose graphs it shares."""
-    *_, (_, kernel) = lower_by_stages(calc, target, name, write_in_place)
+    for stage, kernel in lower_by_stages(calc, target, name, write_in_place):
+        report(stage, kernel, dump, calc)
     return kernel
 
 

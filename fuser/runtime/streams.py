@@ -18,6 +18,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fuser.drawing import html_label
 from fuser.errors import InternalError
 
 Region = str | range  # a whole buffer by name, or bytes of the arena; the two kinds never overlap
@@ -68,8 +69,6 @@ class StreamPlan:
     def to_dot(self, labels: Sequence[str]) -> str:
         """Graphviz text, with a colour for each stream and a dashed arrow for each wait."""
         import pydot  # slow to import
-
-        from fuser.idmodel.dot import html_label
 
         dot = pydot.Dot("streams", graph_type="digraph", nodesep=0.4, ranksep=0.35)
         dot.set_node_defaults(fontname="Helvetica", shape="box", style="rounded,filled")

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fuser.drawing import check_size, for_notebook
 from fuser.lower.kernel import BAD_INDEX
 from fuser.runtime.arena import Arena, place
 from fuser.runtime.plan import Plan, Step, TensorSpec, accesses
@@ -36,6 +37,13 @@ class Timetable:
     def to_dot(self) -> str:
         """The launches, streams and waits, as Graphviz text."""
         return self.streams.to_dot(self.labels)
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        def dots() -> list[str]:
+            check_size(len(self.labels))
+            return [self.to_dot()]
+
+        return for_notebook(self.explain(), dots)
 
 
 # From the bytes of each temporary, and whether to give up overlap for the sake of memory.

@@ -40,6 +40,7 @@ from fuser.scheduler.delegation import LibraryCall, plan_calls
 from fuser.scheduler.inline import MaxPosCalculator
 from fuser.scheduler.reductions import divide_long_reductions, narrow_accumulators
 from fuser.scheduler.size_classes import choose_size_classes
+from fuser.stages import report
 from fuser.symbolic import ZERO, Op
 from fuser.target import Target
 
@@ -78,13 +79,16 @@ def partition(fusion: Fusion, target: Target, algebra: bool = True) -> Segments:
                 tv.layout = tv.layout or Layout.dense(tv.shape, range(tv.ndim))
                 segments.temporaries.append(tv)
             segments.cuts[tv.name] = reason
-        return _split(whole, cuts, tables)[::-1]
+        parts = _split(whole, cuts, tables)[::-1]
+        report("segment", {tv.name: reason for tv, reason in cuts.items()}, _explain_cuts)
+        return parts
 
     choose_size_classes(fusion, target)
     if algebra:
         segments.rewrites = use_integer_sums(fusion, target.vector_bytes if target.simt else None)
     if target.simt:
         narrow_accumulators(fusion)
+    report("algebra", fusion)
     calls = plan_calls(fusion)
     tables = _find_tables(fusion)
     pending = cut(fusion, _choose_cuts(fusion, tables))
@@ -95,8 +99,11 @@ def partition(fusion: Fusion, target: Target, algebra: bool = True) -> Segments:
             continue
         try:
             if not (cuts := divide_long_reductions(part, target)):
-                segments.steps.append(_schedule_a_copy(part, target))
+                calc = _schedule_a_copy(report("part", part), target)
+                segments.steps.append(calc)
+                report("schedule", calc.model.fusion, context=calc)
         except Declined as declined:
+            report("decline", declined.cuts, _explain_cuts)
             tvs = {name: tv for tv in part.tvs for name in (tv.name, f"{tv.name}_value")}
             cuts = {tvs[name]: reason for name, reason in declined.cuts.items()}
             if declined.apart:
@@ -311,5 +318,9 @@ def explain(segments: Segments) -> str:
             if reduced := [f"{x.extent} {x.parallel.name}" for x in tv.loop if x.is_reduction]:
                 lines.append(f"  {tv.name} reduces {' x '.join(reduced)}")
     lines += segments.rewrites
-    lines += (f"cut at {name}, because {reason}" for name, reason in segments.cuts.items())
+    lines += [_explain_cuts(segments.cuts)] if segments.cuts else []
     return "\n".join(lines) or "no kernels: every output is empty"
+
+
+def _explain_cuts(cuts: Mapping[str, str]) -> str:
+    return "\n".join(f"cut at {name}, because {why}" for name, why in cuts.items()) or "no cuts"
