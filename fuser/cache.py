@@ -7,12 +7,12 @@ definitions share their programs. Everything is bounded, and the least recently 
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from fuser.ir import Fusion, TensorView
+from fuser.locks import Lock
 from fuser.pipeline import DEFAULTS, Options, compile_fusion
 from fuser.runtime import Program, describe, resolve_device
 from fuser.runtime.collector import collector_paused
@@ -35,7 +35,8 @@ class ProgramCache:
         self._entries: tuple[tuple[Any, Program], ...] = ()  # with `settled_name`s
         self._first_sizes: dict[_Key, int] = {}
         self._varying: set[_Key] = set()
-        self._compiling = threading.RLock()
+        self._compiling = Lock()
+        self._reordering = Lock()
 
     def run(self, inputs: Sequence[Any], device: Any, bind: Bind) -> list[Any]:
         """Call a program that accepts `inputs`, compiling one if there is none.
@@ -51,10 +52,7 @@ class ProgramCache:
             if outputs is not None:
                 return outputs
             program = self._compile(inputs, device, bind)
-            self._entries = (
-                (settled_name(device, program), program),
-                *self._entries[: MAX_PROGRAMS - 1],
-            )
+            self._put_first((settled_name(device, program), program))
         return program(*inputs)
 
     @property
@@ -70,13 +68,17 @@ class ProgramCache:
                 if entry[1].device is not wanted and entry[1].device != wanted:
                     continue
             if (outputs := entry[1].try_call(inputs)) is not None:
-                if entry is not entries[0] and self._compiling.acquire(blocking=False):
-                    self._entries = (entry, *(x for x in self._entries if x is not entry))
-                    self._compiling.release()
+                if entry is not entries[0]:
+                    self._put_first(entry)
                 return outputs
         return None
 
-    @collector_paused()
+    def _put_first(self, entry: tuple[Any, Program]) -> None:
+        with self._reordering:
+            others = [x for x in self._entries if x is not entry]
+            self._entries = (entry, *others[: MAX_PROGRAMS - 1])
+
+    @collector_paused
     @keeping_nodes()
     def _compile(self, inputs: Sequence[Any], device: Any, bind: Bind) -> Program:
         sizes = _sizes(inputs)
@@ -115,7 +117,7 @@ def _sizes(inputs: Sequence[Any]) -> dict[_Key, int]:
 
 
 _definitions: OrderedDict[Hashable, ProgramCache] = OrderedDict()
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def cache_for(definition: Hashable, options: Options = DEFAULTS) -> ProgramCache:

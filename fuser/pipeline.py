@@ -13,6 +13,7 @@ from fuser.codegen import emit_cuda, emit_llvm
 from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel
 from fuser.ir import Fusion, Sizes
+from fuser.locks import delays_forks
 from fuser.lower.inplace import lower_program
 from fuser.lower.kernel import Kernel
 from fuser.ops.strides import explain_views, find_views
@@ -39,7 +40,8 @@ class Options:
 DEFAULTS = Options()
 
 
-@collector_paused()
+@delays_forks
+@collector_paused
 @keeping_nodes()
 def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) -> Program:
     """Compile a fusion whose inputs are bound."""
@@ -56,7 +58,8 @@ def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) 
     return report("plan", program, Program.explain, lowered)
 
 
-@collector_paused()
+@delays_forks
+@collector_paused
 @keeping_nodes()
 def compile_scheduled(fusion: Fusion, device: Device) -> Program:
     """Compile, as one kernel, a bound fusion that the caller has scheduled and inlined."""
@@ -80,6 +83,7 @@ def compile_step(
     return report("load", load_kernel(step, source, sizes, device), describe_launch, step)
 
 
+@delays_forks
 def id_model(
     fusion: Fusion, device: Device, scheduled: bool, options: Options = DEFAULTS
 ) -> IdModel:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -19,6 +18,7 @@ from fuser.frontend.recording import Build, Log
 from fuser.frontend.scheduling import Scheduling
 from fuser.idmodel import IdModel
 from fuser.ir import Fusion
+from fuser.locks import Lock
 from fuser.ops.promotion import as_scalar, cast_scalar, element_type
 from fuser.pipeline import Options
 from fuser.runtime import Program, describe, resolve_device
@@ -71,7 +71,7 @@ class FusionDefinition:
     def __init__(self, *, max_length: int | None = None) -> None:
         """`max_length` is nvFuser's limit on the number of calls; fuser needs none."""
         self._log = Log()
-        self._lock = threading.RLock()  # held while a subclass's methods run
+        self._lock = Lock()  # held while a subclass's methods run
         self._programs: dict[bool, ProgramCache] = {}  # by `algebra`
         self._scheduled_programs: deque[tuple[object, Program]] = deque(maxlen=MAX_PROGRAMS)
         self._latest: Program | None = None
@@ -412,8 +412,13 @@ class FusionDefinition:
             if self._log.is_open:
                 raise DefinitionError("this FusionDefinition is still open: leave its `with` block")
             if not self._is_defined:
-                with self:
-                    self.definition()
+                try:
+                    with self:
+                        self.definition()
+                except KeyboardInterrupt:  # no fault of the definition's, so the next use retries
+                    self._log.clear()
+                    self._is_defined = self._is_broken = False
+                    raise
 
 
 class ExecutorCache:

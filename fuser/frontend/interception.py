@@ -7,14 +7,27 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
+from fuser.runtime.interrupts import uninterrupted
+
+
+def intercepting(handler: Callable[..., Any], function: Callable[[], Any]) -> Any:
+    """Call `function`, sending its PyTorch calls to `handler`, even `torch.arange` of numbers."""
+    modes = ExitStack()
+    try:
+        uninterrupted(modes.enter_context)(_function_mode(handler)())
+        result = function()
+        uninterrupted(modes.close)()  # if Ctrl-C comes just before this, the mode still ends below
+        return result
+    finally:
+        modes.close()
+
 
 @cache
-def function_mode(handler: Callable[..., Any]) -> Any:
-    """A context that sends every PyTorch call to `handler`, even `torch.arange` of numbers."""
-
+def _function_mode(handler: Callable[..., Any]) -> Any:
     def dispatch(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return handler(function, args, kwargs or {})
 

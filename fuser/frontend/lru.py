@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from fuser.frontend.definition import FusionDefinition
+from fuser.locks import Lock
 
 
 class LruFusionCache:
@@ -22,7 +22,7 @@ class LruFusionCache:
         self.max_fusions = max_fusions
         self._definitions: OrderedDict[str, FusionDefinition] = OrderedDict()
         self._lookups = self._hits = 0
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def __call__(self, build: Callable[..., FusionDefinition]) -> Callable[..., FusionDefinition]:
         @functools.wraps(build)

@@ -13,8 +13,7 @@ import builtins
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import partial, partialmethod
 from typing import Any, NoReturn
@@ -23,7 +22,7 @@ import numpy as np
 
 from fuser.errors import DefinitionError
 from fuser.frontend.binding import number_type
-from fuser.frontend.interception import function_mode, symbolic_type, tensor_type
+from fuser.frontend.interception import intercepting, symbolic_type, tensor_type
 from fuser.frontend.operators import Operators
 from fuser.frontend.translation import (
     FUNCTIONS,
@@ -53,12 +52,10 @@ class Trace:
     device: str = "cpu"  # where the arguments are
 
     def run(self, function: Callable[..., Any], args: Any, keywords: Any) -> Any:
-        token = _running.set(self)
-        try:
-            with function_mode(_intercept)() if self.library == "torch" else nullcontext():
-                return function(*args, **keywords)
-        finally:
-            _running.reset(token)
+        context = copy_context()  # so that there is nothing to undo, which Ctrl-C might prevent
+        context.run(_running.set, self)
+        traced = partial(context.run, function, *args, **keywords)
+        return intercepting(_intercept, traced) if self.library == "torch" else traced()
 
     def wrap(self, value: Any, storage: Storage | None = None) -> Any:
         """`value` as the traced function sees it: a constant is an ordinary number."""
@@ -96,7 +93,7 @@ def _intercept(function: Any, args: Any, keywords: Any) -> Any:
     name, operands = function.__name__, (*args, *keywords.values())
     if first_proxy(operands) is None:
         is_real = any(isinstance(x, sys.modules["torch"].Tensor) for x in operands)
-        if is_real or name not in FUNCTIONS:
+        if is_real or name not in FUNCTIONS or running() is None:
             return function(*args, **keywords)
     if not _is_known(name):
         raise DefinitionError(

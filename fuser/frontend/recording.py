@@ -114,6 +114,9 @@ def _frozen(argument: Any) -> Any:
 
 class Log:
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.recorded = Build(RecordedFusion())
         self.current = self.recorded  # what handles stand for now
         self.is_open = False

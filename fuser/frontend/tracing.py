@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-import threading
 from collections.abc import Callable, Collection, Hashable, Sequence
 from types import MethodType
 from typing import Any, overload
@@ -27,6 +26,7 @@ from fuser.frontend.translation import Typed, as_operand, stored
 from fuser.frontend.trees import Structure
 from fuser.idmodel import IdModel
 from fuser.ir import Fusion, TensorView
+from fuser.locks import Lock
 from fuser.ops.promotion import as_scalar
 from fuser.ops.views import copy
 from fuser.pipeline import DEFAULTS, Options
@@ -57,7 +57,7 @@ class Jitted:
         self._device, self._options = device, options
         self._attributes: dict[type, tuple[str, ...]] = {}
         self._signatures: dict[Hashable, _Signature] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def __get__(self, owner: object, kind: type | None = None) -> Any:
         return self if owner is None else MethodType(self, owner)

@@ -48,8 +48,7 @@ def backend(
         decompositions=aten.decompositions(),
         keep_inference_input_mutations=True,
     )
-    with collector_paused():
-        compiled: Callable[..., Any] = compiler(module, example_inputs)
+    compiled: Callable[..., Any] = collector_paused(compiler)(module, example_inputs)
     return compiled
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,7 @@ from fuser.frontend.binding import LARGEST_SIZE, WIDEST_ACCESS, number_type
 from fuser.frontend.declarations import order_by_stride
 from fuser.frontend.translation import Typed, as_dtype, stored
 from fuser.ir import Copy, Fusion, Layout, TensorView
+from fuser.locks import Lock
 from fuser.ops.extents import equal, settle
 from fuser.ops.views import copy
 from fuser.pytorch import aten, nodes, sizes
@@ -56,7 +56,7 @@ class _Programs:
 
     def __init__(self) -> None:
         self.entries: tuple[tuple[Call, Program], ...] = ()
-        self.compiling = threading.RLock()
+        self.compiling = Lock()
 
 
 @functools.lru_cache(MAX_DEFINITIONS)

@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 import gc
-import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from fuser.locks import in_forked_child
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _pausing: set[int] = set()  # the threads that have turned the collector off
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
+def collector_paused(function: Callable[P, T]) -> Callable[P, T]:
     """A compile makes many objects, which would set off a search for cycles in the whole process.
 
-    With PyTorch loaded, one such search takes longer than the compile.
+    With PyTorch loaded, one such search takes longer than the compile. This is no context manager,
+    because Ctrl-C can cut short the `__exit__` of one.
     """
-    if not gc.isenabled():
-        yield
-        return
-    _pausing.add(threading.get_ident())
-    try:
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
-        _pausing.discard(threading.get_ident())
+
+    @functools.wraps(function)
+    def call(*args: P.args, **keywords: P.kwargs) -> T:
+        if not gc.isenabled():
+            return function(*args, **keywords)
+        thread = threading.get_ident()
+        try:
+            _pausing.add(thread)
+            gc.disable()
+            return function(*args, **keywords)
+        finally:
+            try:
+                gc.enable()
+            finally:
+                _pausing.discard(thread)
+
+    return call
 
 
 def _resume_collector() -> None:
@@ -36,5 +48,4 @@ def _resume_collector() -> None:
         gc.enable()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_resume_collector)
+in_forked_child(_resume_collector)

@@ -2,6 +2,7 @@
 
 The IR arrives optimised, so only instruction selection and register allocation run. LLVM
 answers many mistakes by ending the process; each is looked for here first and raised instead.
+Ctrl-C waits, since inside llvmlite it could leave the lock held, or an object with two owners.
 
 A module is compiled in a context of its own, which is closed at once, and the object file is
 linked by an empty engine. A live kernel thus holds little but its code, and a dead one nothing.
@@ -12,6 +13,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,7 +22,9 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from fuser.errors import DeviceError, InternalError
+from fuser.locks import held_over_forks
 from fuser.runtime import private
+from fuser.runtime.interrupts import uninterrupted
 from fuser.runtime.objects import undefined_symbols
 from fuser.target import Target
 
@@ -52,11 +56,7 @@ _INTRINSICS = {
 # The instructions for sums of products of bytes, best first.
 _DOTS = {"vpdpbusd": _V3 | {"vnni"}, "sdot": {"dotprod"}, "pmaddwd": _V1}
 
-# A child that is forked while another thread compiles would inherit a lock that nobody frees.
-_lock = private.llvm_lock(llvm)
-if hasattr(os, "register_at_fork"):
-    _unlock = functools.partial(_lock.__exit__, None, None, None)
-    os.register_at_fork(before=_lock.__enter__, after_in_parent=_unlock, after_in_child=_unlock)
+_lock = held_over_forks(private.llvm_lock(llvm))
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,9 @@ class MachineCode:
 
     address: int
     engine: Any = field(repr=False)
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, uninterrupted(self.engine.close)).atexit = False
 
 
 @functools.cache
@@ -117,6 +120,7 @@ def cpu_target(name: str, features: str = "", triple: str = "") -> Target:
     )
 
 
+@uninterrupted
 def load_llvm(source: str, name: str, target: Target) -> MachineCode:
     """Compile the module `source`, and find its function `name`."""
     _check_runs_here(target)
@@ -138,6 +142,7 @@ def load_llvm(source: str, name: str, target: Target) -> MachineCode:
     return MachineCode(address, engine)
 
 
+@uninterrupted
 def assembly(source: str, target: Target) -> str:
     """The code that `load_llvm` would run, as text. `target` need not be this machine."""
     with _verified(source, target) as module:

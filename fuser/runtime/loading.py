@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from dataclasses import dataclass
 
 from fuser.errors import DeviceError
 from fuser.ir import Sizes
+from fuser.locks import Lock
 from fuser.lower.kernel import Kernel
 from fuser.runtime.arrays import Array
 from fuser.runtime.device import Device
@@ -55,7 +55,7 @@ class CacheInfo:
 
 class _Statistics:
     def __init__(self) -> None:
-        self.compiles, self._lock = 0, threading.Lock()
+        self.compiles, self._lock = 0, Lock()
 
     def count_compile(self) -> None:
         with self._lock:

@@ -11,7 +11,6 @@ import ctypes
 import functools
 import math
 import mmap
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from fuser.locks import in_forked_child
 from fuser.runtime import private
 from fuser.runtime.arrays import Library, numpy_address, torch_dtype
 from fuser.symbolic import DataType
@@ -109,7 +109,7 @@ class Pool:
         self.reset_lock()
 
     def reset_lock(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # not reentrant, or two callers could get one block
 
     def allocate(
         self, kind: type[Block], shape: Ints, strides: Ints, dtype: DataType, alignment: int
@@ -147,8 +147,7 @@ class Pool:
 
 
 pool = Pool(max_bytes=1 << 30, max_blocks=64)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.reset_lock)
+in_forked_child(pool.reset_lock)
 
 
 def small_tensor_maker(

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import re
 import sys
-import threading
 from collections.abc import Callable, Hashable, Sequence
 
 from fuser.errors import DeviceError, InputError
+from fuser.locks import Lock
 from fuser.runtime.arrays import DESCRIBERS, library_of
 from fuser.runtime.cpu import CpuDevice
 from fuser.runtime.device import Device
@@ -26,7 +26,7 @@ _DEVICES: dict[str, Device] = {"cpu": _CPU, "cpu:0": _CPU, "sim": SimDevice()}
 _CUDA = re.compile(r"cuda(?::(\d+))?")
 
 _gpus: dict[Hashable, GpuDevice] = {}
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def cuda_device(ordinal: int | None = None, driver: str = "cuda-bindings") -> GpuDevice:

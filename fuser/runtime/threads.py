@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
+from fuser.locks import in_forked_child
 from fuser.runtime import private
 
 # Waking a thread must cost less than the work that it takes over. These count bytes moved.
@@ -90,8 +90,7 @@ class Cores:
     def __init__(self) -> None:
         self._helpers = Helpers()
         self._forked = False
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._notice_fork)
+        in_forked_child(self._notice_fork)
 
     def _notice_fork(self) -> None:
         self._forked = True  # threads do not survive, and OpenMP would wait for them for ever

@@ -12,6 +12,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn, TypeVar
 
+from fuser.locks import held_over_forks
 from fuser.sim.backlog import Action, Backlog, Work
 from fuser.sim.faults import CaptureError, StaleHandleError
 
@@ -59,7 +60,7 @@ class _Graph:
 
 class Ordering:
     def __init__(self, seed: int) -> None:
-        self._lock = threading.RLock()
+        self._lock = held_over_forks(threading.RLock())
         self._backlog = Backlog(seed)
         self._streams = {LEGACY: _Stream(True, Work(None, (), LEGACY))}
         self._events: dict[int, _Event] = {}

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import struct
-import threading
 import weakref
 import zlib
 from collections import deque
@@ -17,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fuser.locks import Lock, in_forked_child
 from fuser.symbolic.dtype import DataType
 from fuser.symbolic.numerics import round_number
 from fuser.symbolic.table import Kind, Op
@@ -175,7 +175,7 @@ class _Table:
 
     def __init__(self) -> None:
         self.entries: dict[tuple[Any, ...], weakref.ref[Node]] = {}
-        self.lock = threading.RLock()
+        self.lock = Lock()
         self.sweep_at = 0
         self.kept: deque[Node] | None = None
 
@@ -202,6 +202,7 @@ class _Table:
 
 
 _table = _Table()
+in_forked_child(lambda: setattr(_table, "kept", None))  # the thread that kept them is gone
 
 
 @contextmanager

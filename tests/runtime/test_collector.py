@@ -20,19 +20,21 @@ def test_a_compile_sets_off_few_collections():
 
 
 def test_the_collector_resumes_after_an_error():
-    with pytest.raises(ZeroDivisionError), collector_paused():
-        with collector_paused():
-            pass
+    @collector_paused
+    def fail():
+        assert not collector_paused(gc.isenabled)()
         assert not gc.isenabled()
         raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        fail()
     assert gc.isenabled()
 
 
 def test_a_collector_that_was_off_stays_off():
     gc.disable()
     try:
-        with collector_paused():
-            pass
+        collector_paused(gc.isenabled)()
         assert not gc.isenabled()
     finally:
         gc.enable()

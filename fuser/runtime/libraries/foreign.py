@@ -18,6 +18,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fuser.errors import DeviceError
+from fuser.locks import Lock
 from fuser.runtime import dlpack
 from fuser.runtime.arrays import DESCRIBERS, Array, Ints, describe_capsule, library_of
 from fuser.runtime.gpu.driver import Driver
@@ -41,7 +42,7 @@ class ForeignLibrary:
     def __init__(self) -> None:
         self._call = threading.local()  # `place`: the driver and stream of this thread's call
         self._held: deque[_Loan] = deque()
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     def current_stream(self, arrays: Sequence[Any], driver: Driver) -> int:
         stream = next((x.stream for x in arrays if isinstance(x, GpuArray)), 0)
