@@ -59,7 +59,7 @@ def report(name: str, ir: T, show: Callable[[T], str] = repr, context: object = 
             _log(stage)
         for observer in tuple(_observers):
             observer(stage)
-        _thread.resumed = time.perf_counter()
+        _thread.resumed = None if name == LAST else time.perf_counter()
     return ir
 
 

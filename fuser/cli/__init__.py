@@ -1,4 +1,4 @@
-"""The command line: `python -m fuser demo` and `python -m fuser doctor`."""
+"""The command line: `python -m fuser demo`, `doctor` and `explain`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from fuser.errors import FuserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m fuser", description="A fusion compiler.")
+    parser = argparse.ArgumentParser(
+        prog="python -m fuser", description="A fusion compiler.", allow_abbrev=False
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     command = commands.add_parser("demo", help="run Llama 3's RoPE beside NumPy")
     command.add_argument("--tokens", type=_positive, default=2048, help="default: %(default)s")
@@ -20,12 +22,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_argument(
         "--rows", type=_positive, default=32_768, help="of 4 KiB, in a check; default: %(default)s"
     )
+    command = commands.add_parser(
+        "explain",
+        help="run a script, and write an HTML page on the fusions that it compiles",
+        usage="%(prog)s [-h] [-o PAGE] [--cuda] script.py [argument ...]",
+        allow_abbrev=False,
+    )
+    command.add_argument("-o", "--output", metavar="PAGE", help="default: script.fuser.html")
+    command.add_argument(
+        "--cuda",
+        action="store_true",
+        help="show CPU fusions as an H100 would get them, with no GPU",
+    )
+    command.add_argument(
+        "script", nargs=argparse.PARSER, metavar="script.py", help="and all that follows goes to it"
+    )
     arguments = parser.parse_args(argv)
     if arguments.command == "doctor":
         return 0 if doctor(arguments.rows) else 1
-    from fuser.cli.demo import demo  # only here, as the doctor must run where the compiler cannot
+    # Only here, as the doctor must run where the compiler cannot.
+    from fuser.cli.demo import demo
+    from fuser.cli.explain import explain
 
     try:
+        if arguments.command == "explain":
+            script, *rest = arguments.script
+            return explain(script, rest, arguments.output, arguments.cuda)
         demo(arguments.tokens, arguments.device)
     except FuserError as error:
         print(f"fuser: {error}", file=sys.stderr)

@@ -1,0 +1,156 @@
+"""From the reports of `fuser.stages` to a record of each compile."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from fuser import pipeline
+from fuser.errors import FuserError
+from fuser.explorer.markup import clipped
+from fuser.ir import Fusion, Sizes
+from fuser.lower.kernel import Kernel
+from fuser.runtime import Device, Program
+from fuser.scheduler import MaxPosCalculator
+from fuser.stages import FIRST, LAST, Stage
+
+MAX_LINES = 400  # of one stage's IR
+
+# The outermost of these modules on the stack tells how a fusion was made.
+_FRONT_ENDS = {
+    "fuser.frontend.definition": "FusionDefinition",
+    "fuser.frontend.tracing": "jit",
+    "fuser.pytorch.programs": "torch.compile",
+}
+_MACHINERY = ("fuser", "torch", "contextlib", "runpy", "threading")
+
+
+class Entry(NamedTuple):
+    """A stage, as its IR read at the time."""
+
+    name: str
+    seconds: float | None
+    text: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    front_end: str
+    place: str  # a file's name and a line
+    code: str
+
+
+@dataclass
+class KernelRecord:
+    calc: MaxPosCalculator
+    computes: list[str]  # the tensors of its part, by their names before scheduling
+    entries: list[Entry] = field(default_factory=list)
+
+
+@dataclass
+class Compile:
+    fusion: Fusion
+    device: Device
+    is_manual: bool
+    origin: Origin
+    entries: list[Entry] = field(default_factory=list)  # those that belong to no one kernel
+    kernels: dict[str, KernelRecord] = field(default_factory=dict)  # by name
+    seconds: float = 0.0
+    cuts: dict[str, str] = field(default_factory=dict)
+    program: Program | None = None  # None if the compile failed
+    failure: str = ""
+    _schedules: dict[MaxPosCalculator, KernelRecord] = field(default_factory=dict)
+    _part: list[str] = field(default_factory=list)
+
+    def add(self, stage: Stage) -> None:
+        entries, context = self.entries, stage.context
+        if stage.name == "part":
+            self._part = [expr.output.name for expr in stage.ir.exprs]
+        elif stage.name == LAST:
+            self.program, self.cuts = stage.ir, context.segments.cuts
+        elif isinstance(context, MaxPosCalculator):
+            part = self._part if stage.name == "schedule" else []
+            record = self._schedules.setdefault(context, KernelRecord(context, part))
+            entries = record.entries
+            if isinstance(stage.ir, Kernel):  # one that is lowered again replaces the first
+                self.kernels[stage.ir.name] = record
+        elif isinstance(context, Kernel):
+            entries = self.kernels[context.name].entries
+        entries.append(Entry(stage.name, stage.seconds, clipped(stage.text, MAX_LINES)))
+        self.seconds += stage.seconds or 0.0
+        self.failure = "" if self.program else f"The compile failed after the stage {stage.name}."
+
+
+class Recorder:
+    """An observer that hands each compile to `take` as soon as it ends, before its IR can change.
+
+    Given a `gpu`, it compiles each CPU fusion for that too, and hands that over in its place.
+    """
+
+    def __init__(self, take: Callable[[Compile], None], gpu: Device | None = None) -> None:
+        self._take, self._gpu = take, gpu
+        self._open: dict[int, Compile] = {}  # by thread
+
+    def __call__(self, stage: Stage) -> None:
+        thread = threading.get_ident()
+        if stage.name == FIRST:
+            self._close(thread)
+            device, options = stage.context
+            if self._gpu and not device.target.simt and self._retarget(stage.ir, options):
+                return
+            self._open[thread] = Compile(stage.ir, device, options is None, _origin())
+        if thread in self._open:
+            self._open[thread].add(stage)
+        if stage.name == LAST:
+            self._close(thread)
+
+    def flush(self) -> None:
+        """Hand over the compiles that failed, which report no end."""
+        for thread in list(self._open):
+            self._close(thread)
+
+    def _close(self, thread: int) -> None:
+        if record := self._open.pop(thread, None):
+            self._take(record)
+
+    def _retarget(self, fusion: Fusion, options: pipeline.Options | None) -> bool:
+        """Compile `fusion` for the GPU if that can be done, and leave it as it was."""
+        assert self._gpu
+        twin, layouts = copy.copy(fusion), {tv: tv.layout for tv in fusion.outputs}
+        twin.sizes = _copied(fusion.sizes)
+        try:
+            if options is None:
+                pipeline.compile_scheduled(twin, self._gpu)
+            else:
+                pipeline.compile_fusion(twin, self._gpu, options)
+        except FuserError as error:  # a manual schedule may suit only a CPU
+            with contextlib.suppress(KeyError):
+                self._open[threading.get_ident()].failure += f" {error}"
+            self._close(threading.get_ident())
+            return False
+        finally:
+            for tv, layout in layouts.items():
+                tv.layout = layout
+        return True
+
+
+def _copied(sizes: Sizes) -> Sizes:
+    return replace(sizes, **{name: copy.copy(x) for name, x in vars(sizes).items()})
+
+
+def _origin() -> Origin:
+    """The innermost line of the user's own that is running."""
+    front_end = "IR"
+    for frame, line in traceback.walk_stack(None):
+        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        front_end = _FRONT_ENDS.get(module, front_end)
+        if module.partition(".")[0] not in _MACHINERY and not file.startswith("<"):
+            code = traceback.FrameSummary(file, line, "").line or ""
+            return Origin(front_end, f"{Path(file).name}:{line}", code)
+    return Origin(front_end, "", "")

@@ -1,0 +1,243 @@
+"""The part of the page on one compile: its steps, its graph and cuts, and each of its kernels."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+from xml.etree.ElementTree import Element
+
+from fuser.drawing import MAX_NODES
+from fuser.explorer.domains import Scope, logical_domains, loop_domains, loop_nest
+from fuser.explorer.markup import (
+    MAX_ROWS,
+    Content,
+    clipped,
+    counted,
+    left_out,
+    note,
+    panel,
+    table,
+    tag,
+    weight,
+)
+from fuser.explorer.pictures import Pictures
+from fuser.explorer.recording import Compile, Entry
+from fuser.idmodel import IdModel, fusion_to_networkx
+from fuser.ir import Fusion, Sizes
+from fuser.runtime import CompiledKernel, Program
+from fuser.runtime.plan import Step, accesses
+from fuser.symbolic import Node
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+DETAILED_BYTES = 10 << 20  # of a page, past which a kernel has only its figures and source
+MAX_BYTES = 16 << 20  # and past which it has only its row of the steps
+MAX_SOURCE_LINES = 4000
+
+
+class Sections:
+    """Lays out one compile after another, and says less as the page fills up."""
+
+    def __init__(self, pictures: Pictures) -> None:
+        self._pictures = pictures
+        self._bytes = 0
+
+    def article(self, record: Compile, anchor: str, heading: str) -> Element:
+        origin, program = record.origin, record.program
+        facts = [
+            origin.front_end,
+            "manual schedule" if record.is_manual else "automatic schedule",
+            " ".join(dict.fromkeys([record.device.name, record.device.target.name])),
+            f"compiled in {_duration(record.seconds)}",
+        ]
+        return tag(
+            "article",
+            tag("h2", heading, " ", tag("span.note", operations(record.fusion))),
+            tag("p.facts", (tag("span.badge", fact) for fact in facts)),
+            tag("p.origin", f"{origin.place} ", tag("code", origin.code)) if origin.place else None,
+            tag("p.alert", record.failure) if record.failure else None,
+            _steps(program, record.fusion.sizes, anchor) if program else None,
+            self._counted(self._definition(record, anchor)),
+            self._streams(program, anchor) if program and program.device.target.simt else None,
+            (self._kernel(record, x, anchor) for x in (program.kernels if program else ())),
+            id=anchor,
+        )
+
+    def _definition(self, record: Compile, anchor: str) -> Element:
+        section = tag(
+            "section.scope",
+            tag("h3", "The fusion"),
+            note("As it was written, with its inputs bound and before any scheduling."),
+            _cuts(record.cuts) if record.program and not record.is_manual else None,
+            id=f"{anchor}-fusion",
+        )
+        if self._bytes > DETAILED_BYTES:
+            section.append(note(_FULL))
+            return section
+        fusion = record.fusion
+        fusion = fusion.computing(fusion.outputs) if record.is_manual else fusion
+        scope = Scope(IdModel(fusion, allow_self_mapping=True))
+        graph = self._pictures.fusion_graph(_cut_graph(fusion, record), scope)
+        left = tag("div.column", graph, logical_domains(scope))
+        section.append(tag("div.split", left, self._pictures.id_graphs(scope)))
+        failed = [] if record.program else [x for k in record.kernels.values() for x in k.entries]
+        section.append(_stages(record.entries + failed))
+        return section
+
+    def _streams(self, program: Program, anchor: str) -> Element | None:
+        plan = program.stream_plan
+        if not plan.labels or self._bytes > MAX_BYTES:
+            return None
+        caption = "a colour for each stream, and a dashed arrow for each wait"
+        drawn = len(plan.labels) <= MAX_NODES
+        picture = self._pictures.plain("Launches", caption, plan.to_dot()) if drawn else None
+        text = panel("Streams and arena", tag("pre", clipped(plan.explain(), MAX_ROWS)))
+        halves = tag("div.halves.streams", picture, text)
+        return tag("section", tag("h3", "Stream plan"), halves, id=f"{anchor}-streams")
+
+    def _kernel(self, record: Compile, kernel: CompiledKernel, anchor: str) -> Element | None:
+        if self._bytes > MAX_BYTES:
+            return None
+        name, target = kernel.ir.name, record.device.target
+        section = tag("section.scope", tag("h3", f"Kernel {name}"), id=f"{anchor}-{name}")
+        lines = counted(len(kernel.source.splitlines()), "line")
+        source = tag(
+            "details.source",
+            tag("summary", f"{'CUDA C++' if target.simt else 'LLVM IR'}, {lines}"),
+            tag("pre", clipped(kernel.source, MAX_SOURCE_LINES)),
+            data_language="cuda" if target.simt else "llvm",
+            open="",
+        )
+        section.append(tag("p.facts", (tag("span.badge", x) for x in _figures(kernel))))
+        if self._bytes > DETAILED_BYTES:
+            section.extend([note(_FULL), source])
+        else:
+            scope = Scope(record.kernels[name].calc.model)
+            left = tag("div.column", loop_nest(scope, target), loop_domains(scope))
+            split = tag("div.split", left, self._pictures.id_graphs(scope))
+            section.extend([split, source, _stages(record.kernels[name].entries)])
+        return self._counted(section)
+
+    def _counted(self, element: Element) -> Element:
+        self._bytes += weight(element)
+        return element
+
+
+_FULL = "The page is full, so the details are left out. Explain a smaller script to see them."
+
+
+def operations(fusion: Fusion, most: int = 6) -> str:
+    """The operations that tell a fusion from others: those that are not mere plumbing."""
+    names = [expr.name for expr in fusion.exprs]
+    telling = [x for x in names if x not in ("broadcast", "cast", "expand", "set", "clone")]
+    words = [x if n == 1 else f"{n} {x}" for x, n in Counter(telling or names).items()]
+    return ", ".join(words[:most] + ["…"] * (len(words) > most))
+
+
+def size_in_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.4g} {unit}"
+
+
+def _figures(kernel: CompiledKernel) -> list[str]:
+    figures = [f"{size_in_bytes(kernel.bytes_moved)} moved", counted(kernel.flops, "flop")]
+    if binary := getattr(kernel.executable, "binary", None):
+        figures += [counted(binary.registers, "register"), f"{binary.shared_bytes:,} B shared"]
+    return figures
+
+
+def _steps(program: Program, sizes: Sizes, anchor: str) -> Content:
+    simt, steps = program.device.target.simt, program.plan.steps
+
+    def row(step: Step) -> list[Content]:
+        used = accesses(step)
+        reads, writes = (_names(x for x in used if used[x] is flag) for flag in (False, True))
+        if not isinstance(step, CompiledKernel):
+            return [f"{step.routine} (library)", reads, writes, *[""] * 5]
+        launch = f"{_product(step.ir.grid)} blocks"
+        if simt:
+            launch += f" of {_product(step.ir.block)}, on stream {step.stream}"
+        counts = (f"{x:,}" for x in (step.bytes_moved, step.bytes_accessed, step.flops))
+        intensity = f"{step.flops / step.bytes_moved:.2f}" if step.bytes_moved else ""
+        link = tag("a", step.ir.name, href=f"#{anchor}-{step.ir.name}")
+        return [link, reads, writes, launch, *counts, intensity]
+
+    headings = ["step", "reads", "writes", "launch", "bytes moved", "accessed", "flops", "a byte"]
+    examples = ", ".join(f"{name} = {x}" for name, x in sizes.examples.items())
+    guards = _names(map(repr, program.plan.guards), most=24)
+    return [
+        tag("div.scroll", table("steps", headings, map(row, steps[:MAX_ROWS])))
+        if steps
+        else note("No kernels: every result is empty, or a view of an input."),
+        left_out(len(steps), "step"),
+        note(f"Compiled and counted at {examples}.") if examples else None,
+        note(f"It serves the calls where {guards}.") if guards else None,
+    ]
+
+
+def _cuts(cuts: dict[str, str]) -> Content:
+    if not cuts:
+        return note("It needs no cuts.")
+    items = (
+        tag("li", tag("b.cut", name), f" goes through memory, because {reason}.")
+        for name, reason in list(cuts.items())[:MAX_ROWS]
+    )
+    return [tag("ul.cuts", items), left_out(len(cuts), "cut")]
+
+
+def _cut_graph(fusion: Fusion, record: Compile) -> nx.MultiDiGraph[str]:
+    """Each tensor lies in the box of the first kernel that computes it."""
+    kernels = defaultdict(list)
+    if record.program and len(record.program.plan.steps) > 1:
+        for kernel in record.program.kernels:
+            for name in record.kernels[kernel.ir.name].computes:
+                kernels[name].append(kernel.ir.name)
+    graph = fusion_to_networkx(fusion)
+    for data in graph.nodes.values():
+        name = data["members"][0].name
+        if name in record.cuts:
+            data["cut"] = record.cuts[name]
+        if kernels[name]:
+            data["part"], *others = kernels[name]
+            data["details"] += [f"again in {_names(others, most=3)}"] if others else []
+    return graph
+
+
+def _stages(entries: Sequence[Entry]) -> Element:
+    """A bar for each stage's time, which opens to the IR that it left."""
+    longest = max(x.seconds or 0.0 for x in entries) or 1.0
+    rows, last = [], None
+    for name, seconds, text in entries[:MAX_ROWS]:
+        bar = tag("span.bar", style=f"--share:{(seconds or 0) / longest:.3f}")
+        cells = [tag("span", name), tag("span.time", _duration(seconds) if seconds else ""), bar]
+        if text == last:
+            rows.append(tag("div.stage.same", cells, title="It changed nothing."))
+        else:
+            rows.append(tag("details", tag("summary.stage", cells), tag("pre", text)))
+        last = text
+    total = _duration(sum(x.seconds or 0.0 for x in entries))
+    summary = tag("summary", f"The IR after each stage, {total} in all")
+    return tag("details.stages", summary, rows, left_out(len(entries), "stage"))
+
+
+def _names(names: Iterable[str], most: int = 8) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + f" and {len(listed) - most} more" * (len(listed) > most)
+
+
+def _product(extents: Sequence[Node | int]) -> str:
+    words = [str(x) for x in extents]
+    while len(words) > 1 and words[-1] == "1":
+        words.pop()
+    return " \N{MULTIPLICATION SIGN} ".join(words)
+
+
+def _duration(seconds: float) -> str:
+    return (
+        f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{2 if seconds < 0.01 else 0}f} ms"
+    )
