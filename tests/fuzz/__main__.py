@@ -1,47 +1,75 @@
-"""Run many random graphs: python -m tests.fuzz --count 5000 --device cpu"""
+"""Run random cases that mix everything, and shrink each failure to a script.
+
+python -m tests.fuzz --minutes 30 --device cpu sim
+"""
 
 import argparse
+import itertools
+import math
 import sys
 import time
-import traceback
 from collections import Counter
+from contextlib import closing
+from pathlib import Path
 
-from fuser import ops
-from tests.fuzz.graphs import Graph
-
-
-def check(graph, device, all_symbolic):
-    if device != "reference":
-        return graph.run(device, all_symbolic)
-    fusion = graph.fd.bind(graph.inputs[0], graph.symbolic_axes)
-    return graph.check(ops.evaluate(fusion, graph.inputs[0]))
+from tests.fuzz.mixed import check, check_seed, draw
+from tests.fuzz.shrink import shrink
+from tests.fuzz.worker import Failure, Worker
 
 
-def main():
+def shrunk(attempt, seed, device, failure, seconds):
+    """The smallest case found that fails as `seed` did, or None if it cannot even be drawn."""
+
+    def drawn(halvings):
+        case = attempt(draw, seed, device, halvings)
+        return None if isinstance(case, Failure) else case
+
+    def fails(case):
+        return getattr(attempt(check, case), "kind", None) == failure.kind
+
+    return drawn(()) and shrink(drawn, fails, seconds)
+
+
+def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
-    parser.add_argument("--count", type=int, default=500, help="how many seeds to run")
-    parser.add_argument("--start", type=int, default=0, help="the first seed")
-    parser.add_argument("--device", default="cpu", help="cpu, sim, cuda, or reference (NumPy)")
-    parser.add_argument("--symbolic", action="store_true", help="make every free size a symbol")
-    arguments = parser.parse_args()
+    add = parser.add_argument
+    add("--device", nargs="+", default=["cpu", "sim"], help="cpu, sim or cuda; they share the time")
+    add("--minutes", type=float, default=1, help="how long to run cases, shrinking apart")
+    add("--start", type=int, default=0, help="the first seed")
+    add("--seeds", type=int, nargs="+", help="run just these, however long it takes")
+    add("--timeout", type=float, default=120, help="the seconds after which a case has hung")
+    add("--shrink", type=float, default=30, help="the seconds to spend on each failure")
+    add("--repros", type=Path, default=Path("build/fuzz"), help="where the scripts go")
+    options = parser.parse_args(arguments)
 
-    began, failed, reuse = time.perf_counter(), [], Counter()
-    for seed in range(arguments.start, arguments.start + arguments.count):
-        graph = None
-        try:
-            graph = Graph(seed)
-            reuse[check(graph, arguments.device, arguments.symbolic)] += 1
-        except Exception:
-            failed.append(seed)
-            print(f"seed {seed} failed\n{traceback.format_exc(limit=-4)}{graph}\n", flush=True)
-    print(
-        f"{arguments.count - len(failed)} of {arguments.count} graphs passed on "
-        f"{arguments.device} in {time.perf_counter() - began:.0f} s; {reuse[True]} of "
-        f"{reuse[True] + reuse[False]} symbolic programs also ran at a second size"
-    )
-    if failed:
-        print("failing seeds:", *failed)
-    return bool(failed)
+    seeds = {x: iter(options.seeds or itertools.count(options.start)) for x in options.device}
+    seconds, kinds = dict.fromkeys(seeds, 0.0), {x: Counter() for x in seeds}
+    failed, limit = {x: [] for x in seeds}, math.inf if options.seeds else 60 * options.minutes
+    with closing(Worker(options.timeout)) as worker:
+        while seeds and sum(seconds.values()) < limit:
+            device = min(seeds, key=seconds.get)
+            if (seed := next(seeds[device], None)) is None:
+                del seeds[device]
+                continue
+            began = time.monotonic()
+            outcome = worker.attempt(check_seed, seed, device)
+            seconds[device] += time.monotonic() - began
+            kinds[device]["cases"] += 1
+            if not isinstance(outcome, Failure):
+                kinds[device].update(outcome)
+                continue
+            failed[device].append(seed)
+            print(f"seed {seed} failed on {device}: {outcome.kind}\n{outcome.report}", flush=True)
+            if case := shrunk(worker.attempt, seed, device, outcome, options.shrink):
+                options.repros.mkdir(parents=True, exist_ok=True)
+                case.save(path := options.repros / f"{device}_{seed}.py")
+                print(f"{path} has, after its data:\n{case.body()}", flush=True)
+
+    for device, counts in kinds.items():
+        cases, minutes = counts.pop("cases", 0), seconds[device] / 60
+        print(f"{device}: {cases} cases in {minutes:.1f} minutes, failing seeds: {failed[device]}")
+        print(*(f"{count:8} {kind}" for kind, count in sorted(counts.items())), sep="\n")
+    return any(failed.values())
 
 
 if __name__ == "__main__":

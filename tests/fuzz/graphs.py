@@ -12,7 +12,18 @@ import numpy as np
 
 from fuser import DataType, FuserError, FusionDefinition
 from tests.fuzz import accesses, numerics, reductions, steps  # noqa: F401 (each adds its steps)
-from tests.fuzz.numerics import BFLOAT16, BOOL, DOUBLE, FLOAT, FLOATS, HALF, INT, INT8, INT32
+from tests.fuzz.numerics import (
+    BFLOAT16,
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    FLOATS,
+    HALF,
+    INT,
+    INT8,
+    INT32,
+    convert,
+)
 
 OUTER_SIZES = [1, 2, 2, 3, 3, 4, 5, 7, 8, 13]
 INNER_SIZES = [1, 2, 3, 4, 6, 7, 8, 12, 16, 17, 24, 31, 32, 48, 64, 67, 96, 128, 131, 256, 300]
@@ -54,38 +65,49 @@ class Value:
 class Graph:
     """For `inputs[world]`, `fd` must return `outputs` and write `aliases` into the inputs."""
 
+    dtypes, cast_types = DTYPES, tuple(numerics.COMMON)
+    plain_layouts, any_sizes = 0.55, 0.6  # the shares of inputs that are dense, and declared -1
+
     def __init__(self, seed):
         self.rng, self.noise = random.Random(seed), np.random.default_rng(seed)
-        symbolic = self.rng.random() < 0.3
-        self.outer = tuple(self.rng.sample(SYMBOLIC_SIZES, 2)) if symbolic else None
-        self.worlds = range(2 if symbolic else 1)
+        dims, most_steps, weights = self.plan()
         self.inputs = [[] for _ in self.worlds]
         self.free_axes = []  # all that are declared with any size
         self.symbolic_axes = []
         self.values, self.used, self.outputs = [], set(), []
         self.positions = {}  # the input tensors, with their places among the arguments
         self.aliases = {}  # inputs, with the value that overwrites each
+        with FusionDefinition() as self.fd, np.errstate(all="ignore"):
+            self.ops = self.fd.ops
+            self.tensor(dims)
+            remaining = self.rng.randint(2, most_steps)
+            while remaining:
+                (step,) = self.rng.choices(list(weights), list(weights.values()))
+                try:
+                    step(self)
+                except numerics.Unsuitable:
+                    continue
+                remaining -= 1
+            self.add_outputs()
+
+    def plan(self):
+        """The dims of the first input, the most steps to take, and the weight of each."""
+        symbolic = self.rng.random() < 0.3
+        self.outer = tuple(self.rng.sample(SYMBOLIC_SIZES, 2)) if symbolic else None
         is_large = self.rng.random() < 0.25
         dims = self.large_dims() if is_large else self.random_dims()
         self.max_elements = max(MAX_ELEMENTS, 2 * math.prod(map(max, dims)))
         self.is_whole = self.rng.random() < (0.8 if is_large else 0.3)
-        with FusionDefinition() as self.fd, np.errstate(all="ignore"):
-            self.ops = self.fd.ops
-            self.tensor(dims)
-            remaining = self.rng.randint(2, 6 if is_large else 10)
-            # Long axes are there to be reduced.
-            weights = [
-                weight * (4 if is_large and step.__module__ == reductions.__name__ else 1)
-                for step, weight in steps.WEIGHTS.items()
-            ]
-            while remaining:
-                (step,) = self.rng.choices(list(steps.WEIGHTS), weights)
-                try:
-                    step(self)
-                except steps.Unsuitable:
-                    continue
-                remaining -= 1
-            self._add_outputs()
+        # Long axes are there to be reduced.
+        weights = {
+            step: weight * (4 if is_large and step.__module__ == reductions.__name__ else 1)
+            for step, weight in steps.WEIGHTS.items()
+        }
+        return dims, 6 if is_large else 10, weights
+
+    @property
+    def worlds(self):
+        return range(2 if self.outer else 1)
 
     @staticmethod
     def data_type(dtype):
@@ -156,10 +178,10 @@ class Graph:
         """A new input. Of `dims`, only the outer size itself may be symbolic."""
         steps.require(all(len(set(dim)) == 1 or dim == self.outer for dim in dims))
         steps.require(math.prod(map(max, dims)) <= self.max_elements)
-        dtype = self.rng.choice(DTYPES) if dtype is None else dtype
-        layout = Layout(self.rng, len(dims))
+        dtype = self.rng.choice(self.dtypes) if dtype is None else dtype
+        layout = Layout(self.rng, len(dims), self.plain_layouts)
         arrays = [layout.array(shape, dtype, data or self._data) for shape in self._shapes(dims)]
-        any_size = self.rng.random() < 0.6
+        any_size = self.rng.random() < self.any_sizes
         declared = [
             -1 if dim == self.outer or (any_size and dim[0] != 1) else dim[0] for dim in dims
         ]
@@ -182,16 +204,16 @@ class Graph:
         if dtype == BOOL:
             return self.noise.random(count) < 0.5
         if self.is_whole:  # so that sums are exact as they stand
-            return self.noise.integers(-9, 10, count).astype(dtype)
+            return convert(self.noise.integers(-9, 10, count), dtype)
         if dtype in FLOATS:
             data, specials = self.noise.normal(0, 2, count), SPECIAL_FLOATS
         else:
-            data = self.noise.integers(-40, 40, count)
-            specials = [np.iinfo(dtype).min, np.iinfo(dtype).max, 0, -1]
+            data, limits = self.noise.integers(-40, 40, count).astype(dtype), np.iinfo(dtype)
+            specials = np.array([limits.min, limits.max, 0, ~dtype.type(0)], dtype)
         rare = self.noise.random(count) < 0.02
-        return np.where(rare, self.noise.choice(specials, count), data).astype(dtype)
+        return convert(np.where(rare, self.noise.choice(specials, count), data), dtype)
 
-    def _add_outputs(self):
+    def add_outputs(self):
         leaves = [x for x in self.values[1:] if x not in self.used and x not in self.outputs]
         results = self.outputs + leaves[-4:]
         results += self.rng.choices(self.values, k=self.rng.random() < 0.3)
@@ -246,11 +268,11 @@ class Graph:
 class Layout:
     """How an input lies in memory, in the same way at any size."""
 
-    def __init__(self, rng, rank):
+    def __init__(self, rng, rank, plain):
         def at_times(chance):
             return rng.randrange(rank) if rank and rng.random() < chance else None
 
-        self.is_plain = rng.random() < 0.55
+        self.is_plain = rng.random() < plain
         odds = 0 if self.is_plain else 0.25
         self.order = rng.sample(range(rank), rank) if rng.random() < 2 * odds else range(rank)
         self.stepped, self.cropped = at_times(odds), at_times(odds)

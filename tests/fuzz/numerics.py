@@ -1,5 +1,6 @@
 """The builder's type rules and arithmetic, restated in plain NumPy with nothing from fuser."""
 
+import functools
 import math
 
 import ml_dtypes
@@ -8,8 +9,11 @@ import numpy as np
 BOOL, INT8, INT32, INT = map(np.dtype, (bool, np.int8, np.int32, np.int64))
 HALF, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 FLOAT, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+UINT8, INT16, UINT64 = map(np.dtype, (np.uint8, np.int16, np.uint64))
+E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 
-NAMES = {
+COMMON = {
     BOOL: "Bool",
     INT8: "Int8",
     INT32: "Int32",
@@ -19,8 +23,26 @@ NAMES = {
     FLOAT: "Float",
     DOUBLE: "Double",
 }
-HALVES = (HALF, BFLOAT16)
-FLOATS = (*HALVES, FLOAT, DOUBLE)
+NAMES = COMMON | {
+    UINT8: "UInt8",
+    INT16: "Int16",
+    UINT64: "UInt64",
+    E4M3: "Float8_e4m3fn",
+    E5M2: "Float8_e5m2",
+    E8M0: "Float8_e8m0fnu",
+}
+FLOAT8S, HALVES = (E4M3, E5M2, E8M0), (HALF, BFLOAT16)
+REDUCED = (*FLOAT8S, *HALVES)
+FLOATS = (*REDUCED, FLOAT, DOUBLE)
+
+
+class Unsuitable(Exception):
+    """The graph has no operands for this step."""
+
+
+def require(condition):
+    if not condition:
+        raise Unsuitable
 
 
 def category(dtype):
@@ -30,19 +52,35 @@ def category(dtype):
 def promote(*ranked):
     """The common type of (type, rank) pairs; scalars rank 0, zero-dim tensors 1 and others 2."""
     top = max((category(dtype), rank) for dtype, rank in ranked)
-    finalists = {dtype for dtype, rank in ranked if (category(dtype), rank) == top}
-    if finalists == set(HALVES):
-        return FLOAT
-    return max(finalists, key=lambda dtype: dtype.itemsize)
+    finalists = [dtype for dtype, rank in ranked if (category(dtype), rank) == top]
+    return functools.reduce(_wider, finalists)
+
+
+def _wider(a, b):
+    if a not in FLOATS:
+        require(np.promote_types(a, b) != DOUBLE)  # no integer holds both UInt64 and -1
+        return np.promote_types(a, b)
+    formats = [ml_dtypes.finfo(x) for x in (a, b)]
+    for dtype, own in zip((a, b), formats):
+        if all(own.nmant >= x.nmant and own.nexp >= x.nexp for x in formats):
+            return dtype
+    return FLOAT
 
 
 def widened(dtype):
-    return FLOAT if dtype in HALVES else dtype
+    return FLOAT if dtype in REDUCED else dtype
 
 
 def convert(array, dtype):
     """A cast, which from a float to an integer saturates and takes NaN to 0."""
     array = np.asarray(array)
+    if array.dtype != dtype and (array.dtype in FLOAT8S or dtype in FLOAT8S):
+        array = array.astype(FLOAT)
+        if dtype == E4M3:  # which has no infinity
+            array = np.clip(array, -448, 448)
+        elif dtype == E8M0:  # which has no sign and no zero
+            array = np.maximum(abs(array), FLOAT.type(2.0**-127))
+        array = np.asarray(array)
     if array.dtype in FLOATS and category(dtype) == 1:
         limits, floats = np.iinfo(dtype), np.nan_to_num(array.astype(DOUBLE))
         too_high = floats >= float(limits.max + 1)  # the highest Int itself is no Double
@@ -136,11 +174,11 @@ def assert_matches(actual, expected, tolerance=0.0):
     """With no tolerance, every bit must agree except those of NaNs."""
     assert actual.dtype == expected.dtype, f"dtype {actual.dtype}, expected {expected.dtype}"
     assert actual.shape == expected.shape, f"shape {actual.shape}, expected {expected.shape}"
-    if expected.dtype not in FLOATS:
+    if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(actual, expected)
         return
     with np.errstate(invalid="ignore"):
-        got, wanted = actual.astype(DOUBLE), expected.astype(DOUBLE)
+        got, wanted = actual.astype(float), expected.astype(float)
     if tolerance:
         # Below this, the type itself or a Float on the way to it has lost precision.
         floor = max(float(ml_dtypes.finfo(expected.dtype).smallest_subnormal), 1e-30)

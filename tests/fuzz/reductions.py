@@ -9,7 +9,18 @@ import math
 
 import numpy as np
 
-from tests.fuzz.numerics import BOOL, DOUBLE, FLOAT, FLOATS, INT, convert, epsilon, widened
+from tests.fuzz.numerics import (
+    BOOL,
+    DOUBLE,
+    E8M0,
+    FLOAT,
+    FLOATS,
+    INT,
+    UINT64,
+    convert,
+    epsilon,
+    widened,
+)
 from tests.fuzz.steps import (
     arithmetic,
     cast_to,
@@ -60,7 +71,7 @@ def finite(g, x):
 
 def whole(g, x, axes, bound):
     """`x` as integers of magnitude at most `bound`, with few rows that NaN or infinity spoils."""
-    require(not x.tolerance)
+    require(not x.tolerance and x.dtype != E8M0)
     spoilt = (~np.isfinite(a).all(axes) for a in doubles(x))
     if any(rows.sum() > 0.3 * rows.size for rows in spoilt):
         x = finite(g, x)
@@ -84,7 +95,7 @@ def multipliable(g, x, axes):
     require(not x.tolerance)
     return g.add(
         lambda t: g.ops.cast(g.ops.where(t < 0, -1.0, 1.0), g.data_type(x.dtype)),
-        lambda a: np.where(a < 0, -1, 1).astype(a.dtype),
+        lambda a: convert(np.where(a.astype(DOUBLE) < 0, -1, 1), a.dtype),
         x,
     )
 
@@ -99,7 +110,9 @@ def identity(name, dtype):
 
 
 def folded(g, name, x, axes, keepdim, tolerance=None):
-    dtype = INT if name in ("sum", "prod") and not is_float(x) else x.dtype
+    widens = name in ("sum", "prod") and not is_float(x) and x.dtype != UINT64
+    dtype = INT if widens else x.dtype
+    require(x.dtype != E8M0 or x.arrays[0].size)  # it has no identities
     working = DOUBLE if is_float(x) else dtype
     dims = [axis - x.ndim * g.rng.randint(0, 1) for axis in axes]
     if len(axes) == x.ndim and g.rng.random() < 0.5:
@@ -108,7 +121,7 @@ def folded(g, name, x, axes, keepdim, tolerance=None):
     def compute(array):
         start = identity(name, dtype)
         total = FOLDS[name].reduce(array.astype(working), axes, keepdims=keepdim, initial=start)
-        return np.asarray(total).astype(widened(dtype)).astype(dtype)
+        return convert(np.asarray(total).astype(widened(dtype)), dtype)
 
     build = getattr(g.ops, name)
     return g.add(lambda t: build(t, dims, keepdim), compute, x, tolerance=tolerance)

@@ -13,33 +13,31 @@ from tests.fuzz.numerics import (
     BOOL,
     DOUBLE,
     FLOAT,
+    FLOAT8S,
     FLOATS,
-    HALVES,
     INT32,
+    REDUCED,
     convert,
     epsilon,
     promote,
+    require,
     widened,
 )
 
-WEIGHTS = {}
+# Tests name seeds of `Graph` that once found faults, so a new step goes with the further ones.
+WEIGHTS, FURTHER_WEIGHTS = {}, {}
 
 
-class Unsuitable(Exception):
-    """The graph has no operands for this step."""
-
-
-def require(condition):
-    if not condition:
-        raise Unsuitable
-
-
-def step(weight):
+def step(weight, table=WEIGHTS):
     def register(function):
-        WEIGHTS[function] = weight
+        table[function] = weight
         return function
 
     return register
+
+
+def further_step(weight):
+    return step(weight, FURTHER_WEIGHTS)
 
 
 def is_fixed(dim):
@@ -83,6 +81,7 @@ def require_room(g, operands):
 
 def pointwise(g, name, function, operands, working, result, tolerance=None):
     require_room(g, operands)
+    promote(*(x.ranked for x in operands))  # even a logical operation needs a common type
 
     def compute(*arrays):
         return convert(function(*(convert(array, working) for array in arrays)), result)
@@ -107,9 +106,9 @@ def unsigned_zeros(g, x):
 def cast_to(g, x, dtype):
     if x.dtype == dtype:
         return x
-    if dtype in HALVES and x.dtype not in (FLOAT, BOOL, *HALVES):
+    if dtype in REDUCED and x.dtype not in (FLOAT, BOOL, *REDUCED):
         x = cast_to(g, x, FLOAT)  # NumPy's own direct conversions may round twice
-    require(dtype in FLOATS or not x.tolerance)
+    require(not x.tolerance or (dtype in FLOATS and dtype not in FLOAT8S))
     tolerance = x.tolerance + epsilon(dtype) if x.tolerance else 0.0
     return g.add(
         lambda t: g.ops.cast(t, g.data_type(dtype)),
@@ -130,7 +129,7 @@ def binary(g):
 
 @step(2)
 def scale_approximation(g):
-    x = g.pick(lambda x: 0 < x.tolerance < 1e-5 and x.dtype not in HALVES)
+    x = g.pick(lambda x: 0 < x.tolerance < 1e-5 and x.dtype not in REDUCED)
     y = partner(g, x)
     require(all(np.all(abs(a[np.isfinite(a)].astype(DOUBLE)) < 1e5) for a in y.arrays))
     dtype = promote(x.ranked, y.ranked)
@@ -178,9 +177,10 @@ def small_power(g):
 
 
 def clamped(g, x, bound):
+    low = 0 if x.dtype.kind == "u" else -bound
     return g.add(
-        lambda t: g.ops.clamp(t, -bound, bound),
-        lambda a: np.clip(convert(a, widened(a.dtype)), -bound, bound).astype(a.dtype),
+        lambda t: g.ops.clamp(t, low, bound),
+        lambda a: convert(np.clip(convert(a, widened(a.dtype)), low, bound), a.dtype),
         x,
     )
 
@@ -202,7 +202,7 @@ def transcendental(g):
 
 @step(4)
 def cast(g):
-    x, dtype = g.pick(), g.rng.choice(list(numerics.NAMES))
+    x, dtype = g.pick(), g.rng.choice(g.cast_types)
     require(dtype != x.dtype)
     cast_to(g, x, dtype)
 

@@ -1,0 +1,212 @@
+"""Cases that mix everything: operations, types, layouts, symbols, aliases, schedules and machines.
+
+Each case draws only a few of the steps and types, which makes deeper interactions among those
+likely (Groce and others, "Swarm testing", 2012).
+"""
+
+import math
+import random
+from dataclasses import replace
+
+import numpy as np
+
+from fuser.errors import ScheduleError
+from fuser.lower.kernel import roots
+from fuser.lower.verify import verify
+from fuser.runtime import host_target
+from fuser.symbolic import Op
+from tests.fuzz import motifs, numerics, rare, reductions, steps
+from tests.fuzz.cases import NAME, Case
+from tests.fuzz.graphs import DTYPES, MAX_ELEMENTS, SYMBOLIC_SIZES, Graph
+from tests.fuzz.manual import draw_schedule
+
+SCHEDULED_ELEMENTS = 600  # since a manual schedule may leave everything to one simulated thread
+LONG_SYMBOLS = [8, 24, 32, 33, 64, 70, 128, 131, 256, 300, 1024, 1100]
+
+# Each group is lowered together, so that small tensors take the ways of large ones.
+CPU_THRESHOLDS = [
+    {"lower.streaming.CACHED": [0], "lower.streaming.LARGE": [0]},
+    {"lower.prefetch.LARGE": [0], "lower.hops.LARGE": [0]},
+    {
+        "runtime.cpu.BYTES_FOR_A_TEAM": [0],
+        "runtime.threads.BYTES_FOR_A_TEAM": [0],
+        "runtime.threads._BYTES_PER_HELPER": [1],
+    },
+    {"scheduler.on_cores.BLOCK": [256, 1024, 4096], "scheduler.on_cores.PARALLEL_WORK": [1024]},
+]
+GPU_THRESHOLDS = [{"scheduler.on_threads.PARALLEL_WORK": [1024]}]
+CUT_THRESHOLDS = [
+    {"scheduler.automatic.NEGLIGIBLE": [64], "scheduler.segment.MUCH_WORK": [1024]},
+    {"scheduler.segment.MAX_TRANSFORMS": [2, 48], "scheduler.segment.MAX_DEPTH": [5, 1000]},
+]
+
+
+class MixedGraph(Graph):
+    """`halvings` has, for each axis of the first input, how often to halve it."""
+
+    def __init__(self, seed, is_cpu, halvings=()):
+        self.is_cpu, self.halvings = is_cpu, halvings
+        super().__init__(seed)
+
+    def plan(self):
+        rng = self.rng
+        self.is_manual = rng.random() < 0.2
+        self.dtypes = self.cast_types = rng.choices([*DTYPES, *numerics.NAMES], k=rng.randint(1, 3))
+        self.plain_layouts = rng.choice([0.2, 0.6, 1, 1])
+        self.any_sizes = 0.1 if self.is_manual else 0.6
+        self.is_whole = rng.random() < 0.5
+        sizes, self.outer = self._sizes(), None
+        if rng.random() < 0.3 and math.prod(sizes) < 100_000:
+            at = rng.randrange(len(sizes))
+            near = [n for n in LONG_SYMBOLS if n <= 2 * sizes[at]]
+            self.outer = sizes[at] = tuple(rng.sample(near if len(near) > 2 else SYMBOLIC_SIZES, 2))
+        dims = [
+            x if x == self.outer else self.fixed(max(1, x >> halvings))
+            for x, halvings in zip(sizes, [*self.halvings, *[0] * len(sizes)])
+        ]
+        count = math.prod(map(max, dims))
+        self.max_elements = max(SCHEDULED_ELEMENTS if self.is_manual else MAX_ELEMENTS, 3 * count)
+
+        share, reduces = rng.choice([0.15, 0.4, 1]), rng.choice([0, 0, 1, 3])
+        weights = {step: weight * (rng.random() < share) for step, weight in ALL_WEIGHTS.items()}
+        for step in weights:
+            weights[step] *= reduces if step.__module__ == reductions.__name__ else 1
+            weights[step] *= not (self.is_manual and step in rare.LIBRARY_CALLS)
+        weights[steps.binary] = max(weights[steps.binary], 3)  # which suits any graph
+        return dims, 3 if count > 100_000 else rng.choice([2, 4, 8]), weights
+
+    def _sizes(self):
+        rng, self.outer = self.rng, None
+        if self.is_manual:
+            return rng.choices([1, 2, 3, 4, 5], k=rng.randint(0, 2)) + rng.choices(
+                [3, 7, 8, 12, 16]
+            )
+        match rng.choices(range(7), [25, 10, 20, 15, 15, 15, 3 * self.is_cpu])[0]:
+            case 0:
+                return [dim[0] for dim in self.random_dims()]
+            case 1:
+                return [dim[0] for dim in self.large_dims()]
+            case 2:  # heads
+                outer = rng.choices([1, 2, 3, 4, 8, 9, 16], k=rng.randint(1, 2))
+                return [rng.choice([1, 2, 4]), *outer, rng.choice([16, 32, 40, 64, 80, 96, 128])]
+            case 3:  # many short rows
+                rows = rng.choice([[32], [128], [256], [2, 96], [512], [1024], [300]])
+                return [*rows, rng.choice([2, 3, 4, 5, 7, 9, 12, 20, 24, 33, 40, 49, 63])]
+            case 4:  # few long ones
+                return [rng.choice([1, 2, 5, 16]), rng.choice([264, 512, 777, 1000, 1024, 2048])]
+            case 5:  # whole cache lines
+                return [rng.choice([1, 2, 3]), *rng.choices([16, 32, 48, 64, 128], k=2)]
+        # Past the thresholds as they stand: those of threads and hints, or even of streaming.
+        inner = rng.choice([[1024], [1000], [16, 64], [8, 128], [333, 3]])
+        return [rng.choice([300, 512, 700, 1024, 1024, 4400]), *inner]
+
+    def add_outputs(self):
+        """After the true ones come all the values, so that the printed definition names them."""
+        super().add_outputs()
+        for value in self.values:
+            self.fd.add_output(value.handle)
+
+
+ALL_WEIGHTS = steps.WEIGHTS | steps.FURTHER_WEIGHTS
+assert motifs.roll in ALL_WEIGHTS
+
+
+def draw(seed, device, halvings=()):
+    """The case of `seed` for "cpu", "sim" or "cuda"."""
+    graph, rng = MixedGraph(seed, device == "cpu", halvings), random.Random(f"machine {seed}")
+    lines = [line.strip() for line in repr(graph.fd).splitlines()[1:]]
+    lines, listed = lines[: -len(graph.values)], lines[-len(graph.values) :]
+    values = {NAME.search(line)[0]: x for line, x in zip(listed, graph.values)}
+    results = [x for x in lines if x.startswith("fd.add_output") and "," not in x]
+    values |= {NAME.search(line)[0]: x for line, x in zip(results, graph.outputs, strict=True)}
+
+    groups = [
+        x for x in (CPU_THRESHOLDS if device == "cpu" else GPU_THRESHOLDS) if rng.random() < 0.6
+    ]
+    groups += [x for x in CUT_THRESHOLDS if rng.random() < 0.2]
+    case = Case(
+        tuple(lines),
+        arrays={name: x.arrays for name, x in values.items()},
+        tolerances={name: x.tolerance for name, x in values.items()},
+        numbers={},
+        layouts={},
+        symbolic=(),
+        calls=len(graph.worlds),
+        schedule=(),
+        device=_machine(rng, device),
+        thresholds={
+            f"fuser.{name}": rng.choice(x) for group in groups for name, x in group.items()
+        },
+        sides=("end", "start") if device == "cpu" else ("end",),
+    )
+    # An input that is not aligned can lie right against its guard page.
+    shifts = device == "cpu" and rng.random() < 0.5
+    for name, *given in zip(case.inputs, *graph.inputs, strict=True):
+        if isinstance(given[0], np.ndarray):
+            offsets = [x.itemsize if shifts else x.ctypes.data % 16 for x in given]
+            case.layouts[name] = [(x.strides, offset) for x, offset in zip(given, offsets)]
+        else:
+            case.numbers[name] = given
+    axes = graph.free_axes if rng.random() < 0.15 else graph.symbolic_axes
+    case = replace(case, symbolic=tuple((case.inputs[at], axis) for at, axis in axes))
+    return replace(case, schedule=draw_schedule(rng, case)) if graph.is_manual else case
+
+
+def _machine(rng, device):
+    """A device as source: the host or a lesser CPU, or a GPU that small tensors fill."""
+    if device != "cpu":
+        processors = rng.choice([1, 2, 8, 132])
+        return (
+            f"SimDevice(replace(H100, processors={processors}))"
+            if device == "sim"
+            else repr(device)
+        )
+    host, levels = host_target(), []
+    if host.triple.startswith("x86_64"):
+        levels = ["x86-64", "x86-64-v2", *["x86-64-v3"] * (host.vector_bytes >= 32)]
+    level = rng.choice([None] * 5 + levels)
+    target = f'cpu_target("{level}")' if level else "host_target()"
+    if not level and rng.random() < 0.4:
+        target += ', vector_bytes=64, masked_bytes=1, dot=""'  # its dot products need AVX-512
+    return f"CpuDevice(replace({target}, processors={rng.choice([1, 2, 3, 4])}))"
+
+
+def check(case):
+    """Run `case`, with the automatic schedule if its own is refused. Returns what it exercised."""
+    try:
+        variables = case.run()
+    except ScheduleError:
+        if not case.schedule:
+            raise
+        return {"manual schedule refused"} | check(replace(case, schedule=()))
+    program = variables["program"]
+    kernels = [kernel.ir for kernel in program.kernels]
+    for kernel in kernels:
+        verify(kernel)
+    nodes = [x for kernel in kernels for x in roots(kernel.body)]
+    stores = [x for x in nodes if x.op is Op.STORE]
+    shared = [x.node.arg for kernel in kernels for x in kernel.arrays if x.shared]
+    has_blocks = any(not x.grid[0].is_const or x.grid[0].arg > 1 for x in kernels)
+    target = program.device.target
+    features = {
+        "manual schedule": case.schedule,
+        "symbolic": case.symbolic,
+        "second size": case.calls > 1 and variables["results"] is not None,
+        "alias": any(len(names) > 1 for names in case.outputs),
+        "several kernels": len(kernels) > 1,
+        "library call": len(program.plan.steps) > len(kernels),
+        "integer sum": "terms in Int32" in program.explain(),
+        "streaming stores": any(x.arg for x in stores),
+        "prefetch": any(x.op is Op.PREFETCH for x in nodes),
+        "wide vectors": any(x.lanes * x.dtype.itemsize > target.vector_bytes for x in nodes),
+        "threads": has_blocks
+        and target.processors > 1
+        and "runtime.threads" in str(case.thresholds),
+        "shared memory": shared,
+        "staged rows": any("_tile" in name for name in shared),
+    }
+    return {name for name, present in features.items() if present}
+
+
+def check_seed(seed, device):
+    return check(draw(seed, device))
