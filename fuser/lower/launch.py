@@ -11,11 +11,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 from fuser.ir import BLOCK, GRID, ParallelType
-from fuser.lower.kernel import Block, For, If, Kernel, Stmt, loops_in, map_bodies, map_nodes
+from fuser.lower.kernel import Block, For, If, Kernel, Stmt, loops_in, map_bodies, map_nodes, roots
 from fuser.lower.reductions import fold_threads, rewrite_reductions
-from fuser.symbolic import ONE, TRUE, ZERO, DataType, Node, Op, Substitution, apply, node, simplify
+from fuser.symbolic import (
+    ONE,
+    TRUE,
+    ZERO,
+    DataType,
+    Node,
+    Op,
+    Substitution,
+    apply,
+    node,
+    simplify,
+    walk,
+)
 from fuser.target import Target
 
 _X = ParallelType.grid_x
@@ -29,7 +42,7 @@ def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
     across = {x: parallel for x, parallel in kernel.folded.items() if parallel in GRID + BLOCK}
     for index, parallel in across.items():
         extents[parallel] = simplify(apply(Op.MAX, extents[parallel], index.operands[0]))
-    nests = _independent_nests(kernel.body)
+    nests = _independent_nests(kernel)
     if nests:
         extents[_X] = simplify(sum((count for count, _ in nests), ZERO))
 
@@ -44,7 +57,7 @@ def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
         for count, nest in reversed(nests):
             start = simplify(end - count)
             own = indices | {_X: _within(indices[_X] - start, count, indices[_X])}
-            inner = binder.bind((nest,), own)
+            inner = binder.bind(nest, own)
             body = (If(indices[_X] < end, inner, body),) if body else inner
             end = start
     else:
@@ -60,19 +73,30 @@ def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
     return replace(kernel, body=body, grid=(x, y, z), block=(width, height, depth))
 
 
-def _independent_nests(body: Block) -> list[tuple[Node, Stmt]]:
-    """Each outermost statement with its number of blocks, unless they must share blocks."""
-    nests: list[tuple[Node, Stmt]] = []
-    for stmt in body:
-        if isinstance(stmt, For):
-            if any(loop.parallel is _X for loop in _parallel_loops(stmt.body)):
-                return []
-            nests.append((stmt.extent if stmt.parallel is _X else ONE, stmt))
-        elif isinstance(stmt, Node) and stmt.op is Op.VERSION:
-            return []
-        else:
-            nests.append((ONE, stmt))
-    return nests
+def _independent_nests(kernel: Kernel) -> list[tuple[Node, Block]]:
+    """The outermost statements, grouped by the arrays that they share, with each group's blocks.
+
+    Empty if a loop over blocks lies inside another loop: then all must share the blocks.
+    """
+    inner = (x for stmt in kernel.body if isinstance(stmt, For) for x in loops_in(stmt.body))
+    if any(loop.parallel is _X for loop in inner):
+        return []
+    arrays = {x.node for x in kernel.arrays}
+    groups: list[tuple[set[Node], list[int]]] = []  # arrays, and the places of their users
+    for at, stmt in enumerate(kernel.body):
+        used, places = arrays.intersection(walk(roots((stmt,))) if arrays else ()), [at]
+        for group in [x for x in groups if not used.isdisjoint(x[0])] if used else ():
+            groups.remove(group)
+            used, places = used | group[0], group[1] + places
+        groups.append((used, places))
+    nests = (tuple(kernel.body[at] for at in sorted(places)) for _, places in groups)
+    return [(_count_blocks(nest), nest) for nest in nests]
+
+
+def _count_blocks(nest: Block) -> Node:
+    """A statement outside the loops over blocks needs one block, even if those loops are empty."""
+    counts = (x.extent if isinstance(x, For) and x.parallel is _X else ONE for x in nest)
+    return simplify(reduce(partial(apply, Op.MAX), counts))
 
 
 @dataclass(frozen=True)

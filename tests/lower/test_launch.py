@@ -46,6 +46,17 @@ def test_independent_nests_own_ranges_of_blocks():
     check(f, lambda *arrays: tuple(-x for x in arrays), BOTH)
 
 
+def test_an_array_is_filled_only_by_the_blocks_that_read_it():
+    f, x, z = inputs([13], [7])
+    spread(ops.output(f, ops.neg(f, x)), BLOCKS)
+    kept = ops.neg(f, z)
+    ops.output(f, ops.abs(f, kept))
+
+    assert array_sizes(f, "cpu") == [7]
+    assert launch(f, "cpu")[0] == launch(f, "sim")[0] == (13 + 1, 1, 1)
+    check(f, lambda x, z: (-x, abs(z)), BOTH)
+
+
 def test_a_block_loop_inside_a_serial_one_shares_the_grid():
     f, x, z = inputs([3, 5], [2])
     ops.output(f, ops.neg(f, x)).parallelize(1, BLOCKS)
