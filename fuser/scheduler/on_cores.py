@@ -39,6 +39,7 @@ MAX_REGISTERS = 16  # of one tensor in a loop's body
 LONG_BODY = 128  # operations; wider vectors would cost much compile time, and gain little
 MAX_FUNCTIONS = 6  # the same for polynomials, which are many operations each
 MAX_CHUNK = 128  # rows that are added into one array of partial results
+MIN_CHUNK = 32  # with fewer, the partial results would be much of the traffic
 ARRAY = 4096  # elements of such an array: it must stay in L1
 STAGED_BYTES = 1 << 17  # of costly values that are kept for a second pass over a row
 TRANSPOSED_TILE = (8, 16, 8)  # unrolled across; then a block's tiles, across and along
@@ -232,7 +233,9 @@ def parts_for(reduction: Reduction, target: Target) -> int:
         return min(wanted, length // BLOCK)
     # Down a long column, each step would touch a new page.
     hops = abs(reduction.reduced[-1].strides[0] or 0) > 256
-    return math.ceil(length / MAX_CHUNK) if hops or results < 256 * target.processors else 1
+    if not hops and results >= 256 * target.processors:
+        return 1
+    return max(math.ceil(length / MAX_CHUNK), min(target.processors, length // MIN_CHUNK))
 
 
 def _is_dense(survey: Survey) -> bool:
