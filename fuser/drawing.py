@@ -37,6 +37,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 _MARKS: dict[str, dict[str, Any]] = {
     "promotion": {"fillcolor": "#ffe9b3", "peripheries": 2},
     "promoted": {"fillcolor": "#eadcf5", "color": "#7b3fb5"},
+    "copies": {"shape": "box3d", "style": "filled", "peripheries": 1},
     "cut": {"color": "#0b7a75", "penwidth": 2.5, "style": "rounded,filled,dashed"},
     "cycle": {"color": _RED, "penwidth": 2.5},
 }

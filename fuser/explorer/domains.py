@@ -20,6 +20,12 @@ from fuser.symbolic import ZERO
 from fuser.target import Target
 
 _LONGEST = 32  # characters of an extent or a scalar operand
+_SIGNS = {
+    **dict(zip(GRID, ("BIDx", "BIDy", "BIDz"))),
+    **dict(zip(BLOCK, ("TIDx", "TIDy", "TIDz"))),
+    ParallelType.unroll: "U",
+    ParallelType.vectorize: "V",
+}
 
 
 class Scope:
@@ -41,7 +47,7 @@ class Scope:
         return found
 
     def chip(self, x: IterDomain, parallel: ParallelType = ParallelType.serial) -> Element:
-        how = None if parallel is ParallelType.serial else tag("small", parallel.value)
+        how = tag("small", _SIGNS[parallel]) if parallel in _SIGNS else None
         kind = f"span.id.{x.kind.name}.{_family(parallel)}"
         return tag(kind, _short(axis_label(x)), how, **self.attributes([x]))
 
@@ -55,8 +61,8 @@ def logical_domains(scope: Scope) -> Element:
 
 def loop_domains(scope: Scope) -> Element:
     tvs = scope.model.tvs
-    rows = ([_statement(tv), _logical(scope, tv), _loop(scope, tv)] for tv in tvs[:MAX_ROWS])
-    domains = table("domains", ["tensor", "root → logical", "loop"], rows)
+    rows = ([tag("b", tv.name), _loop(scope, tv), _logical(scope, tv)] for tv in tvs[:MAX_ROWS])
+    domains = table("domains", ["tensor", "loop", "root → logical"], rows)
     return panel("Loop domains", domains, left_out(len(tvs), "tensor"))
 
 
@@ -107,7 +113,7 @@ def _logical(scope: Scope, tv: TensorView) -> Content:
 
 def _loop(scope: Scope, tv: TensorView) -> Content:
     if tv.definition is None:
-        return tag("span.note", "in memory")
+        return tag("span.note", "an input")
     items = []
     for x in tv.loop:
         items.append(chip := scope.chip(x, x.parallel))

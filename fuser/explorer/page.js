@@ -12,6 +12,7 @@ const modeButtons = all("#modes button");
 let mode = "exact";
 let hovered = null;
 let pinned = null;
+let resting = 0; // a timer: panes follow the pointer only once it rests
 
 function groupsOf(element) {
   return element.getAttribute(`data-${mode}`).split(" ").filter(Boolean);
@@ -40,18 +41,19 @@ function light() {
   ].filter(Boolean).join("  ·  ");
 }
 
-// Scroll each other pane of the scope to the first thing that is lit in it.
+// Scroll each other pane of the scope that shows nothing lit to the first thing that is.
 function reveal(source) {
   for (const pane of all(".scroll, .canvas", source.closest(".scope"))) {
-    const first = pane.querySelector(".lit");
-    if (!first || pane.contains(source)) continue;
-    const inner = first.getBoundingClientRect();
     const outer = pane.getBoundingClientRect();
+    const boxes = all(".lit", pane).map((element) => element.getBoundingClientRect());
+    const isAside = (box) => box.left < outer.left || box.right > outer.right;
+    const isPast = (box) => box.top < outer.top || box.bottom > outer.bottom;
+    if (!boxes.length || pane.contains(source)) continue;
+    if (boxes.some((box) => !isAside(box) && !isPast(box))) continue;
+    const [first] = boxes;
     pane.scrollBy({
-      left: inner.left < outer.left || inner.right > outer.right
-        ? inner.left - outer.left - outer.width / 2 : 0,
-      top: inner.top < outer.top || inner.bottom > outer.bottom
-        ? inner.top - outer.top - outer.height / 3 : 0,
+      left: isAside(first) ? first.left - outer.left - outer.width / 2 : 0,
+      top: isPast(first) ? first.top - outer.top - outer.height / 3 : 0,
       behavior: "smooth",
     });
   }
@@ -135,6 +137,8 @@ document.addEventListener("mouseover", (event) => {
   if (element === hovered) return;
   hovered = element;
   light();
+  clearTimeout(resting);
+  if (element && !pinned) resting = setTimeout(reveal, 500, element);
 });
 document.addEventListener("click", (event) => {
   const element = event.target.closest(ID);

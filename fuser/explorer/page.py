@@ -122,7 +122,10 @@ def _link(record: Compile, anchor: str) -> Element:
     kernels = record.program.kernels if record.program else []
     moved = size_in_bytes(sum(kernel.bytes_moved for kernel in kernels))
     size = f"{counted(len(kernels), 'kernel')}, {moved}" if record.program else "failed"
-    lines = [operations(record.fusion, most=4), f"{record.origin.place} {size}"]
+    lines = [
+        record.origin.function or operations(record.fusion),
+        " · ".join(filter(None, [size, record.origin.place])),
+    ]
     return tag("li", tag("a", tag("b", lines[0]), tag("small", lines[1]), href=f"#{anchor}"))
 
 
@@ -142,19 +145,22 @@ def _legend() -> Element:
         return tag(f"span.id.{kind}", text, more)
 
     rows: list[list[Content]] = [
-        [chip("serial", "128"), "an IterDomain, by its extent"],
+        [chip("serial", "128"), "an ID, by its extent"],
         [[chip("broadcast", "b"), chip("reduction", "r64")], "broadcast, reduction"],
-        [[chip("grid", "grid"), chip("block", "block")], "over blocks, over threads"],
-        [[chip("unroll", "unroll"), chip("vectorize", "vector")], "expanded by lowering"],
-        [chip("serial", "2", tag("sup.promotion", "↑5")), "its loop is promoted to 5 trips"],
-        [tag("span.inline"), "loops on the left are shared with the consumers"],
+        [[chip("grid", "BID"), chip("block", "TID")], "blocks, threads"],
+        [[chip("unroll", "U"), chip("vectorize", "V")], "unrolled, vectorised"],
+        [chip("serial", "2", tag("sup.promotion", "↑5")), "promoted to 5 trips"],
+        [tag("span.inline"), "inlined up to here"],
         [[tag("span.box.input", "in"), tag("span.box.output", "out")], "tensors in memory"],
-        [tag("span.box.tensor.cut", "cut"), "stored, for a later step"],
+        [tag("span.box.tensor.cut", "cut"), "stored for a later step"],
         [tag("span.box.group", "{128}"), "a group, and its tensors"],
         [tag("span.box.group.promotion", "loop"), "a group that is a loop"],
-        [tag("span.box.group.promoted", "promoted"), "a loop that is wider than some of its IDs"],
-        [tag("span.box.group.cycle", "cycle"), "transforms lead back to this group"],
-        [chip("serial.lit", "lit"), "in the group under the pointer"],
+        [tag("span.box.group.promoted", "promoted"), "a loop wider than an ID"],
+        [tag("span.box.group.copies", "3 groups"), "alike, one in each tensor"],
+        [tag("span.box.group.cycle", "cycle"), "transforms lead back"],
+        [chip("serial.lit", "lit"), "the pointer's group"],
     ]
-    hint = note("Click to keep a group lit, and again to let go. Keys 1 to 4 choose the graph.")
+    hint = note(
+        "Point at an ID to light its group, and click to keep it. Keys 1 to 4 choose the graph."
+    )
     return tag("details.legend", tag("summary", "Legend"), table("key", [], rows), hint, open="")

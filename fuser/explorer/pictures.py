@@ -5,6 +5,7 @@ Drawing waits until the page is written, so that the smallest graphs can go firs
 
 from __future__ import annotations
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -18,6 +19,7 @@ from fuser.drawing import NotDrawn
 from fuser.explorer.domains import Scope
 from fuser.explorer.markup import MAX_ROWS, Content, append, counted, left_out, note, tag
 from fuser.idmodel import IdMappingMode
+from fuser.idmodel.export import fold_private_groups
 from fuser.ir import TensorView
 from fuser.ir.export import axis_label
 
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 ALL_SECONDS = 30.0  # for all the graphs of a page
 ALL_BYTES = 12 << 20
+MAX_GROUPS = 2000  # of a graph that is even listed
+MAX_UNFOLDED = 24
 _WORKERS = 4
 
 MEANINGS = {
@@ -52,8 +56,8 @@ class Pictures:
         self._has_dot = drawing.has_dot()
         self._pending: dict[str, list[_Pending]] = defaultdict(list)  # by their Graphviz text
 
-    def id_graphs(self, scope: Scope) -> Element:
-        return tag("div.graphs", (self._id_graph(scope, mode) for mode in IdMappingMode))
+    def id_graphs(self, scope: Scope) -> list[Element]:
+        return [self._id_graph(scope, mode) for mode in IdMappingMode]
 
     def fusion_graph(self, graph: nx.MultiDiGraph[str], scope: Scope) -> Element:
         canvas = tag("div.canvas")
@@ -100,10 +104,12 @@ class Pictures:
     def _id_graph(self, scope: Scope, mode: IdMappingMode) -> Element:
         groups, canvas = scope.model.graph(mode).groups, tag("div.canvas")
         caption = f"{counted(len(groups), 'group')}: {MEANINGS[mode]}"
-        if len(groups) > 4 * drawing.MAX_NODES:  # too many even to look for cycles
-            canvas.append(_not_drawn(f"it has over {drawing.MAX_NODES} nodes"))
+        if len(groups) > MAX_GROUPS:
+            canvas.append(_not_drawn(f"it has over {MAX_GROUPS:,} groups"))
         else:
             graph = scope.model.to_networkx(mode)
+            if mode is IdMappingMode.loop and len(groups) > MAX_UNFOLDED:
+                graph = fold_private_groups(graph, scope.model.exact)
             kinds = graph.nodes(data="kind")
             marks = {
                 node: scope.attributes(graph.nodes[node]["members"])
@@ -171,11 +177,21 @@ def _picture(svg: str, pending: _Pending) -> Element | None:
         if (title := group.find("title")) is not None:
             group.remove(title)
             group.attrib.update(pending.groups.get(title.text or "", {}))
+            if group.get("class", "").startswith("node"):
+                _centre_text(group)
             if axes := pending.axes.get(title.text or ""):
                 _mark_axes(group.findall("text")[1], axes)
     width, height = (root.attrib.pop(side, "").removesuffix("pt") for side in ("width", "height"))
     root.set("style", f"--width:{width}px;--height:{height}px")
     return root
+
+
+def _centre_text(node: Element) -> None:
+    """Graphviz places a line's left end by its own font, and the reader's may be narrower."""
+    outline = node[0].get("d") or node[0].get("points") or f"{node[0].get('cx', 0)},"
+    across = [float(x) for x in re.findall(r"([-0-9.]+),", outline)]
+    for line in node.iter("text"):
+        line.attrib |= {"x": f"{(min(across) + max(across)) / 2:g}", "text-anchor": "middle"}
 
 
 def _mark_axes(line: Element, axes: Sequence[tuple[str, Attributes]]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import threading
 import traceback
@@ -42,6 +41,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class Origin:
     front_end: str
+    function: str  # the name of the jit function, if it is one
     place: str  # a file's name and a line
     code: str
 
@@ -130,8 +130,7 @@ class Recorder:
             else:
                 pipeline.compile_fusion(twin, self._gpu, options)
         except FuserError as error:  # a manual schedule may suit only a CPU
-            with contextlib.suppress(KeyError):
-                self._open[threading.get_ident()].failure += f" {error}"
+            self._open[threading.get_ident()].failure += f" {error}"
             self._close(threading.get_ident())
             return False
         finally:
@@ -146,11 +145,13 @@ def _copied(sizes: Sizes) -> Sizes:
 
 def _origin() -> Origin:
     """The innermost line of the user's own that is running."""
-    front_end = "IR"
+    front_end, function = "IR", ""
     for frame, line in traceback.walk_stack(None):
         module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
         front_end = _FRONT_ENDS.get(module, front_end)
+        if _FRONT_ENDS.get(module) == "jit":
+            function = str(getattr(frame.f_locals.get("self"), "__name__", function))
         if module.partition(".")[0] not in _MACHINERY and not file.startswith("<"):
             code = traceback.FrameSummary(file, line, "").line or ""
-            return Origin(front_end, f"{Path(file).name}:{line}", code)
-    return Origin(front_end, "", "")
+            return Origin(front_end, function, f"{Path(file).name}:{line}", code)
+    return Origin(front_end, function, "", "")

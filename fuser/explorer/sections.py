@@ -54,7 +54,12 @@ class Sections:
         ]
         return tag(
             "article",
-            tag("h2", heading, " ", tag("span.note", operations(record.fusion))),
+            tag(
+                "h2",
+                f"{heading}: {origin.function}" if origin.function else heading,
+                " ",
+                tag("span.note", operations(record.fusion)),
+            ),
             tag("p.facts", (tag("span.badge", fact) for fact in facts)),
             tag("p.origin", f"{origin.place} ", tag("code", origin.code)) if origin.place else None,
             tag("p.alert", record.failure) if record.failure else None,
@@ -80,8 +85,8 @@ class Sections:
         fusion = fusion.computing(fusion.outputs) if record.is_manual else fusion
         scope = Scope(IdModel(fusion, allow_self_mapping=True))
         graph = self._pictures.fusion_graph(_cut_graph(fusion, record), scope)
-        left = tag("div.column", graph, logical_domains(scope))
-        section.append(tag("div.split", left, self._pictures.id_graphs(scope)))
+        graphs = tag("div.column", self._pictures.id_graphs(scope), logical_domains(scope))
+        section.append(tag("div.split", tag("div.column.beside", graph), graphs))
         failed = [] if record.program else [x for k in record.kernels.values() for x in k.entries]
         section.append(_stages(record.entries + failed))
         return section
@@ -115,9 +120,16 @@ class Sections:
             section.extend([note(_FULL), source])
         else:
             scope = Scope(record.kernels[name].calc.model)
-            left = tag("div.column", loop_nest(scope, target), loop_domains(scope))
-            split = tag("div.split", left, self._pictures.id_graphs(scope))
-            section.extend([split, source, _stages(record.kernels[name].entries)])
+            left = tag("div.column.beside", loop_nest(scope, target), loop_domains(scope))
+            split = tag("div.split", left, tag("div.column", self._pictures.id_graphs(scope)))
+            section.extend(
+                [
+                    note(_COPIES * (not record.is_manual) + _INPUTS),
+                    split,
+                    source,
+                    _stages(record.kernels[name].entries),
+                ]
+            )
         return self._counted(section)
 
     def _counted(self, element: Element) -> Element:
@@ -125,6 +137,8 @@ class Sections:
         return element
 
 
+_COPIES = "T1_0, T1_1 and so on are copies of T1, one for each way in which it is read. "
+_INPUTS = "Inputs map to nothing here, as each use reads its own."
 _FULL = "The page is full, so the details are left out. Explain a smaller script to see them."
 
 
@@ -159,15 +173,24 @@ def _steps(program: Program, sizes: Sizes, anchor: str) -> Content:
         reads, writes = (_names(x for x in used if used[x] is flag) for flag in (False, True))
         if not isinstance(step, CompiledKernel):
             return [f"{step.routine} (library)", reads, writes, *[""] * 5]
-        launch = f"{_product(step.ir.grid)} blocks"
+        launch = f"grid {_product(step.ir.grid)}"
         if simt:
-            launch += f" of {_product(step.ir.block)}, on stream {step.stream}"
+            launch += f", block {_product(step.ir.block)}, stream {step.stream}"
         counts = (f"{x:,}" for x in (step.bytes_moved, step.bytes_accessed, step.flops))
         intensity = f"{step.flops / step.bytes_moved:.2f}" if step.bytes_moved else ""
         link = tag("a", step.ir.name, href=f"#{anchor}-{step.ir.name}")
         return [link, reads, writes, launch, *counts, intensity]
 
-    headings = ["step", "reads", "writes", "launch", "bytes moved", "accessed", "flops", "a byte"]
+    headings = [
+        "step",
+        "reads",
+        "writes",
+        "launch",
+        "bytes moved",
+        "accessed",
+        "flops",
+        "flops/byte",
+    ]
     examples = ", ".join(f"{name} = {x}" for name, x in sizes.examples.items())
     guards = _names(map(repr, program.plan.guards), most=24)
     return [

@@ -10,7 +10,7 @@ import itertools
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fuser.idmodel.graph import ValGraph, ValGroup
@@ -47,7 +47,7 @@ def graph_to_networkx(
             node,
             kind="group",
             label=" ~ ".join(dict.fromkeys(axis_label(x, True) for x in group.members)),
-            details=textwrap.wrap(_abbreviate(listed), _LINE, break_on_hyphens=False),
+            details=_wrap(_abbreviate(listed)),
             members=list(group.members),
             tensors=tensors,
         )
@@ -68,6 +68,44 @@ def graph_to_networkx(
         for group, role in _with_roles(graph.outputs(expr)):
             result.add_edge(node, names[group], label=role)
     _mark_cycles(result)
+    return result
+
+
+def fold_private_groups(graph: nx.MultiDiGraph[str], exact: ValGraph) -> nx.MultiDiGraph[str]:
+    """Draw as one the groups that differ only in which single tensor has them.
+
+    Each tensor has its own inner loops, which would make a LOOP graph as wide as its kernel is
+    long. A node that stands for several groups has their number as `copies`.
+    """
+    result = type(graph)(name=graph.name)
+    firsts: dict[Hashable, str] = {}
+    into: dict[str, str] = {}
+    for node, data in graph.nodes.items():  # groups come before transforms
+        if data["kind"] == "transform":
+            sides = (tuple(map(into.get, side[node])) for side in (graph.pred, graph.succ))
+            key: Hashable = data["label"], *sides
+        elif len(data["tensors"]) == 1 and "cycle" not in data:
+            first = data["members"][0]
+            key = None if first.is_broadcast else exact.group(first), *data["details"][:-1]
+        else:
+            key = node
+        into[node] = firsts.setdefault(key, node)
+        if into[node] == node:
+            result.add_node(node, **data)
+        else:
+            kept = result.nodes[into[node]]
+            kept["members"] = kept["members"] + data["members"]
+            if data["kind"] == "group":
+                kept["tensors"] = kept["tensors"] + data["tensors"]
+                kept["copies"] = kept.get("copies", 1) + 1
+    for data in result.nodes.values():
+        if "copies" in data:
+            owners = f"{data['copies']} groups: {_abbreviate(dict.fromkeys(data['tensors']))}"
+            data["details"] = [*data["details"][:-1], *_wrap(owners)]
+    for source, target, data in graph.edges(data=True):
+        transform = source if graph.nodes[source]["kind"] == "transform" else target
+        if into[transform] == transform:
+            result.add_edge(into[source], into[target], **data)
     return result
 
 
@@ -102,6 +140,10 @@ def _loop_heading(group: ValGroup, promotion: IterDomain) -> str:
     types = dict.fromkeys(x.parallel for x in group.members)
     parallel = "".join(f" {p.value}" for p in types if p is not ParallelType.serial)
     return f"loop over {axis_label(promotion, brackets=True)}{parallel}"
+
+
+def _wrap(text: str) -> list[str]:
+    return textwrap.wrap(text, _LINE, break_long_words=False, break_on_hyphens=False)
 
 
 def _abbreviate(names: Iterable[str]) -> str:
