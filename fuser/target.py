@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+CACHE_LINE = 64  # bytes, on a CPU
+WARP = 32  # threads that a GPU runs in step
+
 
 @dataclass(frozen=True)
 class Target:

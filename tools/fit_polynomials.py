@@ -1,4 +1,4 @@
-"""Print the fitted constants of fuser/lower/math.py and fuser/lower/erfinv.py.
+"""Print the fitted constants of math.py and erfinv.py in fuser/lower/legalize.
 
 Each polynomial minimises the worst relative error of the function that it serves, found by
 Lawson's iteration: least squares, with the weight of each point multiplied by its error after

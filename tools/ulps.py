@@ -13,7 +13,7 @@ import math
 import mpmath
 import numpy as np
 
-from fuser.lower.math import FUNCTIONS, math_rules
+from fuser.lower.legalize.math import FUNCTIONS, math_rules
 from fuser.symbolic import DataType, Op, apply, evaluate, rewrite, var
 from fuser.target import Target
 from tools.fit_polynomials import exact_erfcinv

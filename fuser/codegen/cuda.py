@@ -18,8 +18,7 @@ from fuser.codegen import cuda_ops
 from fuser.codegen.cuda_ops import HALF_NAMES, HELPERS, TYPES
 from fuser.codegen.names import Names
 from fuser.errors import InternalError
-from fuser.lower.kernel import Block, For, If, Kernel
-from fuser.lower.linearize import buffer_of, inputs_of, is_leaf
+from fuser.lower.kernel import Block, For, If, Kernel, buffer_of, inputs_of, is_leaf
 from fuser.symbolic import TRUE, DataType, Node, Op
 from fuser.target import Target
 

@@ -19,8 +19,7 @@ from functools import partial
 from fuser.codegen import llvm_avx2, llvm_avx512, llvm_dots, llvm_ops
 from fuser.codegen.llvm_builder import I32, I64, POINTER, VOID, Builder, Type, Value, constant
 from fuser.errors import InternalError
-from fuser.lower.kernel import Block, For, Hint, If, Kernel
-from fuser.lower.linearize import buffer_of, inputs_of
+from fuser.lower.kernel import Block, For, Hint, If, Kernel, buffer_of, inputs_of
 from fuser.symbolic import TRUE, DataType, Node, Op
 from fuser.target import Target, fills
 

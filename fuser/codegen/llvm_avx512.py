@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from fuser.codegen.llvm_builder import BIT, I32, Builder, Type, Value, constant
-from fuser.lower.convert import BFLOAT16_NAN
+from fuser.lower.legalize.casts import BFLOAT16_NAN
 from fuser.symbolic import Op
 
 FLOATS = Type("float", 16)

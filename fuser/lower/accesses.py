@@ -4,7 +4,8 @@ An access is a base, a constant offset for each lane, and a gate. Those of one b
 gate are covered together by the dense accesses and shuffles that the target allows: the even and
 the odd elements of a row become one load, and eight scalars of a CUDA thread one of 128 bits.
 
-A load may also read elements that lie between two that are needed. A store writes exactly its own.
+A load may also read elements that lie between two that are needed, since those are in the same
+allocation. A lane that is masked off may then hold anything. A store writes exactly its own.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from fuser.target import Target
 
 MAX_SPARSITY = 8  # a window with more unused elements than this for each lane loses to a gather
 SHUFFLED_BYTES = 16  # the part of a vector within which shuffles are cheap
-MAX_ROUNDED = 16  # elements; a longer window is several vectors, and only its last is odd
+MAX_ROUNDED = 16  # elements; a longer window is several registers, of which one at most is partial
 
 Offsets = tuple[int | None, ...]  # by lane; None for a lane that is masked off
 
@@ -53,16 +54,25 @@ class Site:
 
 def cover_loads(site: Site, accesses: Sequence[Offsets], target: Target) -> list[Node | None]:
     """The value of each access, or None where it is best left as a gather."""
-    if target.simt:
-        values: dict[int, Node] = {}
-        # Reading a neighbour's elements would race with that thread's stores.
-        for window in _aligned_windows(site, accesses, target, exact=site.buffer.written):
-            loaded = load(site.memory, site.at(window.start), site.gate, len(window))
-            values |= {
-                x: lane(loaded, k) if len(window) > 1 else loaded for k, x in enumerate(window)
-            }
-        return [values[offset] for (offset,) in accesses if offset is not None]
+    cover = _cover_scalars if target.simt else _cover_vectors
+    return cover(site, accesses, target)
 
+
+def _cover_scalars(site: Site, accesses: Sequence[Offsets], target: Target) -> list[Node | None]:
+    """A GPU thread's scalars become lanes of aligned loads."""
+    values: dict[int, Node] = {}
+    # Reading a neighbour's elements would race with that thread's stores.
+    for window in _aligned_windows(site, accesses, target, exact=site.buffer.written):
+        loaded = load(site.memory, site.at(window.start), site.gate, len(window))
+        values |= {x: lane(loaded, k) if len(window) > 1 else loaded for k, x in enumerate(window)}
+    return [values[offset] for (offset,) in accesses if offset is not None]
+
+
+def _cover_vectors(site: Site, accesses: Sequence[Offsets], target: Target) -> list[Node | None]:
+    """A CPU's vector is one load if its lanes are in order, and else a shuffle of a *window*.
+
+    The spans of such vectors make the windows, and those that overlap are merged.
+    """
     readable = _span(tuple(x for offsets in accesses for x in offsets))
     whole = {offsets: _unmasked(offsets, readable) for offsets in accesses}
     windows: list[range] = []
@@ -80,7 +90,7 @@ def cover_loads(site: Site, accesses: Sequence[Offsets], target: Target) -> list
         span = _span(offsets)
         for window in windows:
             if span.start in window and span[-1] in window:
-                lanes, gate = _widen(site, len(window), target)
+                lanes, gate = _lanes_and_gate(site, len(window), target)
                 loaded = load(site.memory, site.at(window.start), gate, lanes)
                 # A masked lane keeps its place: LLVM 22 miscompiles a cast of <0, 1, 0, 0, ...>.
                 picks = [
@@ -108,7 +118,7 @@ def cover_stores(
         windows = _runs(sorted(source), max(value.lanes for _, value in accesses))
     stores = []
     for window in windows:
-        lanes, gate = _widen(site, len(window), target)
+        lanes, gate = _lanes_and_gate(site, len(window), target)
         picks = [source[offset] for offset in window]
         value = _assemble(picks + picks[-1:] * (lanes - len(picks)))
         stores.append(store(site.memory, site.at(window.start), value, gate))
@@ -126,7 +136,8 @@ def cover_columns(site: Site, steps: Node, index: Node, starts: Collection[int])
         run = next(
             (k for k in range(lanes) if first + k not in starts or first + k in values), lanes
         )
-        if (count := 1 << run.bit_length() >> 1) > 1:
+        count = 1 << run.bit_length() >> 1  # the greatest power of two within it
+        if count > 1:
             rows = [substitute(site.at(first) + steps, {index: const(k)}) for k in range(lanes)]
             values.update(enumerate(_transposed(site, rows, count), first))
     return values
@@ -177,7 +188,7 @@ def _assemble(picks: list[tuple[Node, int]]) -> Node:
     return values[0] if lanes == list(range(values[0].lanes)) else shuffle(values, lanes)
 
 
-def _widen(site: Site, count: int, target: Target) -> tuple[int, Node]:
+def _lanes_and_gate(site: Site, count: int, target: Target) -> tuple[int, Node]:
     """The lanes and gate of an access to `count` elements: masked if native, else narrow."""
     lanes = 1 << (count - 1).bit_length()
     if lanes == count or site.memory.dtype.itemsize < (target.masked_bytes or math.inf):
@@ -189,7 +200,10 @@ def _widen(site: Site, count: int, target: Target) -> tuple[int, Node]:
 def _aligned_windows(
     site: Site, accesses: Sequence[Offsets], target: Target, exact: bool
 ) -> Iterator[range]:
-    """Cover scalar accesses by the widest windows that are provably aligned to their size."""
+    """Cover scalar accesses by the widest windows that are provably aligned to their size.
+
+    Unless `exact`, a window may have gaps, if it serves two accesses at least.
+    """
     needed = {offset for offsets in accesses for offset in offsets if offset is not None}
     low, high = min(needed), max(needed)
     itemsize = site.memory.dtype.itemsize
@@ -203,7 +217,7 @@ def _aligned_windows(
             window = range(offset - offset % width, offset - offset % width + width)
             used = sum(x in needed for x in window)
             inside = window.start >= end and window[-1] <= high
-            if (used == width and inside) or (inside and not exact and used > 1):
+            if inside and (used == width or (used > 1 and not exact)):
                 end = window.stop
                 yield window
             width //= 2

@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from fuser.lower.kernel import Block, For, If, Kernel, roots
-from fuser.lower.linearize import buffer_of, inputs_of, postorder
+from fuser.lower.kernel import Block, For, If, Kernel, buffer_of, inputs_of, postorder, roots
 from fuser.symbolic import ONE, ZERO, Kind, Node, Op, apply, bounds, const, simplify, walk
 
 _Box = dict[str, tuple[Node, Node]]  # a half-open range for each hardware index

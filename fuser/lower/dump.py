@@ -9,8 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
-from fuser.lower.kernel import Block, Buffer, For, If, Kernel
-from fuser.lower.linearize import is_leaf, postorder
+from fuser.lower.kernel import Block, Buffer, For, If, Kernel, is_leaf, postorder
 from fuser.symbolic import Node, Op
 
 

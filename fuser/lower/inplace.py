@@ -19,7 +19,7 @@ from functools import partial
 
 from fuser.idmodel import IdModel
 from fuser.ir import CheckIndex, Copy, Delegated, Fusion, Layout, ParallelType, TensorView, define
-from fuser.lower.kernel import Block, For, If, Kernel, map_nodes
+from fuser.lower.kernel import Block, For, If, Kernel, gate_of, map_nodes
 from fuser.lower.passes import lower
 from fuser.ops.extents import new_axis
 from fuser.scheduler import MaxPosCalculator, Segments, schedule
@@ -163,7 +163,7 @@ def _memory(tv: TensorView) -> Node:
 
 
 def _scopes(body: Block) -> Iterator[list[Node]]:
-    """The nodes that each scope holds directly. A loop over lanes is about to dissolve into its."""
+    """The nodes that each scope holds directly. A loop over lanes is none: it becomes vectors."""
     own: list[Node] = []
     pending = list(body)
     while pending:
@@ -189,8 +189,8 @@ def _loads(tv: TensorView, roots: Sequence[Node]) -> list[Node]:
 
 def _is_stored_by(load: Node, store: Node) -> bool:
     """Whether `store` writes the element that `load` reads, whenever that is read."""
-    guards = set(conjuncts(load.operands[2]))
-    return load.operands[1] is store.operands[1] and guards >= set(conjuncts(store.operands[3]))
+    guards = set(conjuncts(gate_of(load)))
+    return load.operands[1] is store.operands[1] and guards >= set(conjuncts(gate_of(store)))
 
 
 def _visits_once(tv: TensorView, model: IdModel) -> bool:

@@ -7,15 +7,20 @@ with no place of its own. Afterwards every computed node is a statement too, ahe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from typing import TypeVar
 
 from fuser.ir import BLOCK, ParallelType
-from fuser.symbolic import FALSE, NOTHING, ONE, TRUE, DataType, Node, buffer
+from fuser.symbolic import FALSE, NOTHING, ONE, TRUE, DataType, Node, Op, buffer, walk
 
 # One element, zero before a call, to which any thread that meets a bad gather index writes 1.
 BAD_INDEX = buffer("bad_index", DataType.Int32)
+
+DIVISIONS = frozenset({Op.TRUNCDIV, Op.TRUNCMOD, Op.FLOORDIV, Op.FLOORMOD})
+_LEAVES = frozenset({Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER})
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ class For:
 class If:
     """A branch on one Bool. A load inside may be safe only because of it.
 
-    If `protects` names the enclosing loop, that is so only for loads that depend on its index.
+    So nothing is hoisted out of it, unless `protects` is the index of the enclosing loop. Then it
+    guards only what depends on that index, and the rest may leave it and the loop.
     """
 
     condition: Node
@@ -93,6 +99,9 @@ class Kernel:
     def is_cooperative(self) -> bool:
         """Whether threads wait for each other, and so may not branch apart."""
         return any(x.shared for x in self.arrays) or any(x in BLOCK for x in self.folded.values())
+
+
+# Statements
 
 
 def roots(body: Block) -> Iterator[Node]:
@@ -150,3 +159,56 @@ def map_nodes(body: Block, function: Callable[[Node], Node]) -> Block:
                 return () if new is NOTHING else (new,)
 
     return tuple(new for stmt in body for new in visit(stmt))
+
+
+# Nodes
+
+
+def is_leaf(node: Node) -> bool:
+    """Whether `node` can be used without being a statement first."""
+    if node.op is Op.SPLAT or node.op is Op.PACK:
+        return all(operand.op is Op.CONST for operand in node.operands)
+    return node.op in _LEAVES
+
+
+def inputs_of(node: Node) -> tuple[Node, ...]:
+    """The operands that are read at run time; the others only bound a value or tell it apart."""
+    if node.op is Op.WITHIN:
+        return node.operands[1:]
+    return () if node.op is Op.VERSION or node.op in _LEAVES else node.operands
+
+
+def buffer_of(memory: Node) -> Node:
+    """The BUFFER node behind a buffer or one of its versions."""
+    while memory.op is Op.VERSION:
+        memory = memory.operands[0]
+    return memory
+
+
+def gate_of(access: Node) -> Node:
+    """The condition under which a LOAD or a STORE touches memory."""
+    return access.operands[2 if access.op is Op.LOAD else 3]
+
+
+def reads_memory(root: Node) -> bool:
+    return any(x.op is Op.LOAD for x in walk([root]))
+
+
+def postorder(roots: Iterable[_T], expand: Callable[[_T], Iterable[_T]]) -> list[_T]:
+    """Everything reachable from `roots`, each expanded once and listed after its expansion."""
+    done: list[_T] = []
+    seen: set[_T] = set()
+    path: list[_T] = []
+    pending: list[Iterator[_T]] = [iter(roots)]
+    while pending:
+        for item in pending[-1]:
+            if item not in seen:
+                seen.add(item)
+                path.append(item)
+                pending.append(iter(expand(item)))
+                break
+        else:
+            pending.pop()
+            if path:
+                done.append(path.pop())
+    return done

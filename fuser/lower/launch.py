@@ -29,12 +29,11 @@ from fuser.symbolic import (
     simplify,
     walk,
 )
-from fuser.target import Target
 
 _X = ParallelType.grid_x
 
 
-def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
+def assign_hardware(kernel: Kernel) -> Kernel:
     """Give `kernel` its grid and block, and leave no parallel loop in it."""
     extents = dict.fromkeys(GRID + BLOCK, ONE)
     for loop in _parallel_loops(kernel.body):
@@ -50,7 +49,8 @@ def assign_hardware(kernel: Kernel, target: Target) -> Kernel:
         parallel: simplify(node(Op.HARDWARE, DataType.Index, (extent,), parallel.value))
         for parallel, extent in extents.items()
     }
-    binder = _Binder({x.node: x.shared for x in kernel.arrays}, kernel.is_cooperative)
+    shared = {x.node for x in kernel.arrays if x.shared}
+    binder = _Binder({x.node for x in kernel.arrays} - shared, shared, kernel.is_cooperative)
     if nests:
         body: Block = ()
         end = extents[_X]
@@ -101,7 +101,8 @@ def _count_blocks(nest: Block) -> Node:
 
 @dataclass(frozen=True)
 class _Binder:
-    is_shared: dict[Node, bool]  # by array
+    local: set[Node]  # the arrays of one thread
+    shared: set[Node]  # and those of one block
     is_cooperative: bool
 
     def bind(self, body: Block, unused: dict[ParallelType, Node], live: Node = TRUE) -> Block:
@@ -124,11 +125,11 @@ class _Binder:
                 return (If(inside, map_nodes(self.bind(inner, others, live), own)),)
             case For() | If():
                 return (map_bodies(stmt, lambda inner: self.bind(inner, unused, live)),)
-            case Node(op=Op.STORE, operands=(memory, *rest, gate)) if self.is_shared.get(
-                memory, True
-            ):
+            case Node(op=Op.STORE, operands=(memory, *rest, gate)) if memory not in self.local:
+                # Threads that have no loop would all store the same, so only the first does. So
+                # too for blocks, unless each has an array of its own.
                 for parallel, index in unused.items():
-                    if parallel in BLOCK or memory not in self.is_shared:
+                    if parallel in BLOCK or memory not in self.shared:
                         gate = gate & (index < 1)
                 return (stmt.with_operands((memory, *rest, gate & live)),)
         return (stmt,)

@@ -12,47 +12,35 @@ Only the vector polynomials of an innermost scope are ordered otherwise, to take
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 from fuser.errors import InternalError
-from fuser.lower.kernel import Block, For, If, Stmt, loops_in
+from fuser.lower.kernel import (
+    DIVISIONS,
+    Block,
+    For,
+    If,
+    Stmt,
+    buffer_of,
+    inputs_of,
+    is_leaf,
+    loops_in,
+    postorder,
+)
 from fuser.symbolic import Node, Op, bounds
 
 # Loads are issued together to overlap their latency, but each holds a register until its use.
 LOADS_IN_FLIGHT = 8
-SHORTEST_POLYNOMIAL = 5  # multiply-adds
-MAX_INTERLEAVED = 160  # of those in one scope; more would mostly spill
-
-_LEAVES = frozenset({Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER})
-_DIVISIONS = frozenset({Op.TRUNCDIV, Op.TRUNCMOD, Op.FLOORDIV, Op.FLOORMOD})
+# Vector multiply-adds are interleaved where they form several chains of at least this length,
+SHORTEST_POLYNOMIAL = 5
+# unless a scope has more than this many, whose values would mostly spill.
+MAX_INTERLEAVED = 160
 
 
 def linearize(body: Block) -> Block:
     """`body` with each computed node as a statement ahead of its uses."""
     return _emit([_summarize(stmt) for stmt in body], (), set())
-
-
-def is_leaf(node: Node) -> bool:
-    """Whether `node` can be used without being a statement first."""
-    if node.op is Op.SPLAT or node.op is Op.PACK:
-        return all(operand.op is Op.CONST for operand in node.operands)
-    return node.op in _LEAVES
-
-
-def inputs_of(node: Node) -> tuple[Node, ...]:
-    """The operands that are read at run time; the others only bound a value or tell it apart."""
-    if node.op is Op.WITHIN:
-        return node.operands[1:]
-    return () if node.op is Op.VERSION or node.op in _LEAVES else node.operands
-
-
-def buffer_of(memory: Node) -> Node:
-    """The BUFFER node behind a buffer or one of its versions."""
-    while memory.op is Op.VERSION:
-        memory = memory.operands[0]
-    return memory
 
 
 # Scopes: each statement is summarized from the inside out.
@@ -79,7 +67,9 @@ def _summarize(stmt: Stmt) -> _Step:
         case If(condition, body, otherwise, protects):
             arms = tuple([_summarize(inner) for inner in arm] for arm in (body, otherwise))
             step = _Step(stmt, [condition], arms)
-            _survey(step, [], lambda node: protects is not None and _leaves(node, protects, stmt))
+            _survey(
+                step, [], lambda node: protects is not None and _can_leave(node, protects, stmt)
+            )
         case _:
             step = _Step(stmt, list(inputs_of(stmt)))
             if stmt.op is Op.STORE or stmt.op is Op.VERSION:
@@ -87,7 +77,7 @@ def _summarize(stmt: Stmt) -> _Step:
     return step
 
 
-def _leaves(node: Node, index: Node, branch: If) -> bool:
+def _can_leave(node: Node, index: Node, branch: If) -> bool:
     """Whether `node` can be computed before a branch that protects only what depends on `index`."""
     return index not in node.free and node.free.isdisjoint(x.index for x in loops_in((branch,)))
 
@@ -117,6 +107,7 @@ def _survey(step: _Step, terms: list[Node], hoistable: Callable[[Node], bool]) -
 
 
 def _hoistable_from(index: Node) -> Callable[[Node], bool]:
+    """A test for nodes that can leave a loop. If it may be empty, they must be unable to fault."""
     extent = index.operands[0]
     if bounds(extent)[0] > 0:
         return lambda node: index not in node.free
@@ -133,7 +124,7 @@ def _hoistable_from(index: Node) -> Callable[[Node], bool]:
             return False
         for node in postorder([root], lambda node: () if node in safe else unjudged(node)):
             if node not in safe:
-                faults = node.op is Op.LOAD or node.op in _DIVISIONS
+                faults = node.op is Op.LOAD or node.op in DIVISIONS
                 safe[node] = not faults and not unjudged(node)
         return safe[root]
 
@@ -291,7 +282,7 @@ def _sort(graph: _Graph, last: list[_Item]) -> list[_Item]:
 
 
 def _has_parallel_polynomials(graph: _Graph, items: list[_Item]) -> bool:
-    """Whether there are twice as many vector multiply-adds as the longest chain of them has."""
+    """Whether the vector multiply-adds would fill two or more chains as long as their longest."""
     steps = {x for x in items if isinstance(x, Node) and x.op is Op.FMA and x.lanes > 1}
     if not 0 < len(steps) <= MAX_INTERLEAVED:
         return False
@@ -302,7 +293,10 @@ def _has_parallel_polynomials(graph: _Graph, items: list[_Item]) -> bool:
 
 
 def _interleaved(graph: _Graph, items: list[_Item]) -> list[_Item]:
-    """Longest remaining chain first: a core looks too few instructions ahead to overlap them."""
+    """Longest remaining chain first, so that chains take turns.
+
+    Laid end to end, they would be too far apart for a core to overlap them by itself.
+    """
     remaining = dict.fromkeys(items, 0)
     for item in reversed(items):
         for earlier in graph[item]:
@@ -310,26 +304,3 @@ def _interleaved(graph: _Graph, items: list[_Item]) -> list[_Item]:
                 remaining[earlier], remaining[item] + isinstance(earlier, Node)
             )
     return sorted(items, key=lambda item: -remaining[item])
-
-
-_T = TypeVar("_T")
-
-
-def postorder(roots: Iterable[_T], expand: Callable[[_T], Iterable[_T]]) -> list[_T]:
-    """Everything reachable from `roots`, each expanded once and listed after its expansion."""
-    done: list[_T] = []
-    seen: set[_T] = set()
-    path: list[_T] = []
-    pending: list[Iterator[_T]] = [iter(roots)]
-    while pending:
-        for item in pending[-1]:
-            if item not in seen:
-                seen.add(item)
-                path.append(item)
-                pending.append(iter(expand(item)))
-                break
-        else:
-            pending.pop()
-            if path:
-                done.append(path.pop())
-    return done

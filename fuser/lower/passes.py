@@ -5,33 +5,59 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from fuser.errors import ScheduleError
-from fuser.ir import ParallelType, Sizes, TensorView
-from fuser.lower.choices import merge_chosen_loads
-from fuser.lower.coalesce import coalesce
-from fuser.lower.convert import conversion_rules
+from fuser.ir import Sizes, TensorView
+from fuser.lower.cpu.choices import merge_chosen_loads
+from fuser.lower.cpu.hops import prefetch_hops
+from fuser.lower.cpu.nontemporal import stream_stores
+from fuser.lower.cpu.prefetch import prefetch
 from fuser.lower.dump import dump
-from fuser.lower.hops import prefetch_hops
-from fuser.lower.kernel import Block, Buffer, Kernel, map_nodes, roots
+from fuser.lower.gpu.coalesce import coalesce
+from fuser.lower.gpu.dots import group_products
+from fuser.lower.gpu.narrow import narrow_indices
+from fuser.lower.kernel import Buffer, Kernel, map_nodes, roots
 from fuser.lower.launch import assign_hardware
+from fuser.lower.legalize import legal_rules
 from fuser.lower.linearize import linearize
-from fuser.lower.math import math_rules
-from fuser.lower.prefetch import prefetch
-from fuser.lower.reductions import peel_tails
 from fuser.lower.statements import build_statements
-from fuser.lower.streaming import stream_stores
-from fuser.lower.unroll import unroll, unswitch, unswitch_loads
+from fuser.lower.tails import peel_tails
+from fuser.lower.unroll import unroll
+from fuser.lower.unswitch import unswitch, unswitch_loads
 from fuser.lower.vectorize import vectorize
-from fuser.lower.word_dots import group_products
 from fuser.scheduler import MaxPosCalculator
 from fuser.stages import report
-from fuser.symbolic import ONE, DataType, Op, Rewriter, bounds, buffer, simplify, var, walk
+from fuser.symbolic import ONE, Node, Op, Rewriter, buffer, simplify
 from fuser.target import Target
 
-GROWTHS = (1 << 20, 4096, 256, 32)
-
 Pass = Callable[[Kernel], Kernel]
+
+
+def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[str, Pass]:
+    """The passes that `target` gets, in order."""
+    legalize = Rewriter(legal_rules(target))
+    always, cpu, gpu = True, not target.simt, target.simt
+    table: list[tuple[str, bool, Pass]] = [
+        ("simplify", always, _on_nodes(simplify)),
+        ("peel tails", always, peel_tails),
+        ("assign hardware", always, assign_hardware),
+        ("merge loads", cpu, merge_chosen_loads),
+        ("unswitch", always, unswitch),
+        ("unroll", always, partial(unroll, target=target)),
+        ("write in place", always, write_in_place or (lambda kernel: kernel)),
+        ("unswitch loads", cpu, partial(unswitch_loads, target=target)),
+        ("vectorize", always, partial(vectorize, target=target)),
+        ("coalesce", gpu, coalesce),
+        ("group products", gpu, group_products),
+        ("legalize", always, _on_nodes(legalize)),
+        ("narrow indices", gpu, partial(narrow_indices, sizes=sizes)),
+        ("linearize", always, lambda kernel: replace(kernel, body=linearize(kernel.body))),
+        ("prefetch", cpu, prefetch),
+        ("prefetch hops", cpu, partial(prefetch_hops, legalize=legalize)),
+        ("stream stores", cpu, partial(stream_stores, sizes=sizes, target=target)),
+    ]
+    return {name: run for name, applies, run in table if applies}
 
 
 def lower_by_stages(
@@ -41,31 +67,9 @@ def lower_by_stages(
 
     Writing in place depends on the other kernels of a program, so that pass is the caller's.
     """
-    expanded = [ParallelType.unroll, *([ParallelType.vectorize] if target.simt else [])]
-    sizes = calc.model.fusion.sizes
-    legalize = Rewriter(math_rules(target) + conversion_rules(target))
-    passes: dict[str, Pass] = {
-        "simplify": _on_body(lambda body: map_nodes(body, simplify)),
-        "peel tails": peel_tails,
-        "assign hardware": lambda kernel: assign_hardware(kernel, target),
-        "merge loads": lambda kernel: kernel if target.simt else merge_chosen_loads(kernel),
-        "unswitch": unswitch,
-        "unroll": lambda kernel: unroll(kernel, expanded, keep_dots=not target.simt),
-        "write in place": write_in_place or (lambda kernel: kernel),
-        "unswitch loads": lambda kernel: unswitch_loads(kernel, target),
-        "vectorize": lambda kernel: vectorize(kernel, target),
-        "coalesce": lambda kernel: coalesce(kernel) if target.simt else kernel,
-        "group products": lambda kernel: group_products(kernel) if target.simt else kernel,
-        "legalize": _on_body(lambda body: map_nodes(body, legalize)),
-        "narrow indices": lambda kernel: _narrow_indices(kernel, sizes) if target.simt else kernel,
-        "linearize": _on_body(linearize),
-        "prefetch": lambda kernel: kernel if target.simt else prefetch(kernel),
-        "prefetch hops": lambda kernel: kernel if target.simt else prefetch_hops(kernel, legalize),
-        "stream stores": lambda kernel: stream_stores(kernel, sizes, target),
-    }
     kernel = _first_kernel(calc, target, name)
     yield "build statements", kernel
-    for stage, run in passes.items():
+    for stage, run in _passes(target, calc.model.fusion.sizes, write_in_place).items():
         kernel = run(kernel)
         yield stage, kernel
 
@@ -79,8 +83,8 @@ def lower(
     return kernel
 
 
-def _on_body(run: Callable[[Block], Block]) -> Callable[[Kernel], Kernel]:
-    return lambda kernel: replace(kernel, body=run(kernel.body))
+def _on_nodes(rewrite: Callable[[Node], Node]) -> Pass:
+    return lambda kernel: replace(kernel, body=map_nodes(kernel.body, rewrite))
 
 
 def _first_kernel(calc: MaxPosCalculator, target: Target, name: str) -> Kernel:
@@ -107,23 +111,3 @@ def _buffer(tv: TensorView, written: bool) -> Buffer:
         )
     size = simplify(math.prod((x.extent for x in tv.axes), start=ONE))
     return Buffer(buffer(tv.name, tv.dtype), size, tv.layout.alignment, written)
-
-
-def _narrow_indices(kernel: Kernel, sizes: Sizes) -> Kernel:
-    """Use 32-bit indices where ranges prove that every one fits: a GPU has no 64-bit adder.
-
-    Symbols are guarded to grow by no more than some factor, if a large one will do.
-    """
-    indices = [x for x in walk(roots(kernel.body)) if x.dtype is DataType.Index]
-    symbols = [x for x in kernel.scalars if x.dtype is DataType.Index]
-    for growth in GROWTHS if symbols else (1,):
-        limits = {x: sizes.estimate(x) * growth for x in symbols}
-        limited = {x: var(x.arg[0], low=x.arg[1], high=limit) for x, limit in limits.items()}
-        for x in indices if symbols else ():
-            limited.setdefault(x, x.with_operands(limited.get(y, y) for y in x.operands))
-        ranges = (bounds(limited.get(x, x)) for x in indices)
-        if all(low >= -(2**31) and high < 2**31 for low, high in ranges):
-            for x, limit in limits.items():
-                sizes.decide(x <= limit)
-            return replace(kernel, index_bits=32)
-    return kernel

@@ -35,12 +35,12 @@ from fuser.ir import (
     producers,
 )
 from fuser.lower.arrays import Array, allocate, check_sizes
-from fuser.lower.dots import dots_first
+from fuser.lower.cpu.dots import dots_first
 from fuser.lower.index import Indexer, Point
 from fuser.lower.kernel import BAD_INDEX, Block, Buffer, For, Kernel, Stmt, roots
 from fuser.lower.legality import check_coverage, check_launch, check_reduction
 from fuser.lower.loops import Loop, Nest, build_nests, find_loops
-from fuser.lower.reductions import WARP, identity
+from fuser.lower.reductions import identity
 from fuser.scheduler import MaxPosCalculator
 from fuser.symbolic import (
     ONE,
@@ -62,7 +62,7 @@ from fuser.symbolic import (
     where,
 )
 from fuser.symbolic import loop as loop_variable
-from fuser.target import Target
+from fuser.target import WARP, Target
 
 _IN_TURN = (ParallelType.serial, ParallelType.unroll)
 # Within one tensor, the cheapest kind of reduction loop is folded first.
@@ -110,11 +110,12 @@ class _Builder:
         self.after: dict[tuple[TensorView, int], list[Stmt]] = defaultdict(list)
         # The depth of the deepest loop that overwrites an array which a tensor's node reads.
         self.lifetime: dict[TensorView, int] = {}
-        # What reads an array cannot be computed again in another block, or if the array is local,
-        # in another thread. For each tensor, the types of loop that so bind it.
+        # For each tensor, the types of loop along which only its owner can read it. An array is
+        # private to a block or a thread, and so is any value in registers that is made from one.
         self.bound_to: dict[TensorView, set[ParallelType]] = defaultdict(set)
 
     def compute(self, tv: TensorView) -> None:
+        """Store `tv` if it is an output, and keep it in registers or an array if it is read."""
         check_reduction(tv)
         point = self.indexer.point(tv)
         check_coverage(tv, point, self.calc)
@@ -218,9 +219,9 @@ class _Builder:
         if not isinstance(tv.definition, Reduce):
             return value
         op = tv.definition.op
-        # Without instructions for them, a minimum takes half as long as a maximum.
-        is_slow = not (self.target.has_extremes or self.target.scale_lanes)
-        if negated := op is Op.MAX and tv.dtype.is_float and is_slow:
+        # Where both are emulated, a minimum is twice as fast, and max(x) is exactly -min(-x).
+        is_emulated = not (self.target.has_extremes or self.target.scale_lanes)
+        if negated := op is Op.MAX and tv.dtype.is_float and is_emulated:
             op, value = Op.MIN, -value
         nothing = identity(op, tv.dtype)
         value = where(guard, value, nothing)
@@ -261,6 +262,7 @@ class _Builder:
     def _fold_in_shared_memory(
         self, tv: TensorView, op: Op, part: Node, threads: list[Loop], depth: int
     ) -> Node:
+        """Each thread stores its `part`, and after a barrier each folds them all."""
         own = [*self._own_loops(tv, depth), *threads]
         parts = self._allocate(tv, depth, own, shared=True, role="parts")
         write = store(parts.buffer.node, parts.offset({}), part, TRUE)
@@ -356,6 +358,7 @@ class _Builder:
     def _check_owner(
         self, tv: TensorView, reader: TensorView, subscripts: dict[Loop, Node]
     ) -> None:
+        """A thread or block may read only its own part of a private tensor."""
         own = {x.parallel: x.index for x in self.loops[reader] if x.index is not ZERO}
         for loop, index in subscripts.items():
             if loop.parallel in self.bound_to[tv] and own.get(loop.parallel) is not index:

@@ -25,9 +25,8 @@ from fuser.lower.accesses import (
     cover_loads,
     cover_stores,
 )
-from fuser.lower.dots import DotPlan, is_dot
-from fuser.lower.kernel import Block, For, Kernel, Stmt, map_bodies
-from fuser.lower.linearize import buffer_of, postorder
+from fuser.lower.cpu.dots import DotPlan, is_dot
+from fuser.lower.kernel import Block, For, Kernel, Stmt, buffer_of, gate_of, map_bodies, postorder
 from fuser.lower.reductions import fold_lanes
 from fuser.lower.unroll import constant_extent
 from fuser.symbolic import (
@@ -90,7 +89,7 @@ class _Widener:
                         "vectorised axis innermost"
                     )
                 self.stores.append(inner)
-        self.wide: dict[Node, Node] = {}
+        self.wide: dict[Node, Node] = {}  # what each node has become
         self._by_lane: dict[Node, list[int]] = {}
         self.short_loops = {x for x, parallel in kernel.folded.items() if parallel in TILE}
         self.dots: dict[Node, DotPlan] = {}
@@ -111,7 +110,7 @@ class _Widener:
         self._cover_tiles(every_load)
         loads: dict[Site, dict[Node, Offsets]] = defaultdict(dict)
         for x in every_load:
-            if x not in self.wide and (access := self._access(x, x.operands[2])):
+            if x not in self.wide and (access := self._access(x)):
                 loads[access[0]][x] = access[1]
         for site, accesses in loads.items():
             values = cover_loads(self._widen_site(site), list(accesses.values()), self.target)
@@ -120,7 +119,7 @@ class _Widener:
         irregular: list[Node] = []
         regular: dict[Site, list[tuple[Offsets, Node]]] = defaultdict(list)
         for stmt in self.stores:
-            if access := self._access(stmt, stmt.operands[3]):
+            if access := self._access(stmt):
                 site, offsets = access
                 regular[site].append((offsets, self._as_vector(stmt.operands[2], len(offsets))))
             else:
@@ -152,9 +151,9 @@ class _Widener:
         """A base or a gate may itself be loaded or reduced, as a gather's is."""
         return replace(site, base=self._widen(site.base), gate=self._widen(site.gate))
 
-    def _access(self, access: Node, gate: Node) -> tuple[Site, Offsets] | None:
+    def _access(self, access: Node) -> tuple[Site, Offsets] | None:
         """A load or store as constant offsets from a base, if its lanes differ by no more."""
-        memory, offset = access.operands[:2]
+        memory, offset, gate = *access.operands[:2], gate_of(access)
         lane = self._lane(offset, gate)
         buffer = self.buffers[buffer_of(memory)]
         if lane is None:
@@ -174,6 +173,7 @@ class _Widener:
         return Site(memory, base, uniform, buffer), offsets
 
     def _widen(self, root: Node) -> Node:
+        """`root` as a vector if it varies by lane, and else as a scalar over widened operands."""
         stack = [root]
         while stack:
             x = stack[-1]
@@ -220,6 +220,7 @@ class _Widener:
         return wide if wide.lanes > 1 else splat(wide, lanes)
 
     def _lane(self, *nodes: Node) -> Node | None:
+        """The lane variable that these depend on, if any."""
         return next((x for x in self.lanes if any(x in y.free for y in nodes)), None)
 
     def _values(self, x: Node, lane: Node) -> list[int]:

@@ -11,8 +11,18 @@ from collections.abc import Callable, Iterator
 
 from fuser.errors import InternalError
 from fuser.lower.dump import describe
-from fuser.lower.kernel import Block, For, If, Kernel, Stmt, roots
-from fuser.lower.linearize import buffer_of, inputs_of, is_leaf, postorder
+from fuser.lower.kernel import (
+    Block,
+    For,
+    If,
+    Kernel,
+    Stmt,
+    buffer_of,
+    inputs_of,
+    is_leaf,
+    postorder,
+    roots,
+)
 from fuser.symbolic import DataType, Kind, Node, Op, walk
 
 _Rules = Iterator[tuple[bool, str]]  # (whether it holds, the rule); each may assume those before

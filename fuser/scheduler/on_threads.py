@@ -9,7 +9,7 @@ only part of its sectors. A row that its threads can hold is all unrolled, and s
 kept in registers. A longer one is read again. All nests of a kernel get the same block shape,
 since a barrier needs every thread.
 
-Short rows that no vector suits are laid out for `lower.coalesce`, which moves a block's rows
+Short rows that no vector suits are laid out for `lower.gpu.coalesce`, which moves a block's rows
 through shared memory: blocks are whole, and their threads meet different banks.
 """
 

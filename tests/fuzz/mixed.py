@@ -25,8 +25,8 @@ LONG_SYMBOLS = [8, 24, 32, 33, 64, 70, 128, 131, 256, 300, 1024, 1100]
 
 # Each group is lowered together, so that small tensors take the ways of large ones.
 CPU_THRESHOLDS = [
-    {"lower.streaming.CACHED": [0], "lower.streaming.LARGE": [0]},
-    {"lower.prefetch.LARGE": [0], "lower.hops.LARGE": [0]},
+    {"lower.cpu.streams.LAST_CACHE": [0], "lower.cpu.streams.LEAST_BYPASSED": [0]},
+    {"lower.cpu.streams.CORE_CACHE": [0]},
     {
         "runtime.cpu.BYTES_FOR_A_TEAM": [0],
         "runtime.threads.BYTES_FOR_A_TEAM": [0],

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import fuser
-from fuser.lower import coalesce
+from fuser.lower.gpu import coalesce
 
 F16, F32, F64 = torch.float16, torch.float32, torch.float64
 

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fuser.lower.convert import conversion_rules
+from fuser.lower.legalize import legal_rules
 from fuser.symbolic import (
     ELEMENT_TYPES,
     DataType,
@@ -42,7 +42,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encount
 
 
 def lower(root, target=CPU):
-    return rewrite(root, conversion_rules(target))
+    return rewrite(root, legal_rules(target))
 
 
 def ops(root):

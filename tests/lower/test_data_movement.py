@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import pad
 
 import fuser
-from fuser.lower import hops, streaming
+from fuser.lower.cpu import streams as caches
 from fuser.lower.kernel import Hint, If, loops_in, roots
 from fuser.lower.verify import verify
 from fuser.runtime import CpuDevice, cpu_target, host_target
@@ -28,8 +28,8 @@ on_all = pytest.mark.parametrize("cpu", [NEON, AVX2, AVX512], ids=["neon", "avx2
 
 @pytest.fixture
 def all_is_large(monkeypatch):
-    for module, name in [(hops, "LARGE"), (streaming, "LARGE"), (streaming, "CACHED")]:
-        monkeypatch.setattr(module, name, 0)
+    for name in ("CORE_CACHE", "LAST_CACHE", "LEAST_BYPASSED"):
+        monkeypatch.setattr(caches, name, 0)
 
 
 def noise(*shape, dtype=torch.float32):

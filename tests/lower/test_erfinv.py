@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from fuser.lower.erfinv import PIECES
+from fuser.lower.legalize.erfinv import PIECES
 from fuser.symbolic import Op
 from tools.fit_polynomials import ERFINV_EDGES, erfinv_piece
 from tools.ulps import (

@@ -4,9 +4,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from fuser.lower import math as lowering
-from fuser.lower.convert import conversion_rules
-from fuser.lower.math import FUNCTIONS, math_rules
+from fuser.lower.legalize import legal_rules
+from fuser.lower.legalize import math as lowering
+from fuser.lower.legalize.math import FUNCTIONS, math_rules
 from fuser.symbolic import DataType, Op, apply, evaluate, rewrite, splat, var, walk
 from fuser.target import H100, Target
 from tools.fit_polynomials import PROBLEMS, fit, inverse_pi
@@ -129,7 +129,7 @@ def test_vectors_and_scalars_share_one_recipe_of_plain_instructions(op, has_fma)
     assert [each for each in ops(vector) if each is not Op.SPLAT] == ops(scalar)
     assert not {*FUNCTIONS, Op.ROUND} & {*ops(scalar)}
     assert (Op.FMA in ops(scalar)) == has_fma
-    assert rewrite(vector, conversion_rules(target)) is vector
+    assert rewrite(vector, legal_rules(target)) is vector
 
 
 def test_sine_and_cosine_of_one_angle_share_their_reduction():

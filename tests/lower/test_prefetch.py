@@ -4,8 +4,8 @@ import torch
 
 import fuser
 from fuser.lower import passes
-from fuser.lower.kernel import loops_in
-from fuser.lower.prefetch import prefetch
+from fuser.lower.cpu.prefetch import prefetch
+from fuser.lower.kernel import Hint, loops_in
 from fuser.lower.verify import verify
 from fuser.runtime.llvm import default_target
 from fuser.symbolic import Node, Op, split_constant
@@ -34,7 +34,7 @@ def noise(*shape):
 @pytest.mark.parametrize("length", [1024, 4096])
 def test_the_longest_pass_asks_for_the_row_to_be_written(monkeypatch, length):
     for hints in exponential_passes(monkeypatch, lambda x: x.softmax(-1), noise(256, length)):
-        assert {hint.arg for hint in hints} == {False, True}
+        assert {hint.arg for hint in hints} == {Hint.read, Hint.write}
 
 
 def test_a_second_pass_over_a_long_row_asks_for_the_next(monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fuser
-from fuser.lower.math import math_rules
+from fuser.lower.legalize.math import math_rules
 from fuser.scheduler import automatic
 from fuser.scheduler.exponentials import UNSEEN, narrow_exponentials
 from fuser.symbolic import DataType, Op, evaluate, node, rewrite, var

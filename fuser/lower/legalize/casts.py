@@ -1,10 +1,4 @@
-"""Casts, integer divisions and shifts that hardware does not do as the op table says.
-
-After these rules, a back end may print every op as its instruction:
-- The only casts of a reduced float type are those that the target has.
-- FLOORDIV and FLOORMOD are gone.
-- No division traps and no shift amount is out of range. Index is trusted: its divisors are
-  extents, which are positive wherever code runs.
+"""Casts of the reduced float types, in integer arithmetic where the target has no instruction.
 
 A cast rounds once. Where it must pass through a third type, the first step rounds to odd: it
 truncates, and sets the last bit if anything was lost. With two bits to spare, the second step
@@ -27,7 +21,6 @@ from fuser.symbolic import (
     bounds,
     cast,
     rule,
-    walk,
     where,
 )
 from fuser.target import Target, fills
@@ -47,13 +40,10 @@ _KEEP_PAYLOADS = frozenset(
     | {Op.PACK, Op.SPLAT, Op.LANE, Op.SHUFFLE}
 )
 _BITS = {8: DataType.Int8, 16: DataType.Int16}
-_WRAPPING = [dtype for dtype in DataType if dtype.is_integer and dtype is not Index]
-_OPERANDS = (Pattern(name="a"), Pattern(name="b"))
 
 
-def conversion_rules(target: Target) -> RuleSet:
-    """Rules that leave only the casts, divisions and shifts that `target` has."""
-    rules = [floor_by_shifting, floor_by_truncating, guard_divisor, guard_shift]
+def cast_rules(target: Target) -> RuleSet:
+    """Rules that leave only the casts that `target` has."""
     expanded = [dtype for dtype in DataType if dtype.is_float8]
     if not target.simt:
         expanded += [BFloat16] if target.has_half_casts else [BFloat16, Half]
@@ -78,7 +68,7 @@ def conversion_rules(target: Target) -> RuleSet:
     def route_double_cast(root: Node, x: Node) -> Node:
         return cast(_odd_float(x) if x.dtype is Double else cast(x, Float), root.dtype)
 
-    return RuleSet([*rules, expand_widening, expand_narrowing, route_double_cast, route_other_cast])
+    return RuleSet([expand_widening, expand_narrowing, route_double_cast, route_other_cast])
 
 
 # Reduced floats. Each is widened from its bits, and narrowed to them, in an Int32.
@@ -227,75 +217,3 @@ def route_other_cast(root: Node, x: Node) -> Node | None:
 
 def _fits(x: Node, precision: int) -> bool:
     return max(map(abs, bounds(x))) <= 1 << precision
-
-
-# Integer division and shifts.
-
-
-@rule(Pattern((Op.FLOORDIV, Op.FLOORMOD), operands=_OPERANDS, name="root"))
-def floor_by_shifting(root: Node, a: Node, b: Node) -> Node | None:
-    """For a power of two. In two's complement, this holds for a negative dividend too."""
-    divisor: int | None = b.uniform_value
-    if divisor is None or divisor < 1 or divisor.bit_count() != 1:
-        return None
-    return a >> (divisor.bit_length() - 1) if root.op is Op.FLOORDIV else a & (divisor - 1)
-
-
-@rule(Pattern((Op.FLOORDIV, Op.FLOORMOD), operands=_OPERANDS, name="root"))
-def floor_by_truncating(root: Node, a: Node, b: Node) -> Node:
-    """Truncation rounds up exactly when it leaves a remainder opposite in sign to the divisor."""
-    remainder = apply(Op.TRUNCMOD, a, b)
-    truncated = apply(Op.TRUNCDIV, a, b) if root.op is Op.FLOORDIV else remainder
-    low, high = bounds(b)
-    positive = low >= 0 or (b.dtype is Index and high > 0)
-    if positive and bounds(a)[0] >= 0:
-        return truncated
-    rounded_up = remainder < 0 if positive else remainder.ne(0) & ((remainder ^ b) < 0)
-    return where(rounded_up, truncated - 1 if root.op is Op.FLOORDIV else remainder + b, truncated)
-
-
-def _unconditional(*values: Node) -> bool:
-    """Whether their bounds hold even behind a false gate, where arithmetic still runs."""
-    return all(each.op is not Op.WITHIN for each in walk(values))
-
-
-def _may_trap(divisor: Node) -> Node:
-    return divisor.eq(0) | divisor.eq(-1) if divisor.dtype.is_signed else divisor.eq(0)
-
-
-def _safe_divisor(divisor: Node) -> Node:
-    return where(_may_trap(divisor), divisor.like(1), divisor)
-
-
-@rule(Pattern((Op.TRUNCDIV, Op.TRUNCMOD), _WRAPPING, _OPERANDS, name="root"))
-def guard_divisor(root: Node, a: Node, b: Node) -> Node | None:
-    """Divide by 1 in place of 0 or -1. The remainder is then right, and the quotient is a * b."""
-    if b.op is Op.WHERE and b is _safe_divisor(b.operands[2]):
-        return None
-    low, high = bounds(b)
-    if (low > 0 or high < -1) and _unconditional(b):
-        return None
-    if high < 0 and bounds(a)[0] > -(2 ** (a.dtype.bits - 1)) and _unconditional(a, b):
-        return None
-    result = apply(root.op, a, _safe_divisor(b))
-    return where(_may_trap(b), a * b, result) if root.op is Op.TRUNCDIV else result
-
-
-def _in_range(amount: Node) -> Node:
-    return (amount & -amount.dtype.bits).eq(0)
-
-
-def _safe_amount(amount: Node) -> Node:
-    return where(_in_range(amount), amount, amount.dtype.bits - 1)
-
-
-@rule(Pattern((Op.SHL, Op.SHR, Op.LSHR), _WRAPPING, _OPERANDS, name="root"))
-def guard_shift(root: Node, a: Node, b: Node) -> Node | None:
-    """A shift that is too long leaves zeros, or the sign as the longest legal shift does."""
-    low, high = bounds(b)
-    if low >= 0 and high < a.dtype.bits and _unconditional(b):
-        return None
-    if b.op is Op.WHERE and b is _safe_amount(b.operands[1]):
-        return None
-    result = apply(root.op, a, _safe_amount(b))
-    return result if root.op is Op.SHR and a.dtype.is_signed else where(_in_range(b), result, 0)

@@ -1,6 +1,9 @@
 """A choice between two loads of one buffer, as a roll makes, becomes one load of a chosen place.
 
-That is worth it where the choice outlasts a tile: each gated load would cost a CPU a branch.
+    where(test, x[a], x[b])  ->  x[b + where(test, a - b, 0)]
+
+Each gated load would cost a CPU a branch. The rule applies only where the test and the distance
+are the same for a whole tile, so that the merged load is as dense as the two were.
 """
 
 from __future__ import annotations
@@ -8,7 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser.ir import TILE
-from fuser.lower.kernel import Kernel, loops_in, map_nodes
+from fuser.lower.kernel import Kernel, gate_of, loops_in, map_nodes, reads_memory
 from fuser.symbolic import (
     ZERO,
     Node,
@@ -20,7 +23,6 @@ from fuser.symbolic import (
     conjuncts,
     rule,
     simplify,
-    walk,
     where,
 )
 
@@ -35,9 +37,9 @@ def merge_chosen_loads(kernel: Kernel) -> Kernel:
     @rule(Pattern(Op.WHERE, operands=(Pattern(name="test"), *_ARMS)))
     def merge(test: Node, a: Node, b: Node) -> Node | None:
         memory, offset, _, fallback = b.operands
-        if memory not in inputs or a.operands[::3] != (memory, fallback) or tile & test.free:
+        if memory not in inputs or a.operands[0] is not memory or a.operands[3] is not fallback:
             return None
-        if any(x.op is Op.LOAD for x in walk([test])):
+        if tile & test.free or reads_memory(test):
             return None
         then, otherwise = _given(a, test), _given(b, simplify(~test))
         shared = [x for x in then if x in otherwise]
@@ -54,4 +56,4 @@ def merge_chosen_loads(kernel: Kernel) -> Kernel:
 
 def _given(load: Node, fact: Node) -> list[Node]:
     """The conditions of `load` that are left where `fact` holds."""
-    return [x for x in conjuncts(load.operands[2]) if x is not fact]
+    return [x for x in conjuncts(gate_of(load)) if x is not fact]

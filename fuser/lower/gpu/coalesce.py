@@ -23,8 +23,7 @@ from numpy.typing import NDArray
 
 from fuser.ir import BLOCK
 from fuser.lower.arrays import BANK_BYTES, MAX_SHARED_BYTES
-from fuser.lower.kernel import Block, Buffer, If, Kernel, map_bodies, roots
-from fuser.lower.reductions import WARP
+from fuser.lower.kernel import Block, Buffer, If, Kernel, gate_of, map_bodies, roots
 from fuser.symbolic import (
     ZERO,
     DataType,
@@ -42,10 +41,16 @@ from fuser.symbolic import (
     store,
     walk,
 )
+from fuser.target import WARP
 
-SECTOR_BYTES, CHUNK_BYTES, BANKS = 32, 16, 32
-WASTEFUL = 1.15  # bytes in the requested sectors, for each that is used
-RUINOUS = 4  # so much that bank conflicts are the lesser evil
+SECTOR_BYTES = 32  # the unit in which global memory serves a warp
+CHUNK_BYTES = 16  # the widest access of one thread
+BANKS = 32
+CHUNKS_ACROSS_BANKS = BANKS * BANK_BYTES // CHUNK_BYTES
+
+# Waste is the bytes in the requested sectors, for each that is used.
+WASTEFUL = 1.15  # from here on a tile is staged, if that brings no bank conflicts
+RUINOUS = 4  # and from here on even if it does
 DENSE = 0.75  # the least share of an input's tile that is used; an output's is all stored
 TILE_BYTES = MAX_SHARED_BYTES - 8 * 1024  # in all; reductions exchange through the rest
 
@@ -88,23 +93,28 @@ class _Tile:
     step: int = 1  # the chunks between neighbouring threads
 
     def packed(self, offset: Node) -> Node:
+        """The place in the tile, runs laid end to end, of an offset from the base."""
         at = offset - self.first
         if self.size == self.length:
             return simplify(at)
         return simplify(at // self.stride * self.length + at % self.stride)
 
     def address(self, at: Node) -> Node:
+        """The offset in global memory of a place in the tile."""
         if self.size > self.length:
             at = at // self.length * self.stride + at % self.length
         return simplify(self.base + self.first + at)
 
     def cell(self, at: Node) -> Node:
-        """Threads an even number of chunks apart would share banks, so groups of chunks rotate."""
-        group = math.gcd(self.step, BANKS * BANK_BYTES // CHUNK_BYTES)
+        """Where the copy keeps a place in the tile.
+
+        Threads an even number of chunks apart would share banks, so groups of chunks rotate.
+        """
+        group = math.gcd(self.step, CHUNKS_ACROSS_BANKS)
         if group == 1:
             return simplify(at)
         chunk = at // self.width
-        turns = chunk // math.lcm(self.step, BANKS * BANK_BYTES // CHUNK_BYTES)
+        turns = chunk // math.lcm(self.step, CHUNKS_ACROSS_BANKS)
         turned = chunk // group * group + (chunk + turns) % group
         return simplify(turned * self.width + at % self.width)
 
@@ -135,6 +145,7 @@ class _Stager:
         return body
 
     def _stage(self, stores: list[Node]) -> Block:
+        """Copy in, wait, compute, wait, copy out. Each wait is a VERSION of a shared array."""
         before: list[Node] = []
         after: list[Node] = []
         versions: list[Node] = []
@@ -187,6 +198,7 @@ class _Stager:
                 yield simplify(self.thread * lanes + first), gate, lanes
 
     def _tiles(self, stores: list[Node]) -> Iterator[_Tile]:
+        """The tiles that are worth staging."""
         groups: dict[tuple[Node, Node | None], list[Node]] = defaultdict(list)
         for x in walk(stores):
             if x.op in (Op.LOAD, Op.STORE) and (memory := x.operands[0]) in self.buffers:
@@ -204,13 +216,16 @@ class _Stager:
                 continue
             tile = _find_tile(self.buffers[memory], base, accesses)
             if tile is None or tile.size // tile.width < self.count // 2:
-                continue
+                continue  # with fewer chunks, most threads would only wait
             if waste >= RUINOUS or not any(self._conflicts(tile, x) for x in accesses):
                 yield tile
 
     def _base(self, access: Node) -> Node | None:
-        """The part of the offset that the threads share, if they differ only by who they are."""
-        base, gate = access.operands[1], access.operands[2 if access.op is Op.LOAD else 3]
+        """The part of the offset that the block shares.
+
+        None, unless the rest of it and the gate depend on the thread alone.
+        """
+        base, gate = access.operands[1], gate_of(access)
         if any(x.op in (Op.LOAD, Op.LOOP, Op.BUTTERFLY, Op.EXCHANGE) for x in walk([base, gate])):
             return None
         parts = [gate]
@@ -222,8 +237,7 @@ class _Stager:
 
     def _access(self, access: Node, base: Node) -> _Access:
         offset = simplify(access.operands[1] - base)
-        gate = access.operands[2 if access.op is Op.LOAD else 3]
-        threads = self.numbers[self._by_thread(gate)]
+        threads = self.numbers[self._by_thread(gate_of(access))]
         return _Access(access, offset, threads, self._by_thread(offset)[threads])
 
     def _by_thread(self, x: Node) -> Numbers:
@@ -238,6 +252,7 @@ class _Stager:
 
 
 def _distinct(groups: Numbers, values: Numbers) -> int:
+    """The number of different values in each group, summed."""
     return len(set(zip(groups.tolist(), values.tolist())))
 
 
@@ -275,7 +290,13 @@ def _find_tile(memory: Buffer, base: Node, accesses: Sequence[_Access]) -> _Tile
     tile = _Tile(
         memory.node, base, accesses, width, first, length * width, stride * width, size, ragged
     )
-    starts = max((x.starts for x in accesses), key=len)[:2]
+    return _with_step(tile)
+
+
+def _with_step(tile: _Tile) -> _Tile:
+    """Note how far apart the first two threads are, if that divides the tile into whole chunks."""
+    starts = max((x.starts for x in tile.accesses), key=len)[:2]
     apart = [tile.packed(const(int(x))).arg for x in starts]
-    step, rest = divmod(abs(apart[-1] - apart[0]), width)
-    return replace(tile, step=step) if step and not rest and len(chunks) % step == 0 else tile
+    step, rest = divmod(abs(apart[-1] - apart[0]), tile.width)
+    divides = step and not rest and tile.size // tile.width % step == 0
+    return replace(tile, step=step) if divides else tile

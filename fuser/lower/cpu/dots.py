@@ -38,7 +38,7 @@ from fuser.symbolic import (
 )
 from fuser.target import Target
 
-BLOCK = 4  # Int32 lanes in 128 bits
+CHEAP_LANES = 4  # Int32 lanes in 128 bits, within which shuffles are cheap
 
 Fold = tuple[Node, ParallelType]  # the loop of a reduction
 Widen = Callable[[Node, int], Node]  # a scalar that varies by lane, as a vector of so many
@@ -56,9 +56,10 @@ def is_dot(x: Node) -> bool:
 
 
 def dots_first(term: Node, folds: list[Fold]) -> tuple[Node, list[Fold]]:
-    """The same sum, whose loops are listed from the inside, with one inmost that `is_dot` takes.
+    """Reorder the loops of a sum, which are listed innermost first, to start with a dot product.
 
-    Integers add exactly in any order. A loop over lanes gives up four terms for each that it keeps.
+    Integers add exactly in any order. A loop over lanes is split: groups of four terms go
+    innermost, and the groups stay lanes.
     """
     if not folds or folds[0][1] is not ParallelType.serial or products(simplify(term)) is None:
         return term, folds
@@ -153,6 +154,7 @@ class DotPlan:
         return max((abs(x.arg) if x.is_const else math.inf for x in steps), default=0)
 
     def _cut(self, factor: Node) -> Iterator[tuple[tuple[int, int], _Bytes]]:
+        """The vectors of one factor, each by its first row and its first term."""
         run, together, row = self.run, self.together, self.row
         size = run * together
         picks: Sequence[int] = range(size)
@@ -228,7 +230,7 @@ def _add_neighbours(vectors: list[Node], count: int) -> Node:
     sums = [(x, list(each)) for x, each in zip(vectors, places)]  # and the place of each lane
     for step in range(count.bit_length() - 1):
         each = 1 if len(sums) % 2 else 2
-        in_blocks = each == 2 and width % BLOCK == 0 and 2 << step <= BLOCK
+        in_blocks = each == 2 and width % CHEAP_LANES == 0 and 2 << step <= CHEAP_LANES
         sums = [_add_pairs(sums[at : at + each], in_blocks) for at in range(0, len(sums), each)]
     vectors, order = [x for x, _ in sums], [place for _, each in sums for place in each]
     picks = sorted(range(len(order)), key=order.__getitem__)
@@ -243,7 +245,7 @@ def _add_pairs(sums: list[tuple[Node, list[int]]], in_blocks: bool) -> tuple[Nod
     at = {place: k for k, place in enumerate(place for _, each in sums for place in each)}
     evens = sorted(place for place in at if place % 2 == 0)
     if in_blocks:
-        evens.sort(key=lambda place: (at[place] % vectors[0].lanes // BLOCK, at[place]))
+        evens.sort(key=lambda place: (at[place] % vectors[0].lanes // CHEAP_LANES, at[place]))
     even, odd = (
         shuffle(vectors, picks) if len(picks) > 1 else lane(vectors[0], picks[0])
         for picks in ([at[place + first] for place in evens] for first in (0, 1))

@@ -15,7 +15,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from fuser.lower.erfinv import expand_erfinv
+from fuser.lower.legalize.erfinv import expand_erfinv
 from fuser.symbolic import DataType, Node, Op, Pattern, RuleSet, apply, bitcast, cast, rule, where
 from fuser.target import Target, fills
 
@@ -25,6 +25,7 @@ MultiplyAdd = Callable[[Node, Node | float, Node | float], Node]
 # Coefficients, lowest first.
 # expm1(r) = r + r**2 * P(r), for |r| <= log(2) / 2
 EXPM1_TAIL = (0.49999997, 0.16666546, 0.041667435, 0.008366259, 0.0013870646)
+EXP = (1, 1, *EXPM1_TAIL)
 # log1p(f) = f + f**2 * P(f), for sqrt(1/2) <= 1 + f <= sqrt(2)
 LOG1P_TAIL = (
     -0.4999999,
@@ -65,6 +66,7 @@ LN2_HEAD, LOG10_2_HEAD = 0.693359375, 0.301025390625
 
 FRACTION_BITS, BIAS = 23, 127  # of a Float
 SQRT_HALF_BITS = 0x3F3504F3
+EXP_OVERFLOW = 89  # the least whole number whose exponential is infinite
 # Adding one of these rounds to an integer, and leaves it in the low bits of the sum.
 FLOAT_ROUNDER, DOUBLE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
 
@@ -125,7 +127,7 @@ def _power_of_two(biased: Node) -> Node:
 def _scaled_exp(twice_biased: Node, r: Node, fma: MultiplyAdd) -> Node:
     """2**n * exp(r). 2**n may be no Float, so it is applied in two halves."""
     half = twice_biased >> 1
-    value = _polynomial(r, (1, 1, *EXPM1_TAIL), fma)
+    value = _polynomial(r, EXP, fma)
     return value * _power_of_two(half) * _power_of_two(twice_biased - half)
 
 
@@ -137,30 +139,35 @@ def _scaled_expm1(biased: Node, r: Node, one: float, fma: MultiplyAdd) -> Node:
 
 
 def _exp(x: Node, fma: MultiplyAdd) -> Node:
-    # So far out that the scale is 0. A product that underflows is slow, and masks make -inf common.
-    x = _clamp(x, -2 * BIAS * LN2, 89)
+    # At the lower limit the scale is exactly 0, so the -inf of a mask causes no slow underflow.
+    x = _clamp(x, -2 * BIAS * LN2, EXP_OVERFLOW)
     return _scaled_exp(*_split_exponent(x, 2 * BIAS, fma, precise=True), fma)
 
 
 def _exp_in_part(x: Node, low: float, high: float, fma: MultiplyAdd) -> Node:
-    """The same bits as `_exp` up to 0, or from -80 on. 2**n is then a Float times a constant."""
+    """The same bits as `_exp`, for a range that ends at 0 or starts above -80.
+
+    Either leaves room in the exponent to apply 2**n at once: as the Float 2**(n + shift), times a
+    polynomial whose coefficients are divided by 2**shift.
+    """
     shift = 32 if high <= 0 else -1
-    x = _within(x, max(low, -(BIAS + shift) * LN2), high)
+    x = _clamp_exponent(x, max(low, -(BIAS + shift) * LN2), high)
     biased, r = _split_exponent(x, BIAS + shift, fma, precise=True)
-    coefficients = tuple(math.ldexp(each, -shift) for each in (1, 1, *EXPM1_TAIL))
+    coefficients = tuple(math.ldexp(each, -shift) for each in EXP)
     return _polynomial(r, coefficients, fma) * _power_of_two(biased)
-
-
-def _within(x: Node, low: float, high: float) -> Node:
-    """The operand of an exponential, clamped only where its range requires."""
-    return _at_least(x, low) if high <= 0 else _clamp(x, low, 89)
 
 
 def _exp_by_scale(x: Node, low: float, high: float, fma: MultiplyAdd) -> Node:
     """The same bits as `_exp`, where one instruction applies 2**n."""
-    biased, r = _split_exponent(_within(x, max(low, -150), high), 2 * BIAS, fma, precise=True)
+    x = _clamp_exponent(x, max(low, -150), high)  # any limit below -104 gives 0
+    biased, r = _split_exponent(x, 2 * BIAS, fma, precise=True)
     n = biased.operands[0] - (FLOAT_ROUNDER + 2 * BIAS)
-    return apply(Op.SCALE, _polynomial(r, (1, 1, *EXPM1_TAIL), fma), n)
+    return apply(Op.SCALE, _polynomial(r, EXP, fma), n)
+
+
+def _clamp_exponent(x: Node, low: float, high: float) -> Node:
+    """A `high` of 0 is a promise, which saves the upper clamp."""
+    return _at_least(x, low) if high <= 0 else _clamp(x, low, EXP_OVERFLOW)
 
 
 def _exp2(x: Node, fma: MultiplyAdd) -> Node:
@@ -172,7 +179,7 @@ def _exp2(x: Node, fma: MultiplyAdd) -> Node:
 
 def _expm1(x: Node, fma: MultiplyAdd) -> Node:
     # n reaches 128, so compute half of the result. That would spoil a subnormal, or -0.
-    clamped = _clamp(x, -20, 89)
+    clamped = _clamp(x, -20, EXP_OVERFLOW)
     half = _scaled_expm1(*_split_exponent(clamped, BIAS - 1, fma, precise=True), 0.5, fma)
     return where(apply(Op.ABS, x) < 2**-25, x, half + half)
 
@@ -330,13 +337,14 @@ def _cpu_rules(target: Target) -> RuleSet:
 
     @rule(Pattern(FUNCTIONS, Float, name="call"))
     def expand_function(call: Node) -> Node:
-        if call.op is Op.EXP and fills(call.lanes, target.scale_lanes):
-            low, high = call.arg or (-math.inf, math.inf)
-            return _exp_by_scale(call.operands[0], low, high, fma)
-        if call.op is Op.EXP and call.arg:
-            low, high = call.arg
-            return _exp_in_part(call.operands[0], low, high, fma)
-        return FUNCTIONS[call.op](call.operands[0], fma)
+        (x,) = call.operands
+        if call.op is Op.EXP:
+            low, high = call.arg or (-math.inf, math.inf)  # the range that the scheduler found
+            if fills(call.lanes, target.scale_lanes):
+                return _exp_by_scale(x, low, high, fma)
+            if call.arg:
+                return _exp_in_part(x, low, high, fma)
+        return FUNCTIONS[call.op](x, fma)
 
     return RuleSet([expand_power, divide_by_root, expand_function, expand_erfinv])
 

@@ -10,8 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuser.lower.kernel import Kernel, map_nodes, roots
-from fuser.lower.linearize import buffer_of
+from fuser.lower.kernel import Kernel, buffer_of, map_nodes, roots
 from fuser.lower.products import GROUP, Int8, Int32, Product, UInt8, dot, products, words
 from fuser.symbolic import DataType, Node, Op, apply, cast, const, pack, walk, where
 
@@ -24,6 +23,7 @@ def group_products(kernel: Kernel) -> Kernel:
     if not any(x.dtype in (Int8, UInt8) for x in nodes):
         return kernel
     uses = Counter(y for x in nodes for y in x.operands)
+    # The partial sums that nothing else uses, which may be taken apart.
     inner = {y for x in filter(_is_sum, nodes) for y in x.operands if _is_sum(y) and uses[y] == 1}
     new: dict[Node, Node] = {}
     for x in nodes:
@@ -45,6 +45,7 @@ def _is_sum(x: Node) -> bool:
 
 
 def _sum_by_dots(addends: list[Node]) -> Node | None:
+    """The sum of `addends` with its products in groups, or None if it is best left as it is."""
     alike: dict[tuple[int, str, str], list[Product]] = defaultdict(list)
     others = []
     for addend in addends:

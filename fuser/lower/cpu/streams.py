@@ -1,0 +1,89 @@
+"""Streams: how a loop of a linearized kernel moves through memory, and when that is worth help.
+
+A *stream* is the dense accesses of one body that lie constant distances apart in one buffer, as
+the unrolled vectors of a row do. The passes that prefetch and that bypass the caches both decide
+stream by stream, and both leave alone what probably stays in cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from fuser.ir import Sizes
+from fuser.lower.kernel import Block, Kernel, buffer_of, roots
+from fuser.symbolic import ONE, Node, Op, split_constant, split_terms, substitute
+from fuser.target import CACHE_LINE
+
+# All in bytes.
+AHEAD = 2048  # what memory delivers to one stream in the time that it takes to answer
+CORE_CACHE = 1 << 20  # a smaller buffer is probably near the core already
+LAST_CACHE = 32 << 20  # a kernel that moves less leaves its results in cache, for the next
+LEAST_BYPASSED = 4 << 20  # a smaller result is too little of such a kernel's traffic to matter
+
+
+def worth_prefetching(kernel: Kernel) -> set[Node]:
+    """The large buffers. One of symbolic size counts, as a needless hint costs little."""
+    return {
+        x.node
+        for x in kernel.buffers
+        if not x.size.is_const or x.size.arg * x.node.dtype.itemsize >= CORE_CACHE
+    }
+
+
+def worth_bypassing(kernel: Kernel, sizes: Sizes) -> set[Node]:
+    """The outputs that the caches would not keep anyway.
+
+    Symbolic sizes go by their examples, as a needless bypass makes the next reader wait for memory.
+    """
+    nbytes = {x.node: sizes.estimate(x.size) * x.node.dtype.itemsize for x in kernel.buffers}
+    if sum(nbytes.values()) <= LAST_CACHE:
+        return set()
+    read = {buffer_of(x.operands[0]) for x in roots(kernel.body) if x.op is Op.LOAD}
+    return {x.node for x in kernel.buffers if x.written and nbytes[x.node] >= LEAST_BYPASSED} - read
+
+
+@dataclass(frozen=True)
+class Stream:
+    memory: Node
+    base: Node  # the offset of each access, less a constant
+    accesses: list[Node] = field(default_factory=list)  # LOADs and STOREs, in the body's order
+
+    @property
+    def itemsize(self) -> int:
+        return self.memory.dtype.itemsize
+
+    @property
+    def line(self) -> int:
+        """The elements in a cache line."""
+        return CACHE_LINE // self.itemsize
+
+    @property
+    def elements(self) -> int:
+        """How many one run of the body accesses."""
+        return sum(x.lanes for x in self.accesses)
+
+    def step(self, index: Node) -> Node:
+        """How many elements it moves in one trip of a loop, if it moves evenly."""
+        return substitute(split_terms(self.base, index)[1], {index: ONE})
+
+    def is_dense(self, index: Node) -> bool:
+        """Whether each trip goes on where the last one stopped."""
+        return bool(self.step(index).uniform_value == self.elements)
+
+
+def streams_in(body: Block, buffers: Container[Node]) -> list[Stream]:
+    """Those of `buffers` among the statements that `body` holds directly. A gather is in none."""
+    streams: dict[tuple[Node, Node], Stream] = {}
+    for x in body:
+        if isinstance(x, Node) and x.op in (Op.LOAD, Op.STORE):
+            memory, offset = x.operands[:2]
+            if memory in buffers and offset.lanes == 1:
+                key = memory, split_constant(offset)[0]
+                streams.setdefault(key, Stream(*key)).accesses.append(x)
+    return list(streams.values())
+
+
+def start_of(access: Node) -> int:
+    """Where an access lies in its stream: the elements from the base to its first lane."""
+    return split_constant(access.operands[1])[1]

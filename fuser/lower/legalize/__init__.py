@@ -1,0 +1,14 @@
+"""Legalizing: rewrite rules after which a back end can print every op as its instruction.
+
+`math` and `erfinv` expand functions, `integers` divisions and shifts, and `casts` conversions.
+"""
+
+from fuser.lower.legalize.casts import cast_rules
+from fuser.lower.legalize.integers import INTEGER_RULES
+from fuser.lower.legalize.math import math_rules
+from fuser.symbolic import RuleSet
+from fuser.target import Target
+
+
+def legal_rules(target: Target) -> RuleSet:
+    return math_rules(target) + INTEGER_RULES + cast_rules(target)

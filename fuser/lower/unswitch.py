@@ -1,0 +1,152 @@
+"""Unswitching: guards are tested once, outside the loops that they protect.
+
+Indexing guards every access, which keeps it simple. Most tiles lie wholly inside their tensors, so
+a branch picks between a copy of the body in which the guards are taken to hold, and the original.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import chain
+
+from fuser.ir import TILE, ParallelType
+from fuser.lower.kernel import (
+    Block,
+    For,
+    If,
+    Kernel,
+    Stmt,
+    gate_of,
+    loops_in,
+    map_bodies,
+    map_nodes,
+    reads_memory,
+    roots,
+)
+from fuser.symbolic import (
+    FALSE,
+    TRUE,
+    DataType,
+    Node,
+    Op,
+    Substitution,
+    bounds,
+    conjunction,
+    conjuncts,
+    simplify,
+    split_terms,
+    walk,
+)
+from fuser.target import Target
+
+MANY_GATES = 8  # in one body; fewer branches are not worth a second copy of it
+
+
+def unswitch(kernel: Kernel) -> Kernel:
+    """Test the guards of stores as early as their variables allow.
+
+    A guard of every store encloses the body. A guard that fails only in some lanes or unrolled
+    copies selects between a body without it, for whole tiles, and the guarded one, for the tail.
+    Where threads cooperate, all those of a block must take the same branch.
+    """
+
+    def can_branch_on(guard: Node) -> bool:
+        by_thread = any(x.op is Op.HARDWARE and x.arg.startswith("thread") for x in guard.free)
+        diverges = by_thread and kernel.is_cooperative
+        return bool(guard.free) and not diverges and not reads_memory(guard)
+
+    def visit(body: Block, enclosing: Node | None) -> Block:
+        if any(isinstance(stmt, If) for stmt in body):
+            return _descend(body, enclosing, visit)
+        loops = list(loops_in(body))
+        serial = {x.index for x in loops if x.parallel not in TILE}
+        tile = {x.index for x in loops} - serial
+        gates = [conjuncts(gate_of(x)) for x in roots(body) if x.op is Op.STORE]
+        guards = dict.fromkeys(chain(*gates))
+        ready = [x for x in guards if x.free.isdisjoint(serial) and can_branch_on(x)]
+        if shared := [x for x in ready if x.free.isdisjoint(tile) and all(x in g for g in gates)]:
+            return branch(shared, conjunction(shared), body, (), enclosing)
+        whole = {x: for_all(x, tile) for x in ready if not x.free.isdisjoint(tile)}
+        if tails := [x for x in whole if whole[x] is not FALSE]:
+            return branch(tails, conjunction(whole[x] for x in tails), body, body, enclosing)
+        return _descend(body, enclosing, visit)
+
+    def branch(
+        facts: list[Node], test: Node, body: Block, rest: Block, index: Node | None
+    ) -> Block:
+        assumed = visit(map_nodes(body, Substitution(dict.fromkeys(facts, TRUE))), index)
+        return (If(test, assumed, rest, _protected(index, facts)),)
+
+    return replace(kernel, body=visit(kernel.body, None))
+
+
+def unswitch_loads(kernel: Kernel, target: Target) -> Kernel:
+    """Give a CPU's vectors that lie clear of all seams a body of their own, with simpler gates.
+
+    A gate is a branch. Unless the machine has registers for masks, a mask costs several
+    instructions, or even a branch for each lane.
+    """
+
+    def visit(body: Block, enclosing: Node | None) -> Block:
+        loops = [x for x in body if isinstance(x, For) and x.parallel is ParallelType.vectorize]
+        if len(loops) < len(body):
+            return _descend(body, enclosing, visit)
+        lanes, stores = {x.index for x in loops}, [x for x in roots(body) if x.op is Op.STORE]
+        if any(lanes & gate_of(x).free for x in stores):
+            return body  # a tail
+        in_scope = lanes.union(*(x.free for x in stores))
+        uses = Counter(x for y in walk(stores) if y.op is Op.LOAD for x in conjuncts(gate_of(y)))
+        guards = [x for x in uses if x.free - lanes and x.free <= in_scope and not reads_memory(x)]
+
+        # Guards that all lanes share. A pad's mostly hold, but a cat's come with their opposites.
+        pads = [x for x in guards if not lanes & x.free and simplify(~x) not in uses]
+        facts = pads if sum(uses[x] for x in pads) >= MANY_GATES else []
+        tests, simpler = list(facts), dict.fromkeys(facts, TRUE)
+        # A mask becomes one gate where all lanes agree. Loads keep that gate, so they are safe
+        # outside the branch too.
+        masks = [x for x in guards if lanes & x.free] if target.masked_bytes != 1 else []
+        for mask in masks:
+            always, never = for_all(mask, lanes), for_all(simplify(~mask), lanes)
+            if always is not FALSE or never is not FALSE:
+                simpler[mask] = always
+                tests.append(always | never)
+        if not tests:
+            return body
+        clear = map_nodes(body, Substitution(simpler))
+        return (If(conjunction(tests), clear, body, _protected(enclosing, facts)),)
+
+    return replace(kernel, body=visit(kernel.body, None))
+
+
+def _descend(
+    body: Block, enclosing: Node | None, visit: Callable[[Block, Node | None], Block]
+) -> Block:
+    """Visit the blocks inside `body`, each with the index of its loop. A tile stays whole."""
+
+    def enter(stmt: Stmt) -> Stmt:
+        if not isinstance(stmt, For):
+            return map_bodies(stmt, lambda inner: visit(inner, enclosing))
+        return stmt if stmt.parallel in TILE else replace(stmt, body=visit(stmt.body, stmt.index))
+
+    return tuple(map(enter, body))
+
+
+def _protected(index: Node | None, facts: list[Node]) -> Node | None:
+    """The `protects` of an If that lies in the loop over `index`, and assumes `facts`."""
+    return index if all(index in fact.free for fact in facts) else None
+
+
+def for_all(guard: Node, variables: set[Node]) -> Node:
+    """A condition without `variables` under which `guard` holds for all their values, or FALSE."""
+    if guard.op is not Op.LT or guard.operands[0].dtype is not DataType.Index:
+        return FALSE
+    rest, limit = guard.operands
+    for index in sorted(guard.free & variables, key=lambda x: x.order):
+        rest, part = split_terms(rest, index)
+        if not (part.free <= variables and math.isfinite(highest := bounds(part)[1])):
+            return FALSE
+        limit = limit - highest
+    return simplify(rest < limit)
