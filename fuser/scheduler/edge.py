@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from fuser.idmodel import IdMappingMode, ValGraph, edge_graph
-from fuser.ir import IterDomain, Merge, TensorView
+from fuser.ir import IterDomain, Merge, TensorView, history
 
 Pair = tuple[IterDomain, IterDomain]
 
@@ -82,6 +82,10 @@ class Edge:
         # The producer has one value along a broadcast, and along the clone of an axis it lacks.
         if p.is_broadcast or (p.extent is c.extent and (p.stands_for or self.exact.mapped(p, c))):
             yield []
+        # A reshape's guard may equate extents that are spelled apart, as n * m and 2 * 35 are.
+        elif (p.extent.free or c.extent.free) and self.exact.mapped(p, c):
+            if not any(x.is_broadcast for step in history([p, c]) for x in step.inputs):
+                yield []
 
         # Merging with an axis that this op adds or removes changes no index.
         for merged in (p, c) if self._one_sided else ():

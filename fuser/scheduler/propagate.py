@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import NamedTuple
 
+from fuser.errors import ScheduleError
 from fuser.idmodel import IdMappingMode, edge_graph
 from fuser.ir import (
     TILE,
@@ -52,6 +53,13 @@ def propagate_to_inputs(
     that two such loops shared would have to be stored. Tensors in `shared` are exempt, as are the
     operands of reductions in it.
     """
+    for tv in fusion.tvs:
+        if any(x.definition is None and x not in tv.root for x in tv.logical):
+            raise ScheduleError(
+                f"no loops can be carried through {tv}, since only the inputs' sizes tell how it "
+                "moves its elements: declare the sizes, or schedule in a subclass's `schedule` "
+                "method, which sees them"
+            )
     nests = nests or [[output] for output in fusion.outputs]
     places: dict[TensorView, _Place] = {
         output: _Place(number, None) for number, nest in enumerate(nests) for output in nest

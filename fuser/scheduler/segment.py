@@ -105,22 +105,31 @@ def partition(fusion: Fusion, target: Target, algebra: bool = True) -> Segments:
         except Declined as declined:
             report("decline", declined.cuts, _explain_cuts)
             tvs = {name: tv for tv in part.tvs for name in (tv.name, f"{tv.name}_value")}
-            cuts = {tvs[name]: reason for name, reason in declined.cuts.items()}
-            if declined.apart:
+            named = {tvs[name]: reason for name, reason in declined.cuts.items()}
+            if not (cuts := {} if declined.apart else _cuts_that_divide(part, named)):
                 segments.cuts.update(declined.cuts)
-                rest = [tv for tv in part.outputs if tv not in cuts]
-                pending += (_extract(part, outputs, ()) for outputs in (list(cuts), rest))
-                continue
-            if not any(part.consumers()[tv] for tv in cuts):
-                raise InternalError(f"no cut can help where {declined}, in\n{part}") from None
+                if not (rest := [tv for tv in part.outputs if tv not in named]):
+                    raise InternalError(f"one op alone is declined: {declined}\n{part}") from None
+                pending += (_extract(part, outputs, ()) for outputs in (list(named), rest))
         if cuts:
             pending += cut(part, cuts)
     return segments
 
 
+def _cuts_that_divide(part: Fusion, named: dict[TensorView, str]) -> dict[TensorView, str]:
+    """A cut at an output that nothing reads changes nothing, so its operands take its place."""
+    consumers = part.consumers()
+    if any(consumers[tv] for tv in named):
+        return named
+    return {
+        x: f"{tv.name} reads it, and {reason}"
+        for tv, reason in named.items()
+        for x in producers(tv)
+        if x.definition
+    }
+
+
 def _schedule_a_copy(part: Fusion, target: Target) -> MaxPosCalculator:
-    if not any(isinstance(expr, Reduce) for expr in part.exprs):
-        return schedule(part, target)  # only reductions are ever declined
     try:
         return schedule(_extract(part, part.outputs, ()), target)
     except Declined:

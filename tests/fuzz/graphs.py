@@ -217,6 +217,7 @@ class Graph:
         leaves = [x for x in self.values[1:] if x not in self.used and x not in self.outputs]
         results = self.outputs + leaves[-4:]
         results += self.rng.choices(self.values, k=self.rng.random() < 0.3)
+        results = results or self.values[-1:] * (not self.aliases)
         entries = [(None, value) for value in results] + list(self.aliases.items())
         self.rng.shuffle(entries)
         self.outputs = [value for target, value in entries if target is None]

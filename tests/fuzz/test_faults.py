@@ -1,0 +1,58 @@
+"""Faults that the fuzzers found, each as small as it would shrink."""
+
+import numpy as np
+import pytest
+
+from fuser import FusionDefinition
+from fuser.errors import ScheduleError
+from fuser.scheduler import segment
+
+
+def counting(*shape, dtype=np.float32):
+    return (np.arange(np.prod(shape)) % 251).astype(dtype).reshape(shape)
+
+
+@pytest.mark.parametrize("parts", [[2, 30], [4, -1], [2, 2, -1]])
+def test_a_product_of_symbols_is_split_and_merged_again(parts, device):
+    x = counting(6, 10, 8)
+    with FusionDefinition() as fd:
+        turned = fd.ops.permute(-fd.define_tensor([-1] * 3), [1, 0, 2])
+        fd.add_output(fd.ops.reshape(turned, [*parts, turned.size(2)]))
+
+    program = fd.compile([x], device, symbolic_axes=[(0, 0), (0, 1), (0, 2)])
+
+    assert len(program.kernels) == 1
+    for y in (x, counting(15, 4, 20)):
+        expected = (-y).transpose(1, 0, 2).reshape(*parts, y.shape[2])
+        np.testing.assert_array_equal(program(y)[0], expected)
+
+
+@pytest.mark.parametrize("at", [0, -1])
+def test_a_part_is_cut_down_to_single_ops_whichever_output_is_declined(at, monkeypatch):
+    def reluctant(part, *arguments, schedule=segment.schedule, **keywords):
+        is_large, name = len(part.exprs) > 1, part.outputs[at].name
+        calc = schedule(part, *arguments, **keywords)
+        if is_large:
+            raise segment.Declined({name: "of this test"})
+        return calc
+
+    monkeypatch.setattr(segment, "schedule", reluctant)
+    x = counting(5, 7)
+    with FusionDefinition() as fd:
+        t = fd.from_pytorch(x)
+        fd.add_output(fd.ops.sum(-t * 2.0, [1]))
+        fd.add_output(t + 1.0)
+
+    program = fd.compile([x], "cpu")
+
+    assert len(program.kernels) == 4
+    for result, expected in zip(program(x), [(-x * 2).sum(1), x + 1], strict=True):
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_a_schedule_cannot_propagate_through_a_reshape_of_unknown_sizes():
+    with FusionDefinition() as fd:
+        fd.add_output(-fd.ops.reshape(fd.define_tensor([-1, -1]), [-1]))
+
+    with pytest.raises(ScheduleError, match="declare the sizes"):
+        fd.sched.propagate_to_inputs()
