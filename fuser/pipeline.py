@@ -7,7 +7,9 @@ Each stage reports its result to `fuser.stages`, from which the log and the expl
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ParamSpec
 
 from fuser.codegen import emit_cuda, emit_llvm
 from fuser.errors import ScheduleError
@@ -22,7 +24,7 @@ from fuser.runtime.collector import collector_paused
 from fuser.runtime.loading import describe_launch, load_kernel
 from fuser.scheduler import MaxPosCalculator, Segments, explain, partition
 from fuser.scheduler.delegation import LibraryCall, refuse_delegated
-from fuser.stages import report
+from fuser.stages import report, reporting_failure
 from fuser.symbolic import keeping_nodes
 
 
@@ -38,11 +40,14 @@ class Options:
 
 
 DEFAULTS = Options()
+_P = ParamSpec("_P")
 
 
-@delays_forks
-@collector_paused
-@keeping_nodes()
+def _entry_point(function: Callable[_P, Program]) -> Callable[_P, Program]:
+    return delays_forks(collector_paused(keeping_nodes()(reporting_failure()(function))))
+
+
+@_entry_point
 def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) -> Program:
     """Compile a fusion whose inputs are bound."""
     report("bind", fusion, context=(device, options))
@@ -58,9 +63,7 @@ def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) 
     return report("plan", program, Program.explain, lowered)
 
 
-@delays_forks
-@collector_paused
-@keeping_nodes()
+@_entry_point
 def compile_scheduled(fusion: Fusion, device: Device) -> Program:
     """Compile, as one kernel, a bound fusion that the caller has scheduled and inlined."""
     report("bind", fusion, context=(device, None))

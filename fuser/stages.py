@@ -18,7 +18,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 FIRST = "bind"  # the stage with which every compile begins
-LAST = "plan"  # and that with which it ends, unless it fails
+LAST = "plan"  # and that with which it ends,
+FAILED = "fail"  # unless it ends with this one, whose IR is the exception
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,17 @@ def report(name: str, ir: T, show: Callable[[T], str] = repr, context: object = 
             _log(stage)
         for observer in tuple(_observers):
             observer(stage)
-        _thread.resumed = None if name == LAST else time.perf_counter()
+        _thread.resumed = None if name in (LAST, FAILED) else time.perf_counter()
     return ir
+
+
+@contextmanager
+def reporting_failure() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        report(FAILED, error, lambda error: f"{type(error).__name__}: {error}")
+        raise
 
 
 @contextmanager
@@ -77,7 +87,7 @@ def _log(stage: Stage) -> None:
     text = stage.text
     took = "" if stage.seconds is None else f": {stage.seconds * 1e3:.2f} ms"
     rest = ", unchanged" if text == _thread.logged and stage.name != FIRST else f"\n{text}"
-    _thread.logged = "" if stage.name == LAST else text
+    _thread.logged = "" if stage.name in (LAST, FAILED) else text
     details = {"stage": stage.name, "seconds": stage.seconds}
     _logger.debug("== %s%s%s", stage.name, took, rest, extra=details)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 import traceback
 from collections.abc import Iterator
 from importlib.resources import files
@@ -16,6 +15,7 @@ from fuser.explorer.markup import Content, counted, note, table, tag
 from fuser.explorer.pictures import MEANINGS, Pictures
 from fuser.explorer.recording import Compile, Recorder
 from fuser.explorer.sections import Sections, operations, size_in_bytes
+from fuser.locks import Lock
 from fuser.runtime.loading import AbsentDevice
 from fuser.stages import observing
 
@@ -36,16 +36,13 @@ class Page:
         self._recorder = Recorder(self._add, AbsentDevice() if cuda else None)
         self._links: list[Element] = []
         self._articles: list[Element] = []
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Page]:
         """Take in what any thread compiles meanwhile. A program from a cache is not compiled."""
-        try:
-            with observing(self._recorder):
-                yield self
-        finally:
-            self._recorder.flush()
+        with observing(self._recorder):
+            yield self
 
     @property
     def summary(self) -> str:

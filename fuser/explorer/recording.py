@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fuser import pipeline
-from fuser.errors import FuserError
 from fuser.explorer.markup import clipped
 from fuser.ir import Fusion, Sizes
 from fuser.lower.kernel import Kernel
 from fuser.runtime import Device, Program
 from fuser.scheduler import MaxPosCalculator
-from fuser.stages import FIRST, LAST, Stage
+from fuser.stages import FAILED, FIRST, LAST, Stage
 
 MAX_LINES = 400  # of one stage's IR
 
@@ -36,6 +35,7 @@ class Entry(NamedTuple):
     name: str
     seconds: float | None
     text: str
+    digest: int  # of the whole text, which may have been clipped
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,11 @@ class Compile:
     _part: list[str] = field(default_factory=list)
 
     def add(self, stage: Stage) -> None:
-        entries, context = self.entries, stage.context
+        entries, context, text = self.entries, stage.context, stage.text
         if stage.name == "part":
             self._part = [expr.output.name for expr in stage.ir.exprs]
+        elif stage.name == FAILED:
+            self.failure = text
         elif stage.name == LAST:
             self.program, self.cuts = stage.ir, context.segments.cuts
         elif isinstance(context, MaxPosCalculator):
@@ -82,9 +84,8 @@ class Compile:
                 self.kernels[stage.ir.name] = record
         elif isinstance(context, Kernel):
             entries = self.kernels[context.name].entries
-        entries.append(Entry(stage.name, stage.seconds, clipped(stage.text, MAX_LINES)))
+        entries.append(Entry(stage.name, stage.seconds, clipped(text, MAX_LINES), hash(text)))
         self.seconds += stage.seconds or 0.0
-        self.failure = "" if self.program else f"The compile failed after the stage {stage.name}."
 
 
 class Recorder:
@@ -100,43 +101,31 @@ class Recorder:
     def __call__(self, stage: Stage) -> None:
         thread = threading.get_ident()
         if stage.name == FIRST:
-            self._close(thread)
             device, options = stage.context
-            if self._gpu and not device.target.simt and self._retarget(stage.ir, options):
+            if self._gpu and not device.target.simt and _retarget(stage.ir, self._gpu, options):
                 return
             self._open[thread] = Compile(stage.ir, device, options is None, _origin())
         if thread in self._open:
             self._open[thread].add(stage)
-        if stage.name == LAST:
-            self._close(thread)
+            if stage.name in (LAST, FAILED):
+                self._take(self._open.pop(thread))
 
-    def flush(self) -> None:
-        """Hand over the compiles that failed, which report no end."""
-        for thread in list(self._open):
-            self._close(thread)
 
-    def _close(self, thread: int) -> None:
-        if record := self._open.pop(thread, None):
-            self._take(record)
-
-    def _retarget(self, fusion: Fusion, options: pipeline.Options | None) -> bool:
-        """Compile `fusion` for the GPU if that can be done, and leave it as it was."""
-        assert self._gpu
-        twin, layouts = copy.copy(fusion), {tv: tv.layout for tv in fusion.outputs}
-        twin.sizes = _copied(fusion.sizes)
-        try:
-            if options is None:
-                pipeline.compile_scheduled(twin, self._gpu)
-            else:
-                pipeline.compile_fusion(twin, self._gpu, options)
-        except FuserError as error:  # a manual schedule may suit only a CPU
-            self._open[threading.get_ident()].failure += f" {error}"
-            self._close(threading.get_ident())
-            return False
-        finally:
-            for tv, layout in layouts.items():
-                tv.layout = layout
-        return True
+def _retarget(fusion: Fusion, gpu: Device, options: pipeline.Options | None) -> bool:
+    """Compile `fusion` for `gpu` if that can be done, and leave it as it was."""
+    twin, layouts = copy.copy(fusion), {tv: tv.layout for tv in fusion.outputs}
+    twin.sizes = _copied(fusion.sizes)
+    try:
+        if options is None:
+            pipeline.compile_scheduled(twin, gpu)
+        else:
+            pipeline.compile_fusion(twin, gpu, options)
+    except Exception:  # it has been reported; a manual schedule may suit only a CPU
+        return False
+    finally:
+        for tv, layout in layouts.items():
+            tv.layout = layout
+    return True
 
 
 def _copied(sizes: Sizes) -> Sizes:
