@@ -32,7 +32,8 @@ from fuser.symbolic import Node
 if TYPE_CHECKING:
     import networkx as nx
 
-DETAILED_BYTES = 10 << 20  # of a page, past which a kernel has only its figures and source
+LISTED_BYTES = 4 << 20  # of a page, past which stages have only their times
+DETAILED_BYTES = 12 << 20  # past which a kernel has only its figures and source
 MAX_BYTES = 16 << 20  # and past which it has only its row of the steps
 MAX_SOURCE_LINES = 4000
 
@@ -62,7 +63,7 @@ class Sections:
             ),
             tag("p.facts", (tag("span.badge", fact) for fact in facts)),
             tag("p.origin", f"{origin.place} ", tag("code", origin.code)) if origin.place else None,
-            tag("p.alert", record.failure) if record.failure else None,
+            tag("p.alert", f"The compile failed. {record.failure}") if record.failure else None,
             _steps(program, record.fusion.sizes, anchor) if program else None,
             self._counted(self._definition(record, anchor)),
             self._streams(program, anchor) if program and program.device.target.simt else None,
@@ -87,8 +88,11 @@ class Sections:
         graph = self._pictures.fusion_graph(_cut_graph(fusion, record), scope)
         graphs = tag("div.column", self._pictures.id_graphs(scope), logical_domains(scope))
         section.append(tag("div.split", tag("div.column.beside", graph), graphs))
-        failed = [] if record.program else [x for k in record.kernels.values() for x in k.entries]
-        section.append(_stages(record.entries + failed))
+        entries = record.entries
+        if record.failure:  # its kernels get no sections
+            lowered = (x for kernel in record.kernels.values() for x in kernel.entries)
+            entries = [*entries[:-1], *lowered, entries[-1]]
+        section.append(_stages(entries, self._bytes < LISTED_BYTES))
         return section
 
     def _streams(self, program: Program, anchor: str) -> Element | None:
@@ -122,13 +126,9 @@ class Sections:
             scope = Scope(record.kernels[name].calc.model)
             left = tag("div.column.beside", loop_nest(scope, target), loop_domains(scope))
             split = tag("div.split", left, tag("div.column", self._pictures.id_graphs(scope)))
+            stages = _stages(record.kernels[name].entries, self._bytes < LISTED_BYTES)
             section.extend(
-                [
-                    note(_COPIES * (not record.is_manual) + _INPUTS),
-                    split,
-                    source,
-                    _stages(record.kernels[name].entries),
-                ]
+                [note(_COPIES * (not record.is_manual) + _INPUTS), split, source, stages]
             )
         return self._counted(section)
 
@@ -231,20 +231,23 @@ def _cut_graph(fusion: Fusion, record: Compile) -> nx.MultiDiGraph[str]:
     return graph
 
 
-def _stages(entries: Sequence[Entry]) -> Element:
+def _stages(entries: Sequence[Entry], with_ir: bool) -> Element:
     """A bar for each stage's time, which opens to the IR that it left."""
     longest = max(x.seconds or 0.0 for x in entries) or 1.0
     rows, last = [], None
-    for name, seconds, text in entries[:MAX_ROWS]:
+    for name, seconds, text, digest in entries[:MAX_ROWS]:
         bar = tag("span.bar", style=f"--share:{(seconds or 0) / longest:.3f}")
         cells = [tag("span", name), tag("span.time", _duration(seconds) if seconds else ""), bar]
-        if text == last:
+        if digest == last:
             rows.append(tag("div.stage.same", cells, title="It changed nothing."))
+        elif not with_ir:
+            rows.append(tag("div.stage", cells))
         else:
             rows.append(tag("details", tag("summary.stage", cells), tag("pre", text)))
-        last = text
+        last = digest
     total = _duration(sum(x.seconds or 0.0 for x in entries))
-    summary = tag("summary", f"The IR after each stage, {total} in all")
+    what = "IR after" if with_ir else "time of"
+    summary = tag("summary", f"The {what} each stage, {total} in all")
     return tag("details.stages", summary, rows, left_out(len(entries), "stage"))
 
 
