@@ -80,12 +80,9 @@ class Edge:
             yield list(zip(ours.inputs, theirs.inputs))
 
         # The producer has one value along a broadcast, and along the clone of an axis it lacks.
-        if p.is_broadcast or (p.extent is c.extent and (p.stands_for or self.exact.mapped(p, c))):
+        is_clone = p.stands_for and p.extent is c.extent
+        if p.is_broadcast or is_clone or (_may_be_equal(p, c) and self.exact.mapped(p, c)):
             yield []
-        # A reshape's guard may equate extents that are spelled apart, as n * m and 2 * 35 are.
-        elif (p.extent.free or c.extent.free) and self.exact.mapped(p, c):
-            if not any(x.is_broadcast for step in history([p, c]) for x in step.inputs):
-                yield []
 
         # Merging with an axis that this op adds or removes changes no index.
         for merged in (p, c) if self._one_sided else ():
@@ -94,3 +91,13 @@ class Edge:
                 for kept, dropped in ((outer, inner), (inner, outer)):
                     if dropped in self._one_sided and not dropped.is_reduction:
                         yield [(kept, c) if merged is p else (p, kept)]
+
+
+def _may_be_equal(p: IterDomain, c: IterDomain) -> bool:
+    """A reshape's guard equates extents that are spelled apart, as n * m and 2 * 35 are.
+
+    But those of IDs that derive from a broadcast may differ in earnest.
+    """
+    if p.extent is c.extent or not (p.extent.free or c.extent.free):
+        return p.extent is c.extent
+    return not any(x.is_broadcast for step in history([p, c]) for x in step.inputs)
