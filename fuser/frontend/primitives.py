@@ -15,7 +15,7 @@ from fuser.errors import ScheduleError
 from fuser.idmodel import Direction
 from fuser.ir import Fusion, MemoryType, ParallelType, TensorView
 from fuser.ops.extents import Size, as_index
-from fuser.scheduler import algebra, manual
+from fuser.scheduler import algebra, caches, manual
 from fuser.symbolic import DataType
 
 T = TypeVar("T")
@@ -110,17 +110,17 @@ def change_type(
 
 @_primitive
 def cache_after(fusion: Fusion, tensor: TensorView) -> TensorView:
-    return manual.cache_after(fusion, _checked(tensor, TensorView))
+    return caches.cache_after(fusion, _checked(tensor, TensorView))
 
 
 @_primitive
 def cache_before(fusion: Fusion, tensor: TensorView) -> TensorView:
-    return manual.cache_before(fusion, _checked(tensor, TensorView))
+    return caches.cache_before(fusion, _checked(tensor, TensorView))
 
 
 @_primitive
 def cache_fork(fusion: Fusion, tensor: TensorView) -> TensorView:
-    return manual.cache_fork(fusion, _checked(tensor, TensorView))
+    return caches.cache_fork(fusion, _checked(tensor, TensorView))
 
 
 @_primitive

@@ -3,10 +3,10 @@
 The design is nvFuser's IdModel. Read `graph` and `rules`, then `build` and `model`.
 """
 
-from fuser.idmodel.build import IdMappingMode, build_graph, edge_graph
+from fuser.idmodel.build import IdMappingMode, Pair, build_graph, edge_graph
 from fuser.idmodel.graph import ExprGroup, ValGraph, ValGroup
 from fuser.idmodel.model import IdModel
-from fuser.idmodel.traversal import Dependence, Direction, Path, bfs
+from fuser.idmodel.traversal import Dependence, Direction, Path, Step, bfs
 from fuser.idmodel.visitor import ValGraphStmtSort, ValGraphVisitor, is_cyclic
 from fuser.ir.export import fusion_to_dot, fusion_to_networkx
 
@@ -16,7 +16,9 @@ __all__ = [
     "ExprGroup",
     "IdMappingMode",
     "IdModel",
+    "Pair",
     "Path",
+    "Step",
     "ValGraph",
     "ValGraphStmtSort",
     "ValGraphVisitor",

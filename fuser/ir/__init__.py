@@ -29,7 +29,15 @@ from fuser.ir.exprs import (
     TensorExpr,
     Value,
 )
-from fuser.ir.fusion import Fusion, ancestors, clone_tensor, define, producers, replace_operand
+from fuser.ir.fusion import (
+    Fusion,
+    ancestors,
+    clone_tensor,
+    define,
+    producers,
+    replace_operand,
+    tensor_like,
+)
 from fuser.ir.sizes import Sizes
 from fuser.ir.tensor import Layout, MemoryType, TensorView
 
@@ -69,4 +77,5 @@ __all__ = [
     "replace_operand",
     "resize",
     "split",
+    "tensor_like",
 ]

@@ -93,14 +93,13 @@ class Transform:
     `split`, `merge`, `resize` and `replay` create the outputs too.
     """
 
-    __slots__ = ("inputs", "key", "outputs", "serial")
+    __slots__ = ("inputs", "key", "outputs")
 
     def __init__(
         self, inputs: Sequence[IterDomain], outputs: Sequence[IterDomain], *parameters: Hashable
     ) -> None:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self.key: tuple[Hashable, ...] = (type(self), *parameters)
-        self.serial = next(_serials)
         for output in outputs:
             if output.definition is not None:
                 raise ScheduleError(
@@ -111,7 +110,7 @@ class Transform:
             output.definition = self
 
     def replace_parameters(self, equal: Callable[[Node], Node]) -> None:
-        """Spell the factor or the amounts another way, which must have the same value."""
+        """Replace the factor or the amounts by `equal` of them, which must have the same values."""
         self.key = tuple(equal(x) if isinstance(x, Node) else x for x in self.key)
         for name in type(self).__slots__:
             if isinstance(value := getattr(self, name), Node):
@@ -162,10 +161,11 @@ class Split(Transform):
         self.factor, self.inner_split, self.divisible = factor, inner_split, divisible
 
     def replay(self, inputs: Sequence[IterDomain]) -> Split:
-        same = inputs[0].extent is self.inputs[0].extent and not inputs[0].is_broadcast
-        if same and not self.inputs[0].is_broadcast:
-            return self.link(inputs, [IterDomain(x.extent, inputs[0].kind) for x in self.outputs])
-        return split(inputs[0], self.factor, self.inner_split)
+        (new,), (old,) = inputs, self.inputs
+        if new.extent is old.extent and not (new.is_broadcast or old.is_broadcast):
+            # This keeps a promise that the split divides, which the extents may not prove.
+            return self.link(inputs, [IterDomain(x.extent, new.kind) for x in self.outputs])
+        return split(new, self.factor, self.inner_split)
 
     def link(self, inputs: Sequence[IterDomain], outputs: Sequence[IterDomain]) -> Split:
         return Split(inputs, outputs, self.factor, self.inner_split, self.divisible)

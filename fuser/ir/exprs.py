@@ -1,6 +1,7 @@
 """Tensor expressions: how each tensor is computed, and which of its IDs pair with an operand's.
 
-Where elements move is said by the output's root-to-logical transforms, so few kinds suffice.
+A reshape, slice or permute is a plain `Copy` whose output has transforms from root to logical.
+Those say where the elements move, so few kinds of expression suffice.
 """
 
 from __future__ import annotations
@@ -92,12 +93,12 @@ class Cat(TensorExpr):
 class Reduce(TensorExpr):
     """The operand folded by `op` (ADD, MUL, MIN or MAX) over the output's reduction IDs.
 
-    These are concrete and not empty, and the output has the operand's type. If
-    `is_widened`, the operand is a cast made only for accuracy, which a GPU may do without.
+    These are concrete and not empty, and the output has the operand's type.
     """
 
     op: Op
-    is_widened: bool = False
+    is_widened: bool = False  # the operand is a cast made only for accuracy; a GPU may do without
+    is_divided: bool = False  # it makes or adds partial results, and is not to be divided again
 
 
 @dataclass(eq=False, repr=False)

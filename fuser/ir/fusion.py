@@ -28,7 +28,10 @@ class Fusion:
 
     @property
     def results(self) -> list[TensorView]:
-        """The outputs that a call returns, in order: all of them, until it is said otherwise."""
+        """The outputs that a call returns, in order. One that overwrites an input need not be.
+
+        A fusion with no aliases and no `add_result`, such as a part of another, returns them all.
+        """
         return self._results if self._results or self.aliases else self.outputs
 
     def add_result(self, output: TensorView) -> None:
@@ -41,8 +44,7 @@ class Fusion:
         logical: Sequence[IterDomain] | None = None,
     ) -> TensorView:
         """A new tensor that owns the given IDs, with no definition yet."""
-        name = f"T{next(self._numbers)}"
-        return TensorView(name, dtype, root, root if logical is None else logical)
+        return TensorView(f"T{next(self._numbers)}", dtype, root, logical)
 
     @property
     def tvs(self) -> list[TensorView]:
@@ -115,6 +117,11 @@ def ancestors(tvs: Iterable[TensorView], boundary: Container[TensorView] = ()) -
                 if isinstance(x, TensorView) and x not in found:
                     stack.append((x, x in boundary))
     return list(found)
+
+
+def tensor_like(tv: TensorView, name: str, dtype: DataType | None = None) -> TensorView:
+    """A new tensor with the axes that consumers of `tv` see, and no definition."""
+    return TensorView(name, dtype or tv.dtype, [x.clone() for x in tv.axes])
 
 
 def clone_tensor(tv: TensorView, name: str) -> TensorView:

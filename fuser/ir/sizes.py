@@ -1,10 +1,19 @@
-"""What one compile knows about its symbols: an example of each, and the guards it relied on."""
+"""What one compile knows about its symbols: an example of each, and the guards it relied on.
+
+    decide, specialize   exact answers, each of which adds a guard
+    upper_bound          exact, from guards that are there already
+    estimate, typical    guesses that add no guard, for choices that are right at any size
+
+Nodes are interned and shared between compiles, so none of this can be kept on them.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from fuser.symbolic import TRUE, Node, bounds, const, simplify, substitute, var
+from fuser.symbolic import TRUE, Node, capped_bounds, const, simplify, substitute, walk
+
+_UNBOUND = 1024  # what a symbol with no example is guessed to be
 
 
 @dataclass
@@ -20,7 +29,7 @@ class Sizes:
     # What the schedule needs of the sizes at every launch, each with the rule in words.
     checks: dict[Node, str] = field(default_factory=dict)
     limits: dict[Node, int] = field(default_factory=dict)  # the most that guards let a symbol be
-    typicals: dict[Node, Node] = field(default_factory=dict)  # where an example would mislead
+    typicals: dict[Node, Node] = field(default_factory=dict)  # for `typical`, in place of examples
 
     def decide(self, condition: Node) -> bool | None:
         condition = simplify(condition)
@@ -46,7 +55,7 @@ class Sizes:
         """The example of an extent, with no guard."""
         if value.is_const:
             return int(value.arg)
-        unknown = {x: const(1024, x.dtype) for x in value.free}
+        unknown = {x: const(_UNBOUND, x.dtype) for x in value.free}
         return int(substitute(value, unknown | self.examples).arg)
 
     def typical(self, value: Node) -> int:
@@ -55,12 +64,10 @@ class Sizes:
         if self.typicals.keys().isdisjoint(value.free):
             return example
         typical = self.estimate(substitute(value, self.typicals))
+        # A difference of symbols could vanish or change its sign.
         return typical if typical * example > 0 else example
 
     def upper_bound(self, extent: Node) -> float:
         """The most that `extent` can be while the guards hold, which may be infinite."""
-        limited = {
-            x: var(x.arg[0], low=x.arg[1], high=self.limits[x])
-            for x in extent.free & self.limits.keys()
-        }
-        return bounds(substitute(extent, limited))[1]
+        *_, (_, high) = capped_bounds(walk([extent]), self.limits)
+        return high

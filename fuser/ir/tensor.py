@@ -46,10 +46,15 @@ class TensorView:
     """A tensor of a Fusion; make one with `Fusion.tensor`."""
 
     def __init__(
-        self, name: str, dtype: DataType, root: Sequence[IterDomain], logical: Sequence[IterDomain]
+        self,
+        name: str,
+        dtype: DataType,
+        root: Sequence[IterDomain],
+        logical: Sequence[IterDomain] | None = None,
     ) -> None:
         self.name, self.dtype = name, dtype
-        self.root, self.logical = tuple(root), tuple(logical)
+        self.root = tuple(root)
+        self.logical = self.root if logical is None else tuple(logical)
         self.definition: TensorExpr | None = None
         self.layout: Layout | None = None  # inputs and outputs have one
         self.memory = MemoryType.local
@@ -79,6 +84,11 @@ class TensorView:
     def allocation(self) -> tuple[IterDomain, ...]:
         axes = self.axes
         return tuple(axes[i] for i in self.layout.order) if self.layout else axes
+
+    @property
+    def shares_loops(self) -> bool:
+        """Whether it is inlined in a consumer, or a producer is inlined in it."""
+        return bool(self.position or self.max_producer_pos)
 
     @property
     def loop(self) -> tuple[IterDomain, ...]:
@@ -144,6 +154,7 @@ class TensorView:
         return self
 
     def position_of(self, axis: int) -> int:
+        """The number of a loop, which may count from the end, counted from the start."""
         count, axis = len(self._loop), operator.index(axis)
         if not -count <= axis < count:
             raise ScheduleError(f"{self} has no loop {axis}: use one from {-count} to {count - 1}")

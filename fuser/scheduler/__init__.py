@@ -1,6 +1,19 @@
-"""Scheduling: loop domains, inline positions, and the cuts between kernels."""
+"""Scheduling: loop domains, inline positions, and the cuts between kernels.
 
-from fuser.scheduler.automatic import materialize_outputs, schedule
+`segment.partition` is the way in. It cuts a fusion into parts, and `automatic.schedule` makes a
+kernel of each.
+
+    primitives   loop_domain, replay, propagate, reshapes, rfactor, caches, inline, edge, algebra
+    cutting      segment, cuts, partials, delegation
+    one kernel   automatic, nests, reductions, size_classes, exponentials
+    heuristics   axes, survey, tiling, machine; on_cores; on_threads, thread_blocks
+    nvFuser's    manual, kinds
+
+Manual and automatic schedules use the same primitives. The heuristics only choose their arguments.
+"""
+
+from fuser.scheduler.automatic import schedule
+from fuser.scheduler.caches import materialize_outputs
 from fuser.scheduler.edge import Edge
 from fuser.scheduler.inline import MaxPosCalculator, inline_at, inline_most, update_max_producer_pos
 from fuser.scheduler.loop_domain import LoopDomainScheduler

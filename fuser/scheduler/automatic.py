@@ -9,40 +9,36 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection
 
 from fuser.idmodel import IdModel, ValGraph, build_graph
 from fuser.ir import (
-    Copy,
     Fusion,
-    Gather,
-    IterDomain,
     Merge,
     ParallelType,
     Reduce,
     TensorView,
-    define,
     producers,
-    replace_operand,
 )
-from fuser.scheduler import reductions
-from fuser.scheduler.axes import CHEAP, Survey, volume
+from fuser.scheduler.axes import volume
+from fuser.scheduler.caches import cache_inputs, materialize_outputs
 from fuser.scheduler.exponentials import narrow_exponentials
 from fuser.scheduler.inline import MaxPosCalculator, inline_most
 from fuser.scheduler.loop_domain import LoopDomainScheduler
+from fuser.scheduler.machine import Machine
 from fuser.scheduler.nests import Nest, adopt_followers, find_nests
 from fuser.scheduler.on_cores import Cores
 from fuser.scheduler.on_threads import Threads
 from fuser.scheduler.propagate import propagate_to_inputs
-from fuser.scheduler.reductions import Machine
+from fuser.scheduler.reductions import recomputations, reduce_in_loop, schedule_reduction
 from fuser.scheduler.reshapes import cancel_reshapes
+from fuser.scheduler.survey import CHEAP, Survey
 from fuser.symbolic import ONE, DataType
 from fuser.target import Target
 
 MAX_COPIES = 12  # of one computed tensor; this fits three stacked rotations in a kernel
 MAX_RECOMPUTED = 16  # terms of a reduction for each use of its result, if it is not shared
 NEGLIGIBLE = 1 << 15  # terms that cost less to recompute than a launch does
-MAX_ARRAY = 1 << 15  # elements
+MAX_ARRAY = 1 << 15  # elements of an intermediate that a CPU block keeps on its stack
 
 _IN_TURN = (ParallelType.serial, ParallelType.unroll)  # the loops that can add into an array
 
@@ -61,7 +57,8 @@ class Declined(Exception):
 def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalculator:
     """Schedule and inline `fusion` in place, as one kernel. Returns the graphs, for lowering.
 
-    If `modest`, only the results of reductions are shared between loops over a row.
+    Unless `modest`, the passes over a row share staged tensors, and take column sums on their
+    way. That ties their loops together, so a fusion that is declined may fit if modest.
     """
     cuttable = {tv for tv, readers in fusion.consumers().items() if readers}
     if not target.simt:
@@ -72,8 +69,8 @@ def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalc
     cancel_reshapes(fusion, keep=lambda transform: not isinstance(transform, Merge), graph=graph)
     nests = find_nests(fusion, graph)
     surveys = [nest.survey for nest in nests]
-    machine = Threads(target, fusion.sizes, surveys) if target.simt else Cores(target)
-    nests = adopt_followers(nests, graph, fusion, machine, modest)
+    machine: Machine = Threads(target, fusion.sizes, surveys) if target.simt else Cores(target)
+    nests = adopt_followers(nests, graph, fusion, machine, not modest)
     for nest in nests:
         _decline_if_starved(nest.survey, machine, cuttable)
         if len(nests) > 1 and machine.wastes_threads(nest.survey):
@@ -82,8 +79,9 @@ def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalc
         _schedule_outputs(fusion, nest, machine, graph)
 
     staged = set() if modest else {tv for nest in nests for tv in machine.staged(nest.survey)}
-    joins = any(nest.column_sums for nest in nests)
-    caches = cache_inputs(fusion, fusion.tvs if joins else staged)
+    # Column sums meet the rows' own passes only where both read one cache of an input.
+    has_column_sums = any(nest.column_sums for nest in nests)
+    caches = cache_inputs(fusion, fusion.tvs if has_column_sums else staged)
     sweep = _Sweep(fusion, nests, machine, {caches[x] for x in staged if x in caches})
     shared = staged.union(*(nest.column_sums for nest in nests))
     groups = [nest.outputs + nest.followers for nest in nests]
@@ -97,33 +95,9 @@ def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalc
     return calc
 
 
-def materialize_outputs(fusion: Fusion) -> None:
-    """Store through a copy each output that reduces, or whose expanded axes need real loops."""
-    for at, tv in enumerate(fusion.outputs):
-        if any(x.expanded is not None or x.is_reduction for x in tv.logical):
-            axes = [x.clone() if x.expanded is None else IterDomain(x.size) for x in tv.axes]
-            stored = TensorView(tv.name, tv.dtype, axes, axes)
-            stored.layout, tv.layout, tv.name = tv.layout, None, f"{tv.name}_value"
-            fusion.outputs[at] = define(Copy("set", stored, (tv,)))
-
-
-def cache_inputs(fusion: Fusion, tvs: Collection[TensorView]) -> dict[TensorView, TensorView]:
-    """Read each input among `tvs` through one copy, whose inlining joins its readers' loops."""
-    caches = {}
-    for tv, readers in fusion.consumers().items():
-        if tv.definition is None and tv in tvs:
-            axes = [x.clone() for x in tv.axes]
-            cache = TensorView(f"{tv.name}_cache", tv.dtype, axes, axes)
-            caches[tv] = define(Copy("set", cache, (tv,)))
-            for reader in readers:
-                if not isinstance(reader.definition, Gather):
-                    replace_operand(reader, tv, cache)
-    return caches
-
-
 def _decline_if_starved(survey: Survey, machine: Machine, cuttable: set[TensorView]) -> None:
     normalizers = [item for item in survey.normalizers.items() if item[0] in cuttable]
-    if normalizers and any(axis.level for axis in survey.axes) and machine.starves(survey):
+    if normalizers and survey.row and machine.starves(survey):
         tv, reduction = min(normalizers, key=lambda x: volume(x[1].kept))
         reason = f"its {volume(reduction.kept)} results are too few to keep the machine busy"
         raise Declined({tv.name: reason})
@@ -146,7 +120,7 @@ def _schedule_outputs(fusion: Fusion, nest: Nest, machine: Machine, graph: ValGr
         scheduler = LoopDomainScheduler(reference, IdModel(fusion, allow_self_mapping=True).exact)
         for tv in nest.followers:
             scheduler.update(tv, concrete=True)
-    # What maps these loops now may be two uses of one tensor, which the sweep will part.
+    # These loops may be mapped only through a producer, of which the sweep will make two copies.
     for tv in others + nest.followers:
         for x, model in zip(tv.loop, reference.loop):
             x.stands_for = (model,)
@@ -168,37 +142,41 @@ class _Sweep:
         if original in self.caches:
             self.machine.stage_input(copy)
         if original in nest.column_sums:
-            reductions.share_loop(copy, nest.outputs[0].loop[1])
+            _, rows_of_a_chunk, *_ = nest.outputs[0].loop
+            reduce_in_loop(copy, rows_of_a_chunk)
         elif isinstance(original.definition, Reduce):
-            reduction = nest.survey.reductions[original]
-            self.copies[original] += 1
-            times = reductions.recomputations(copy, self.sizes)
-            terms = times * volume(reduction.reduced)
-            allowed = max(NEGLIGIBLE, nest.survey.work * volume(nest.survey.axes) // CHEAP)
-            if times > 1 and terms > MAX_RECOMPUTED and terms * volume(reduction.kept) > allowed:
-                raise Declined({original.name: f"its readers would compute it {times} times"})
-            if self.copies[original] > MAX_COPIES:
-                raise Declined({original.name: f"it is read in over {MAX_COPIES} ways"})
-            own = reductions.of_copy(reduction, original, copy)
-            stages = reductions.schedule_reduction(copy, own, nest.survey, self.machine)
+            self._decline_recomputed_reduction(original, copy, nest.survey)
+            stages = schedule_reduction(copy, original, nest.survey, self.machine)
             self.originals.update(dict.fromkeys(stages, original))
             return stages[0] if stages else copy
         elif nest.survey.has_dots and _quantizes(original):
             # A dot product's term is so cheap that making its bytes again would be all the work.
-            times = reductions.recomputations(copy, self.sizes)
+            times = recomputations(copy, self.sizes)
             size = math.prod(map(self.sizes.typical, original.shape))
             if times > MAX_RECOMPUTED and times * size > NEGLIGIBLE * CHEAP:
                 raise Declined({original.name: f"its readers would compute it {times} times"})
         return copy
 
+    def _decline_recomputed_reduction(
+        self, original: TensorView, copy: TensorView, survey: Survey
+    ) -> None:
+        reduction, times = survey.reductions[original], recomputations(copy, self.sizes)
+        terms = times * volume(reduction.reduced)  # that are added for each result
+        affordable = max(NEGLIGIBLE, survey.work * volume(survey.axes) // CHEAP)
+        if times > 1 and terms > MAX_RECOMPUTED and terms * volume(reduction.kept) > affordable:
+            raise Declined({original.name: f"its readers would compute it {times} times"})
+        self.copies[original] += 1
+        if self.copies[original] > MAX_COPIES:
+            raise Declined({original.name: f"it is read in over {MAX_COPIES} ways"})
+
     def decline_large_arrays(self, calc: MaxPosCalculator) -> None:
-        """A tensor that several loops share may not have been inlined as deep as was meant."""
+        """A tensor that several loops share may have been inlined so little that it is an array."""
         for tv, original in self.originals.items():
             own = [x for x in tv.loop[tv.position :] if not x.is_reduction]
             kept = [x for x in own if calc.model.promotion(x).extent is not ONE]
             if all(x.parallel is not ParallelType.serial for x in kept):
                 continue
             size = math.prod(self.sizes.upper_bound(calc.model.promotion(x).extent) for x in kept)
-            spread = any(x.is_reduction and x.parallel not in _IN_TURN for x in tv.loop)
-            if spread or size > MAX_ARRAY or self.machine.target.simt:
+            adds_in_parallel = any(x.is_reduction and x.parallel not in _IN_TURN for x in tv.loop)
+            if adds_in_parallel or size > MAX_ARRAY or self.machine.target.simt:
                 raise Declined({original.name: "its readers loop over it in different orders"})

@@ -1,55 +1,68 @@
-"""What the heuristics know of an unscheduled output: its loops' strides, seams and reductions.
+"""Loops as the heuristics see them: with a size, the strides of tensors, and the seams of pads.
 
-All is read off the whole fusion's EXACT graph, which may confuse two uses of one axis. That can
-cost speed but not correctness: every order, split and merge of a tensor's loops is legal.
+Strides and seams are read off the whole fusion's EXACT graph, which may confuse two uses of one
+axis. That can cost speed but not correctness, since every order, split and merge of a tensor's
+loops is legal.
+
+A *seam* is a place where a pad begins or ends. `cat([a[:64], b[:64]])` has one at 64.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from fuser.idmodel import Dependence, Direction, Path, ValGraph, ValGroup, bfs
 from fuser.ir import (
     IterDomain,
-    IterType,
     Merge,
     Pad,
-    Reduce,
+    ParallelType,
     Resize,
     Sizes,
     Split,
     TensorView,
-    ancestors,
-    producers,
+    merge,
+    split,
 )
-from fuser.symbolic import ZERO, DataType, Node, Op, simplify
+from fuser.symbolic import ZERO, Node, simplify
 
 SHORT_AXIS = 4  # too short to fill lanes, so it is unrolled and the next axis gets them
-CHEAP = 8  # work is cheap beside this many times as much
 
-Strides = dict[ValGroup, int | None]
+Stride = int | None  # in elements: 0 along a broadcast, and None if the steps are uneven
+Strides = dict[ValGroup, Stride]
+Seams = dict[ValGroup, int]
 
 
 @dataclass(frozen=True)
 class Axis:
-    """One loop. A stride is in elements: 0 along a broadcast, and None if there is no one step."""
+    """One loop of a nest that is being scheduled."""
 
     id: IterDomain
-    size: int  # the example, if the extent is symbolic
-    strides: tuple[int | None, ...]  # of the tensor that sets the order, then of each input
-    seam: int = 0  # pads begin and end only at multiples of this; 0 if nothing is padded
-    level: int = 0  # how many reductions' results are broadcast along it
+    size: int  # the typical one, if the extent is symbolic
+    stride: Stride  # of the tensor whose order the loops follow: an output, or a reduction's input
+    input_strides: tuple[Stride, ...]
+    seam: int = 0  # every seam is a multiple of this; 0 if nothing is padded
+    level: int = 0  # how many reductions' results are broadcast along it; see `survey.py`
 
     @property
     def is_constant(self) -> bool:
         return self.id.extent.is_const
 
     @property
+    def strides(self) -> tuple[Stride, ...]:
+        return self.stride, *self.input_strides
+
+    @property
     def is_repeat(self) -> bool:
         """Whether every input is broadcast along it, so that all its trips store one value."""
-        return all(stride == 0 for stride in self.strides[1:])
+        return all(stride == 0 for stride in self.input_strides)
+
+    @property
+    def piece(self) -> int:
+        """The length of the longest equal pieces that have no seam inside."""
+        return math.gcd(self.seam, self.size)
 
     def continues(self, inner: Axis) -> bool:
         """Whether every tensor runs on from the end of `inner` into this axis."""
@@ -58,152 +71,60 @@ class Axis:
         return dense and self.level == inner.level and not (self.seam or inner.seam)
 
 
-@dataclass(frozen=True)
-class Reduction:
-    """A reduction's axes, in the order of its largest input's memory."""
-
-    reduced: list[Axis]
-    kept: list[Axis]
-    is_inner: bool  # whether that memory runs, or nearly, along a reduced axis: that wants lanes
-    is_dot: bool = False  # whether it adds, in Int32, what is computed from bytes
-    block: int = 0  # the terms of such a sum within each of its own terms, if there is one
-
-
-@dataclass(frozen=True)
-class Survey:
-    """An output's concrete loops, in the order of its memory, and all that it is computed from."""
-
-    axes: list[Axis]
-    reductions: dict[TensorView, Reduction]
-    normalizers: dict[TensorView, Reduction]  # those that are broadcast along some axis
-    inputs: list[TensorView]
-    tvs: list[TensorView]
-    bulk: list[TensorView]  # those large enough for their types to matter
-    row_limit: float  # the most elements that the axes above level 0 can have
-    row_level: int  # that of the axes which can share lanes and threads with the reductions
-    work: int  # the terms of the largest reduction, for each element of the output
-
-    @property
-    def has_rows(self) -> bool:
-        """Whether lanes and threads go along what is reduced, and not along the results."""
-        row = [axis for axis in self.axes if axis.level]
-        normalized = volume(row) > SHORT_AXIS and self.axes[-1].level > 0
-        return normalized or any(reduction.is_inner for reduction in self.reductions.values())
-
-    @property
-    def has_dots(self) -> bool:
-        return any(each.is_dot and each.is_inner for each in self.reductions.values())
-
-
 def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def survey(outputs: Sequence[TensorView], graph: ValGraph, sizes: Sizes) -> Survey:
-    """Describe the first of `outputs`, which share a loop nest."""
-    tvs = ancestors(outputs)
-    inputs = [tv for tv in tvs if not tv.definition]
-    seams = _seams(tvs, graph)
-    reductions = {
-        tv: describe_reduction(tv, graph, sizes, seams)
-        for tv in tvs
-        if isinstance(tv.definition, Reduce)
-    }
-    groups = {x: graph.group(x) for x in outputs[0].loop if not x.is_broadcast}
-    own = _output_strides(outputs[0], sizes)
-    strides = [_input_strides(tv, list(groups.values()), graph, sizes) for tv in inputs]
-    counts = {tv: math.prod(sizes.typical(x.extent) for x in tv.logical) for tv in tvs}
-    work = max(1, *(counts[tv] // counts[outputs[0]] for tv in (*reductions, outputs[0])))
-    # A reduction that is cheap beside the rest of an element's work is simply done again.
-    spans = {
-        tv: _forward(graph, _kept_groups(tv, graph), list(groups.values())).reached
-        for tv, each in reductions.items()
-        if volume(each.reduced) * CHEAP > work
-    }
-    axes = [
-        Axis(
-            x,
-            sizes.typical(x.extent),
-            (own[x], *(each.get(group, 0) for each in strides)),
-            seams.get(group, 0),
-            level=sum(group not in span for span in spans.values()),
-        )
-        for x, group in groups.items()
-    ]
-    axes.sort(key=lambda axis: -abs(own[axis.id]))
-    partial = (tv for tv, span in spans.items() if len(span) < len(set(groups.values())))
-    least = max(counts.values()) / 64
-    bulk = [tv for tv in tvs if counts[tv] >= least]
-    row_limit = math.prod(sizes.upper_bound(axis.id.extent) for axis in axes if axis.level)
-    row_level = max([1, *(axis.level for axis in axes)])
-    if inner := [tv for tv in spans if reductions[tv].is_inner]:
-        span = spans[max(inner, key=counts.__getitem__)]
-        row_level += any(axis.level == row_level and groups[axis.id] in span for axis in axes)
-    normalizers = {tv: reductions[tv] for tv in partial}
-    return Survey(axes, reductions, normalizers, inputs, tvs, bulk, row_limit, row_level, work)
+def input_volumes(axes: Sequence[Axis]) -> list[int]:
+    """For each input, how many of its elements `axes` range over."""
+    by_input = zip(*(axis.input_strides for axis in axes))
+    return [volume(x for x, stride in zip(axes, strides) if stride != 0) for strides in by_input]
 
 
-def describe_reduction(
-    tv: TensorView, graph: ValGraph, sizes: Sizes, seams: dict[ValGroup, int] | None = None
-) -> Reduction:
-    groups = {x: graph.group(x) for x in tv.logical if not x.is_broadcast}
-    inputs = [x for x in ancestors([tv]) if not x.definition]
-    strides = [_input_strides(x, list(groups.values()), graph, sizes) for x in inputs]
+def largest_input(axes: Sequence[Axis]) -> int | None:
+    """The position of the input with the most elements along `axes`, if there is any."""
+    volumes = input_volumes(axes)
+    return volumes.index(max(volumes)) if volumes else None
 
-    def covered(each: Strides) -> int:
-        return math.prod(sizes.typical(x.extent) for x, g in groups.items() if each.get(g, 0) != 0)
 
-    largest = max(strides, key=covered, default={})
-    axes = [
-        Axis(
-            x,
-            sizes.typical(x.extent),
-            tuple(each.get(group, 0) for each in (largest, *strides)),
-            seams.get(group, 0) if seams else 0,
-        )
-        for x, group in groups.items()
-    ]
-    # An irregular axis is taken for a dense one, and a broadcast goes outermost.
-    axes.sort(key=lambda axis: -math.inf if axis.strides[0] == 0 else -abs(axis.strides[0] or 1))
-    reduced = [axis for axis in axes if axis.id.is_reduction]
-    kept = [axis for axis in axes if not axis.id.is_reduction]
-    inside = axes[axes.index(reduced[-1]) + 1 :]
-    is_inner = volume(inside) <= SHORT_AXIS < volume(reduced) // volume(inside)
-    blocks = (
-        math.prod(sizes.typical(x.extent) for x in each.logical if x.is_reduction)
-        for each in _sources(tv, lambda x: isinstance(x.definition, Reduce))
-        if _is_dot(each) and groups[reduced[-1].id] in _kept_groups(each, graph)
+def ceil_div(count: int, divisor: int) -> int:
+    return -(-count // divisor)
+
+
+def next_power_of_two(at_least: int) -> int:
+    return 1 << (max(1, at_least) - 1).bit_length()
+
+
+def split_axis(axis: Axis, factor: int) -> tuple[Axis, Axis]:
+    """The outer and the inner part. Neither remembers the seams."""
+    outer, inner = split(axis.id, factor).outputs
+    stride, *inputs = (stride and stride * factor for stride in axis.strides)
+    return (
+        Axis(outer, ceil_div(axis.size, factor), stride, tuple(inputs), level=axis.level),
+        Axis(inner, factor, axis.stride, axis.input_strides, level=axis.level),
     )
-    return Reduction(reduced, kept, is_inner, _is_dot(tv), max(blocks, default=0))
 
 
-def _is_dot(tv: TensorView) -> bool:
-    expr = tv.definition
-    if not (isinstance(expr, Reduce) and expr.op is Op.ADD and tv.dtype is DataType.Int32):
-        return False
-    sources = _sources(tv, lambda x: x.dtype.itemsize == 1 or isinstance(x.definition, Reduce))
-    return all(x.dtype in (DataType.Int8, DataType.UInt8) for x in sources)
+def merge_axes(axes: Sequence[Axis]) -> Axis:
+    """One axis, which has the strides of the innermost."""
+    merged = axes[0]
+    for inner in axes[1:]:
+        x = merge(merged.id, inner.id).outputs[0]
+        merged = replace(inner, id=x, size=merged.size * inner.size)
+    return merged
 
 
-def _sources(tv: TensorView, is_source: Callable[[TensorView], bool]) -> list[TensorView]:
-    """The nearest tensors before `tv` that are inputs, or for which `is_source` holds."""
-    sources, seen, stack = [], set(), list(producers(tv))
-    while stack:
-        if (x := stack.pop()) not in seen:
-            seen.add(x)
-            if x.definition is None or is_source(x):
-                sources.append(x)
-            else:
-                stack += producers(x)
-    return sources
+def parallelize(axis: Axis, parallel: ParallelType) -> Axis:
+    axis.id.parallel = parallel
+    return axis
 
 
-def _kept_groups(tv: TensorView, graph: ValGraph) -> list[ValGroup]:
-    """Those of a reduction's result, and of the parts of any reshape that was cancelled there."""
-    return [graph.group(x) for x in (*tv.logical, *tv.loop) if x.kind is IterType.iteration]
+def as_blocks(axes: Sequence[Axis]) -> Axis:
+    """All of `axes` as the one loop over blocks."""
+    return parallelize(merge_axes(axes), ParallelType.grid_x)
 
 
-def _forward(graph: ValGraph, sources: list[ValGroup], targets: list[ValGroup]) -> Path:
+def dependents(graph: ValGraph, sources: list[ValGroup], targets: list[ValGroup]) -> Path:
     """The transforms by which `targets` depend on `sources`, not going round through a target."""
     ends = set(targets)
     return bfs(
@@ -217,8 +138,8 @@ def _forward(graph: ValGraph, sources: list[ValGroup], targets: list[ValGroup]) 
     )
 
 
-def _output_strides(output: TensorView, sizes: Sizes) -> dict[IterDomain, int]:
-    """By logical ID, and by the parts of those whose merge was cancelled."""
+def output_strides(output: TensorView, sizes: Sizes) -> dict[IterDomain, int]:
+    """The strides of the logical IDs, and of the parts of those whose merge was cancelled."""
     assert output.layout
     strides = dict(zip(output.axes, map(sizes.typical, output.layout.strides)))
     for transform in reversed(output.transforms):
@@ -228,18 +149,19 @@ def _output_strides(output: TensorView, sizes: Sizes) -> dict[IterDomain, int]:
     return strides
 
 
-def _input_strides(
+def input_strides(
     tv: TensorView, targets: list[ValGroup], graph: ValGraph, sizes: Sizes
 ) -> Strides:
+    """The strides of an input along those of `targets` that it varies along."""
     assert tv.layout
     strides: Strides = {
         graph.group(x): sizes.typical(stride)
         for x, stride in zip(tv.axes, tv.layout.strides)
         if not x.is_broadcast
     }
-    for expr, _ in _forward(graph, list(strides), targets).steps:
+    for expr, _ in dependents(graph, list(strides), targets).steps:
         transform = expr.members[0]
-        steps = [strides.get(group, 0) for group in graph.inputs(expr)]
+        steps = [strides.get(group, 0) for group in graph.inputs(expr)]  # a resize keeps them
         if isinstance(transform, Split):
             tile = sizes.typical(transform.outputs[1].extent)
             steps = [steps[0] and steps[0] * tile, steps[0]]
@@ -252,41 +174,38 @@ def _input_strides(
     return strides
 
 
-def _seams(tvs: list[TensorView], graph: ValGraph) -> dict[ValGroup, int]:
-    """For each group, the gcd of the places where a pad that reaches it begins or ends."""
-    seams: dict[ValGroup, int] = {}
+def find_seams(tvs: list[TensorView], graph: ValGraph) -> Seams:
+    """For each group, the gcd of its seams. Later slices and reshapes carry those along."""
+    seams: Seams = {}
 
     def seam(x: IterDomain) -> int:
         return seams.get(graph.group(x), 0)
 
     def add(x: IterDomain, *places: int) -> None:
+        """0 is no seam, and neither is the end of the axis."""
         inside = (at for at in places if not x.extent.is_const or at < x.extent.arg)
         seams[graph.group(x)] = math.gcd(seam(x), *inside)
 
     for tv in tvs:
-        for t in tv.root_to_logical:
-            first, last = t.inputs[0], t.outputs[-1]
-            if isinstance(t, Resize):
-                if seam(first):
-                    add(last, math.gcd(seam(first), _multiple(t.left)))
-                if isinstance(tv.definition, Pad):
-                    begin, end = t.left, simplify(t.left + first.extent)
-                    add(
-                        last, max(0, _multiple(begin)), _multiple(end) if t.right is not ZERO else 0
-                    )
-            elif isinstance(t, Split):
-                whole_tiles, rest = divmod(seam(first), _multiple(last.extent))
-                add(t.outputs[0], 1 if rest else whole_tiles)
-                add(last, math.gcd(seam(first), _multiple(last.extent)))
-            else:
-                tile = _multiple(t.inputs[1].extent)
-                add(
-                    last,
-                    seam(first) * tile,
-                    seam(t.inputs[1]) and math.gcd(seam(t.inputs[1]), tile),
-                )
+        for transform in tv.root_to_logical:
+            match transform:
+                case Resize(inputs=(before,), outputs=(after,), left=left, right=right):
+                    if seam(before):
+                        add(after, math.gcd(seam(before), _known_factor(left)))
+                    if isinstance(tv.definition, Pad):
+                        end = ZERO if right is ZERO else simplify(left + before.extent)
+                        add(after, max(0, _known_factor(left)), _known_factor(end))
+                case Split(inputs=(whole,), outputs=(outer, inner)):
+                    tile = _known_factor(inner.extent)
+                    whole_tiles, rest = divmod(seam(whole), tile)
+                    add(outer, 1 if rest else whole_tiles)
+                    add(inner, math.gcd(seam(whole), tile))
+                case Merge(inputs=(outer, inner), outputs=(whole,)):
+                    tile = _known_factor(inner.extent)
+                    add(whole, seam(outer) * tile, seam(inner) and math.gcd(seam(inner), tile))
     return seams
 
 
-def _multiple(amount: Node) -> int:
+def _known_factor(amount: Node) -> int:
+    """`amount` if it is a constant. A symbol is only known to be a multiple of 1."""
     return int(amount.arg) if amount.is_const else 1

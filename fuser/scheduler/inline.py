@@ -8,14 +8,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import TypeVar
 
 from fuser.errors import ScheduleError
-from fuser.idmodel import IdModel
+from fuser.idmodel import IdModel, Pair
 from fuser.ir import TILE, Fusion, IterDomain, ParallelType, TensorView, producers
-from fuser.scheduler.edge import Edge, Pair
-
-T = TypeVar("T")
+from fuser.scheduler.disjoint_sets import DisjointSets
+from fuser.scheduler.edge import Edge
 
 
 class MaxPosCalculator:
@@ -31,10 +29,10 @@ class MaxPosCalculator:
         self.uninlinable = uninlinable
         self.consumers = fusion.consumers()
         self._edges: dict[tuple[TensorView, TensorView], Edge] = {}
-        # By depth, the tensors in each loop; and the broadcasts that share one, with the
-        # concrete ID that resolves them.
-        self._loops: dict[int, dict[TensorView, list[TensorView]]] = defaultdict(dict)
-        self._broadcasts: dict[IterDomain, list[IterDomain]] = {}
+        # At each depth, the tensors that are in one loop.
+        self._loops: dict[int, DisjointSets[TensorView]] = defaultdict(DisjointSets)
+        # The broadcasts that share a loop, and the concrete ID that resolves each set's leader.
+        self._broadcasts: DisjointSets[IterDomain] = DisjointSets()
         self._resolution: dict[IterDomain, IterDomain] = {}
         for tv in self.consumers:
             self.record(tv)
@@ -45,6 +43,7 @@ class MaxPosCalculator:
         return self._edges[producer, consumer]
 
     def max_position(self, tv: TensorView, best_effort: bool = False) -> int:
+        """The deepest legal position. With `best_effort`, it stays outside unrolled loops."""
         if tv.definition is None or not self.consumers[tv]:
             return 0
         depths = range(tv.position, len(tv.loop))
@@ -94,14 +93,14 @@ class MaxPosCalculator:
         """Take note of the loops that `tv` now shares."""
         for depth in range(tv.position):
             for consumer in self.consumers[tv]:
-                _join(self._loops[depth], consumer, tv)
+                self._loops[depth].join(consumer, tv)
         for own, theirs in tv.loop_pairs:
             if own.is_broadcast and own.definition is None:
                 known = self._resolved(own) or self._resolved(theirs)
                 if theirs.is_broadcast:
-                    _join(self._broadcasts, theirs, own)
+                    self._broadcasts.join(theirs, own)
                 if known:
-                    self._resolution[_members(self._broadcasts, own)[0]] = known
+                    self._resolution[self._broadcasts.leader(own)] = known
 
     def share_outer_loops(self, output: TensorView, sibling: TensorView) -> None:
         """Run two outputs that are scheduled alike in the same loops. Call it before inlining."""
@@ -109,10 +108,10 @@ class MaxPosCalculator:
             if own.is_broadcast or own.parallel in TILE or not self.model.exact.mapped(own, theirs):
                 break
             output.loop_pairs.append((own, theirs))
-            _join(self._loops[depth], sibling, output)
+            self._loops[depth].join(sibling, output)
 
     def _resolved(self, x: IterDomain) -> IterDomain | None:
-        return self._resolution.get(_members(self._broadcasts, x)[0]) if x.is_broadcast else x
+        return self._resolution.get(self._broadcasts.leader(x)) if x.is_broadcast else x
 
     def _resolves_two_ways(self, pairs: list[Pair]) -> bool:
         seen: dict[IterDomain, IterDomain | None] = {}
@@ -126,11 +125,11 @@ class MaxPosCalculator:
     def _reenters(self, tv: TensorView, depth: int) -> bool:
         """Whether a dependency would leave the joined loop at `depth` and come back into it."""
         loops = self._loops[depth]
-        ours = _members(loops, tv)
-        theirs = {_members(loops, consumer)[0] for consumer in self.consumers[tv]}
+        ours = loops.members(tv)
+        theirs = {loops.leader(consumer) for consumer in self.consumers[tv]}
         if len(ours) == 1 and len(theirs) == 1:
             return False
-        joined = {x for head in (tv, *theirs) for x in _members(loops, head)}
+        joined = {x for head in (tv, *theirs) for x in loops.members(head)}
         leaving = (x for x in joined if x.position <= depth and x is not tv)
         stack = [consumer for x in leaving for consumer in self.consumers[x]]
         seen: set[TensorView] = set()
@@ -139,9 +138,18 @@ class MaxPosCalculator:
             if current in joined:
                 return True
             if current not in seen:
-                seen.update(members := _members(loops, current))
+                seen.update(members := loops.members(current))
                 stack.extend(consumer for x in members for consumer in self.consumers[x])
         return False
+
+
+def check_not_inlined(name: str, *tvs: TensorView) -> None:
+    """For the primitive `name`, which changes the graph around `tvs`."""
+    for tv in tvs:
+        if tv.shares_loops:
+            raise ScheduleError(
+                f"{name}: {tv} shares loops with another tensor: call {name} before inlining"
+            )
 
 
 def inline_at(
@@ -195,17 +203,3 @@ def _consumers_first(calc: MaxPosCalculator, tvs: Iterable[TensorView]) -> list[
     return [
         x for x in reversed(calc.consumers) if x in chosen and x.definition and calc.consumers[x]
     ]
-
-
-def _members(sets: dict[T, list[T]], x: T) -> list[T]:
-    return sets.get(x) or [x]
-
-
-def _join(sets: dict[T, list[T]], a: T, b: T) -> None:
-    large, small = sets.setdefault(a, [a]), sets.setdefault(b, [b])
-    if large is not small:
-        if len(large) < len(small):
-            large, small = small, large
-        large += small
-        for x in small:
-            sets[x] = large

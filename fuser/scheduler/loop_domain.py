@@ -1,7 +1,13 @@
 """The LoopDomainScheduler: give tensors loop domains that mirror a reference's.
 
-An ID graph says which of a tensor's IDs correspond to the reference's, and which transforms
-lie between. Only loop domains change here; root and logical domains never do.
+An ID graph says which of a tensor's IDs correspond to the reference's. A search finds the
+transforms that lead from the reference's loops back to those IDs, and the tensor then takes them
+in reverse:
+
+    reference  [i, j] -> merge -> split(4) -> loops
+    tensor     [j]                 lacks i, so it gets a stand-in and then the same two steps
+
+Only loop domains change here; root and logical domains never do.
 """
 
 from __future__ import annotations
@@ -10,14 +16,13 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 
 from fuser.errors import ScheduleError
-from fuser.idmodel import Direction, ExprGroup, Path, ValGraph, ValGroup, bfs
+from fuser.idmodel import Direction, ExprGroup, Path, Step, ValGraph, ValGroup, bfs
 from fuser.ir import IterDomain, Merge, Resize, Split, TensorView, Transform, history, merge, split
 from fuser.symbolic import ONE
 
-Step = tuple[ExprGroup, Direction]
 Ids = dict[ValGroup, IterDomain]
 
-MAX_ATTEMPTS = 64  # at a path without rivals; their number can grow exponentially
+MAX_ATTEMPTS = 64  # searches in `_route`, whose choices can grow exponentially
 
 
 class LoopDomainScheduler:
@@ -123,11 +128,11 @@ class LoopDomainScheduler:
             model, undo = models[expr], direction is Direction.forward
             results, sources = self._sides(expr, direction)
             like = model.outputs if undo else model.inputs
-            inputs = [_take(ids, g) or _extra(x, clone_inputs) for g, x in zip(sources, like)]
+            inputs = [_take(ids, g) or _stand_in(x, clone_inputs) for g, x in zip(sources, like)]
             new = self._inverse(model, inputs) if undo else model.replay(inputs)
             ids.update(zip(results, new.outputs))
         loop = [
-            _take(ids, group) or _extra(x, clone_loops)
+            _take(ids, group) or _stand_in(x, clone_loops)
             for group, x in zip(self.groups, self.reference.loop)
         ]
         rest = [*ids.values(), *(x for group, x in own.items() if group not in path.reached)]
@@ -152,6 +157,7 @@ class LoopDomainScheduler:
         return models
 
     def _inverse(self, model: Transform, inputs: Sequence[IterDomain]) -> Transform:
+        """A new transform of `inputs` that undoes `model`: a split for a merge, and so on."""
         if isinstance(model, Merge):
             # An axis that leaves out a broadcast's share need not divide as the model's does.
             whole = inputs[0].extent is model.outputs[0].extent
@@ -208,10 +214,12 @@ def _must_be_covered(x: IterDomain) -> bool:
 
 
 def _take(ids: Ids, group: ValGroup) -> IterDomain | None:
+    """Remove and return the ID of `group`, since an ID can feed only one transform."""
     return ids.pop(group, None)
 
 
-def _extra(model: IterDomain, concrete: bool) -> IterDomain:
+def _stand_in(model: IterDomain, concrete: bool) -> IterDomain:
+    """An ID for an axis that the tensor lacks: a clone of `model`, or a broadcast placeholder."""
     extra = (
         IterDomain(model.extent) if concrete and not model.is_broadcast else IterDomain.broadcast()
     )

@@ -1,7 +1,10 @@
-"""What a manual schedule needs beyond the primitives: caches, and following a reference.
+"""What a manual schedule needs beyond the primitives: following a reference, and last checks.
 
 The meanings are those of nvFuser's TransformPropagator, parallelizeAllLike and inlineAllAt, so a
 tensor's loops are numbered as a script written for nvFuser expects.
+
+A script is written for axes of any size, but operations drop or copy an axis that binding finds to
+be 1. The first two functions restore the graph that the script counts on.
 """
 
 from __future__ import annotations
@@ -16,7 +19,6 @@ from fuser.ir import (
     TILE,
     Copy,
     Fusion,
-    Gather,
     IterDomain,
     IterType,
     ParallelType,
@@ -25,8 +27,8 @@ from fuser.ir import (
     ancestors,
     define,
     history,
-    replace_operand,
 )
+from fuser.scheduler.caches import cache_fork
 from fuser.scheduler.inline import MaxPosCalculator, inline_at, inline_most
 from fuser.scheduler.loop_domain import LoopDomainScheduler
 from fuser.symbolic import ONE, Op
@@ -68,84 +70,6 @@ def keep_unit_reductions(result: TensorView, operand: TensorView, op: Op) -> Non
             define(Reduce(op.name.lower(), total, (source,), op))
 
 
-def cache_after(fusion: Fusion, tv: TensorView) -> TensorView:
-    """A new, unscheduled copy of `tv`, which its consumers read in its place."""
-    consumers = fusion.consumers().get(tv, [])
-    # A gather picks its source's elements by value, so it goes on reading memory.
-    readers = [
-        x
-        for x in consumers
-        if not (isinstance(x.definition, Gather) and x.definition.operands[0] is tv)
-    ]
-    if not readers:
-        raise ScheduleError(
-            f"cache_after: no output is computed from a copy of {tv}: add the outputs first, and "
-            "cache an output with cache_before"
-        )
-    _check_not_inlined("cache_after", tv)
-    cache = define(Copy("set", fusion.tensor(tv.dtype, [x.clone() for x in tv.axes]), (tv,)))
-    for reader in readers:
-        replace_operand(reader, tv, cache)
-    return cache
-
-
-def cache_before(fusion: Fusion, tv: TensorView) -> TensorView:
-    """A new tensor with the definition and loops of `tv`, which becomes a copy of it."""
-    if tv.definition is None:
-        raise ScheduleError(f"cache_before: {tv} is an input, and is not computed: use cache_after")
-    _check_not_inlined("cache_before", tv)
-    axes, loop = _twin_domains(tv)
-    cache = fusion.tensor(tv.dtype, tv.root, tv.logical)
-    cache.loop, cache.definition = tv.loop, tv.definition
-    cache.definition.output = cache
-    tv.root = tv.logical = tuple(axes)
-    tv.loop = loop
-    define(Copy("set", tv, (cache,)))
-    return cache
-
-
-def cache_fork(fusion: Fusion, tv: TensorView) -> TensorView:
-    """A copy of the output `tv`, with the same loops, that is stored in its place."""
-    if tv not in fusion.outputs:
-        raise ScheduleError(f"cache_fork: {tv} is not an output: use cache_after")
-    axes, loop = _twin_domains(tv)
-    fork = define(Copy("set", fusion.tensor(tv.dtype, axes), (tv,)))
-    fork.loop, fork.layout, tv.layout = loop, tv.layout, None
-    for listed in (fusion.outputs, fusion.results):
-        listed[:] = [fork if x is tv else x for x in listed]
-    fusion.aliases = {fork if x is tv else x: old for x, old in fusion.aliases.items()}
-    if tv.position:
-        edge = MaxPosCalculator(fusion).edge(tv, fork)
-        for own, theirs in zip(tv.loop[: tv.position], fork.loop):
-            tv.loop_pairs += edge.match(own, theirs) or [(own, theirs)]
-        fork.max_producer_pos = tv.position
-    return fork
-
-
-def _check_not_inlined(name: str, tv: TensorView) -> None:
-    if tv.position or tv.max_producer_pos:
-        raise ScheduleError(f"{name}: {tv} shares loops with another tensor: cache before inlining")
-
-
-def _twin_domains(tv: TensorView) -> tuple[list[IterDomain], list[IterDomain]]:
-    """New axes like those of `tv`, and its loops over them, if those derive from its axes."""
-    twins = {x: x.clone() for x in tv.axes}
-    steps = history(tv.loop, tv.logical)
-    for x in (*(x for step in steps for x in step.inputs), *tv.loop):
-        if x.stands_for and x.definition is None:
-            twins[x] = x.clone()
-            twins[x].stands_for = x.stands_for
-    for step in steps:
-        if all(x in twins for x in step.inputs):
-            twins.update(zip(step.outputs, step.replay([twins[x] for x in step.inputs]).outputs))
-    axes, kept = [twins[x] for x in tv.axes], [x for x in tv.loop if not x.is_reduction]
-    if not all(x in twins for x in kept):
-        return axes, axes
-    for x in kept:
-        twins[x].parallel = x.parallel
-    return axes, [twins[x] for x in kept]
-
-
 def transform_like(fusion: Fusion, reference: TensorView, tvs: Collection[TensorView]) -> None:
     """Split, merge and order the loops of `tvs` as those of `reference`, as far as they map.
 
@@ -155,7 +79,7 @@ def transform_like(fusion: Fusion, reference: TensorView, tvs: Collection[Tensor
     scheduler = LoopDomainScheduler(reference, _graph(fusion))
     depths = {reference: set(range(len(reference.loop)))}  # which of its loops each tensor has
     for tv, consumers in reversed(fusion.consumers().items()):
-        if tv is reference or tv not in tvs or tv.position or tv.max_producer_pos:
+        if tv is reference or tv not in tvs or tv.shares_loops:
             continue
         types = {x: x.parallel for x in tv.ids}
         if not _follow(scheduler, tv):
@@ -273,10 +197,8 @@ def _check_tile(tv: TensorView) -> None:
                 raise ScheduleError(
                     f"{tv} cannot vectorize {x}, since a vector is the innermost loop: reorder it"
                 )
-            if (
-                not (x.extent.is_const and x.extent.arg.bit_count() == 1)
-                or x.extent.arg > MAX_LANES
-            ):
+            is_power_of_two = x.extent.is_const and x.extent.arg.bit_count() == 1
+            if not is_power_of_two or x.extent.arg > MAX_LANES:
                 raise ScheduleError(
                     f"{tv} cannot vectorize {x}, since a vector has a power of two of lanes, up "
                     f"to {MAX_LANES}: split off such a loop and vectorize that"

@@ -11,15 +11,10 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
 from fuser.idmodel import ValGraph, ValGroup
-from fuser.ir import (
-    Fusion,
-    IterDomain,
-    Split,
-    TensorView,
-    producers,
-)
-from fuser.scheduler.axes import Survey, survey, volume
-from fuser.scheduler.reductions import Machine
+from fuser.ir import Fusion, IterDomain, Split, TensorView, producers
+from fuser.scheduler.axes import volume
+from fuser.scheduler.machine import Machine
+from fuser.scheduler.survey import Survey, survey
 
 
 @dataclass
@@ -47,7 +42,7 @@ def _groups(ids: Collection[IterDomain], graph: ValGraph) -> frozenset[ValGroup]
 
 
 def adopt_followers(
-    nests: list[Nest], graph: ValGraph, fusion: Fusion, machine: Machine, modest: bool
+    nests: list[Nest], graph: ValGraph, fusion: Fusion, machine: Machine, column_sums: bool
 ) -> list[Nest]:
     """Move a nest into a larger one if it only reduces that one's rows, or its columns."""
     leaders: list[Nest] = []
@@ -55,7 +50,7 @@ def adopt_followers(
         for leader in leaders if nest.survey.reductions else ():
             if _adopt_row_results(leader, nest, graph, fusion, machine):
                 break
-            if not modest and _adopt_column_sums(leader, nest, graph, machine):
+            if column_sums and _adopt_column_sums(leader, nest, graph, machine):
                 break
         else:
             leaders.append(nest)
@@ -65,15 +60,15 @@ def adopt_followers(
 def _adopt_row_results(
     leader: Nest, nest: Nest, graph: ValGraph, fusion: Fusion, machine: Machine
 ) -> bool:
+    """Results with one value for each row that `leader` normalises can be stored on the way."""
     own, theirs = (_groups(x.outputs[0].loop, graph) for x in (nest, leader))
     if own is None or theirs is None or not own < theirs or leader.chunk:
         return False
     joint = survey(leader.outputs + leader.followers + nest.outputs, graph, fusion.sizes)
-    rows = _groups([axis.id for axis in joint.axes if not axis.level], graph)
-    along_rows = all(x.is_inner for x in nest.survey.reductions.values()) and any(
-        axis.level == joint.row_level for axis in joint.axes
-    )
-    if rows != own or not along_rows or machine.starves(joint):
+    one_for_each_row = own == _groups([axis.id for axis in joint.independent], graph)
+    row_has_lanes = any(axis.level == joint.row_level for axis in joint.axes)
+    suits = one_for_each_row and row_has_lanes and nest.survey.only_inner_reductions
+    if not suits or machine.starves(joint):
         return False
     leader.survey = joint
     leader.followers += nest.outputs
@@ -82,33 +77,36 @@ def _adopt_row_results(
 
 def _adopt_column_sums(leader: Nest, nest: Nest, graph: ValGraph, machine: Machine) -> bool:
     """Partial sums over chunks of the rows that `leader` normalises can be taken on the way."""
-    axes, sums = leader.survey.axes, list(nest.survey.reductions)
-    rows = [axis for axis in axes if not axis.level]
-    if not (leader.survey.has_rows and machine.can_share_chunks(leader.survey) and rows):
+    rows, sums = leader.survey.independent, list(nest.survey.reductions)
+    if not (rows and leader.survey.has_rows and machine.can_sum_columns(leader.survey)):
         return False
     if any(_groups(x.outputs[0].loop, graph) is None for x in (leader, nest)):
         return False
-    chunks = {leader.chunk} if leader.chunk else set()
-    for tv in sums:
-        reduced = [x for x in tv.logical if x.is_reduction]
-        split = reduced[0].definition
-        columns = _groups([x for x in tv.root if x in tv.logical], graph)
-        if not (
-            len(reduced) == 1
-            and isinstance(split, Split)
-            and any(tv in producers(x) for x in nest.outputs)
-            and columns == _groups([axis.id for axis in axes if axis.level], graph)
-            and _merged_groups(split.inputs[0], graph) == [graph.group(axis.id) for axis in rows]
-            and not any(axis.seam for axis in rows)
-        ):
-            return False
-        chunks.add(split.factor.arg)
-    if len(chunks) > 1 or len(sums) != len(nest.outputs):
+    stored = {x for tv in nest.outputs for x in producers(tv)}
+    if any(axis.seam for axis in rows) or len(sums) != len(nest.outputs) or set(sums) - stored:
         return False
-    leader.chunk = chunks.pop()
+    chunk, *others = {_chunk_of(tv, leader.survey, graph) for tv in sums}
+    if chunk is None or others or leader.chunk not in (None, chunk):
+        return False
+    leader.chunk = chunk
     leader.followers += nest.outputs
     leader.column_sums += sums
     return True
+
+
+def _chunk_of(total: TensorView, leader: Survey, graph: ValGraph) -> int | None:
+    """How many rows each element of `total` adds, if it is partial sums down `leader`'s columns."""
+    reduced, *others = (x for x in total.logical if x.is_reduction)
+    if others or not isinstance(split := reduced.definition, Split):
+        return None
+    kept = _groups([x for x in total.root if x in total.logical], graph)
+    keeps_columns = kept == _groups([axis.id for axis in leader.row], graph)
+    rows = [graph.group(axis.id) for axis in leader.independent]
+    return (
+        split.factor.arg
+        if keeps_columns and _merged_groups(split.inputs[0], graph) == rows
+        else None
+    )
 
 
 def _merged_groups(x: IterDomain, graph: ValGraph) -> list[ValGroup]:

@@ -81,14 +81,17 @@ def propagate_to_inputs(
             replace_operand(reader, copy, copies.setdefault(key, copy))
             if copies[key] is copy:
                 scheduled.append(refine(tv, copy, place.nest) if refine else copy)
-                own = reduces != (tv in shared)
-                places[scheduled[-1]] = _Place(place.nest, copy) if own else place
+                # A shared reduction runs in its reader's loops; any other shared tensor cannot.
+                has_own_loops = reduces != (tv in shared)
+                places[scheduled[-1]] = _Place(place.nest, copy) if has_own_loops else place
         for reader in scheduled:
             for producer in producers(reader):
                 readers[producer].append(reader)
 
 
 class _Place(NamedTuple):
+    """Where a copy is computed. Only uses in one place can share a copy."""
+
     nest: int
     owner: TensorView | None  # the reduction or stored tensor whose own loops enclose it
 

@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from fuser.errors import ScheduleError
 from fuser.ir import IterDomain, IterType, Reduce, TensorView, define, history
+from fuser.scheduler.inline import check_not_inlined
 
 
 def rfactor(tv: TensorView, axes: Collection[int], name: str | None = None) -> TensorView:
@@ -30,8 +31,7 @@ def rfactor(tv: TensorView, axes: Collection[int], name: str | None = None) -> T
             f"cannot rfactor loops {list(axes)} of {tv}: name some of its reduction loops, each "
             "once, and leave at least one"
         )
-    if tv.position or tv.max_producer_pos:
-        raise ScheduleError(f"{tv} shares loops with another tensor: rfactor before inlining")
+    check_not_inlined("rfactor", tv)
 
     twins = twin_ids(tv, [x for x in tv.ids if x.is_reduction and x not in first])
     kept, reduced = tv.axes, [x for x in tv.loop if x.is_reduction]

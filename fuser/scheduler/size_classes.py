@@ -23,12 +23,13 @@ from fuser.symbolic import (
 )
 from fuser.target import Target
 
-TYPICAL = 192
+TYPICAL = 192  # the least that a symbol is taken to be
 SHORTEST_CLASS = 1024  # the longest reduction in the first class
-CLASS_RATIO = 32
+CLASS_RATIO = 32  # of each class's longest to that of the class before
 
 
 def choose_size_classes(fusion: Fusion, target: Target) -> None:
+    """Fill in the typical values and limits of `fusion.sizes`, with the guards that they need."""
     sizes = fusion.sizes
     _unify_equal_sizes(fusion)
     symbols = {x for tv in fusion.tvs for size in tv.shape for x in size.free if x.op is Op.VAR}

@@ -14,75 +14,127 @@ reduction's result is broadcast along.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from fuser.ir import IterDomain, ParallelType, merge, split
-from fuser.scheduler.axes import SHORT_AXIS, Axis, Survey, volume
+from fuser.ir import IterDomain, ParallelType
+from fuser.scheduler.axes import (
+    SHORT_AXIS,
+    Axis,
+    largest_input,
+    merge_axes,
+    parallelize,
+    split_axis,
+    volume,
+)
+from fuser.scheduler.survey import Survey
 
 MAX_UNROLL = 8  # copies of the loop body; compile time and register use grow with it
 MAX_REPEAT = 8  # a longer repeat is worth spreading over the machine
 MAX_RUN = 32  # terms added one after another; longer sums nest, which keeps their error small
 RUN = 16  # the length that they are cut into
-MIN_RUN = 64  # elements; enough to pay for testing a guard
+PAYS_FOR_GUARD = 64  # elements, beside which one test of a guard costs little
 MIN_TRANSPOSED = 16  # shorter axes fill no tile
+DOT_TERMS = 4  # the products of bytes that one instruction adds
 
 
 @dataclass
 class Tiling:
-    """The axes that are left to place, outermost first, and those that already have a place."""
+    """The axes that are left to place, outermost first, and those that already have a place.
+
+    Each method moves axes, or parts of them, from `outer` to one of the other lists.
+    """
 
     outer: list[Axis]
     repeats: list[Axis] = field(default_factory=list)
     unrolled: list[Axis] = field(default_factory=list)
+    dot: list[Axis] = field(default_factory=list)  # unrolled too, but at little cost in code
     lanes: list[Axis] = field(default_factory=list)
     max_unroll: int = MAX_UNROLL
-    dot: list[Axis] = field(default_factory=list)  # unrolled too, but at little cost in code
 
     @staticmethod
     def of(axes: list[Axis], max_unroll: int = MAX_UNROLL) -> Tiling:
         """Order `axes` by level, unroll their seams, and merge those that run on densely."""
         tiling = Tiling(sorted(axes, key=lambda axis: axis.level), max_unroll=max_unroll)
+        tiling._unroll_seams()
         outer = tiling.outer
-        seamed = list(enumerate(outer))
-        if outer and outer[-1].size >= MIN_RUN and math.prod(map(_pieces, outer)) > max_unroll:
-            seamed = seamed[-1:]  # some guards would stay anyway, and each holds for a whole run
-        for at, axis in reversed(seamed):
-            piece = math.gcd(axis.seam, axis.size)
-            if axis.seam and piece < axis.size and tiling.can_unroll(axis, axis.size // piece):
-                pieces, *inside = split_axis(axis, piece) if piece > 1 else (axis,)
-                tiling.unrolled.insert(0, pieces)
-                outer[at : at + 1] = inside
         for at in reversed(range(1, len(outer))):
             if outer[at - 1].continues(outer[at]):
                 outer[at - 1 : at + 1] = [merge_axes(outer[at - 1 : at + 1])]
         return tiling
 
+    def _unroll_seams(self) -> None:
+        outer = self.outer
+        candidates = list(enumerate(outer))
+        pieces = math.prod(axis.size // axis.piece for axis in outer if axis.size)
+        if outer and outer[-1].size >= PAYS_FOR_GUARD and pieces > self.max_unroll:
+            # Some guards must stay, and those of outer axes are tested only once a row.
+            candidates = candidates[-1:]
+        for at, axis in reversed(candidates):
+            if axis.piece < axis.size and self.can_unroll(axis, axis.size // axis.piece):
+                unrolled, *inside = split_axis(axis, axis.piece) if axis.piece > 1 else (axis,)
+                self.unrolled.insert(0, unrolled)
+                outer[at : at + 1] = inside
+
     @property
     def unroll_budget(self) -> int:
+        """How many more times the body may be copied."""
         return self.max_unroll // volume(self.unrolled)
 
     def can_unroll(self, axis: Axis, times: int) -> bool:
         return axis.is_constant and times <= self.unroll_budget
 
-    def take_rows(self, top: int) -> tuple[list[Axis], list[Axis]]:
-        """Leave only the axes of level `top`. Returns those of level 0, and those between."""
-        rows = [axis for axis in self.outer if axis.level == 0]
-        between = [axis for axis in self.outer if 0 < axis.level < top]
-        self.outer = [axis for axis in self.outer if axis.level == top]
-        return rows, between
+    def unroll(self, axis: Axis) -> None:
+        self.outer.remove(axis)
+        self.unrolled.append(axis)
+
+    def unroll_last(self, factor: int = 1) -> None:
+        """Unroll all of the innermost axis if it fits the budget, or else `factor` trips of it."""
+        last = self.outer[-1]
+        if self.can_unroll(last, last.size):
+            self.unroll(last)
+        elif (factor := min(factor, self.unroll_budget)) > 1:
+            self.outer[-1], inner = split_axis(last, factor)
+            self.unrolled.append(inner)
+
+    def unroll_short_axes(self) -> None:
+        """Unroll innermost axes that are too short for lanes, as long as another is left."""
+        while len(self.outer) > 1:
+            last = self.outer[-1]
+            if last.size > SHORT_AXIS or not self.can_unroll(last, last.size):
+                break
+            self.unroll(last)
 
     def unroll_batch(self, rows: list[Axis], survey: Survey) -> list[Axis]:
-        """Let the rows that share a dot product's weights share their loads. Returns the rest."""
-        if not (survey.has_dots and survey.inputs) or survey.normalizers:
+        """Unroll the rows that share a dot product's weights, to load those once.
+
+        Returns the other rows.
+        """
+        if not survey.has_dots or survey.normalizers or (weights := largest_input(rows)) is None:
             return rows
-        at = max(
-            range(len(survey.inputs)),
-            key=lambda at: volume(x for x in rows if x.strides[at + 1] != 0),
-        )
-        rest = [axis for axis in rows if axis.strides[at + 1] != 0]
-        for axis in (axis for axis in rows if axis.strides[at + 1] == 0):
+        rest = [axis for axis in rows if axis.input_strides[weights] != 0]
+        for axis in (axis for axis in rows if axis.input_strides[weights] == 0):
             (self.unrolled if self.can_unroll(axis, axis.size) else rest).append(axis)
         return rest
+
+    def take_rows(self, row_level: int) -> tuple[list[Axis], list[Axis]]:
+        """Leave only the axes of `row_level`. Returns the independent ones, and those between."""
+        rows = [axis for axis in self.outer if axis.level == 0]
+        between = [axis for axis in self.outer if 0 < axis.level < row_level]
+        self.outer = [axis for axis in self.outer if axis.level == row_level]
+        return rows, between
+
+    def take_repeats(self) -> None:
+        """Move the axes that reductions are broadcast along, and static repeats, inside."""
+        row = [axis for axis in self.outer if axis.level]
+        self.outer = [axis for axis in self.outer if not axis.level]
+        if volume(row) <= SHORT_AXIS and all(self.can_unroll(x, volume(row)) for x in row):
+            self.unrolled, row = self.unrolled + row, []
+        self.unroll_short_axes()
+        for axis in reversed(self.outer[:-1]):
+            if axis.is_repeat and axis.is_constant and volume([axis, *self.repeats]) <= MAX_REPEAT:
+                self.outer.remove(axis)
+                self.repeats.insert(0, axis)
+        self.repeats += row
 
     def take_dot(self, length: int) -> None:
         """Set aside `length` neighbouring terms, for dot-product instructions to add."""
@@ -92,49 +144,10 @@ class Tiling:
             self.outer.append(outer)
         self.dot = [last]
 
-    def unroll_short_axes(self) -> None:
-        while len(self.outer) > 1:
-            last = self.outer[-1]
-            if last.size > SHORT_AXIS or not self.can_unroll(last, last.size):
-                break
-            self.unrolled.append(self.outer.pop())
-
-    def unroll_interleaved(self) -> None:
-        """Unroll a short axis that an input interleaves with the innermost, to share its loads."""
-        for axis in self.outer[-2::-1]:
-            steps = zip(axis.strides[1:], self.outer[-1].strides[1:])
-            if (1, axis.size) in steps and self.can_unroll(axis, axis.size):
-                self.outer.remove(axis)
-                self.unrolled.append(axis)
-
-    def take_repeats(self) -> None:
-        """Move the axes that reductions are broadcast along, and static repeats, inside."""
-        normalized = [axis for axis in self.outer if axis.level]
-        self.outer = [axis for axis in self.outer if not axis.level]
-        if volume(normalized) <= SHORT_AXIS and all(
-            self.can_unroll(x, volume(normalized)) for x in normalized
-        ):
-            self.unrolled, normalized = self.unrolled + normalized, []
-        self.unroll_short_axes()
-        for axis in self.outer[-2::-1]:
-            if axis.is_repeat and axis.is_constant and volume([axis, *self.repeats]) <= MAX_REPEAT:
-                self.outer.remove(axis)
-                self.repeats.insert(0, axis)
-        self.repeats += normalized
-
     def take_lanes(self, width: int) -> None:
         if width > 1:
             self.outer[-1], lanes = split_axis(self.outer[-1], width)
             self.lanes = [lanes]
-
-    def unroll_last(self, factor: int) -> None:
-        """Unroll all of the innermost axis if it fits the budget, or else `factor` trips of it."""
-        last = self.outer[-1]
-        if self.can_unroll(last, last.size):
-            self.unrolled.append(self.outer.pop())
-        elif (factor := min(factor, self.unroll_budget)) > 1:
-            self.outer[-1], inner = split_axis(last, factor)
-            self.unrolled.append(inner)
 
     def transposed_axis(self) -> Axis | None:
         """An axis along which some input is dense, while the innermost one strides across it."""
@@ -145,6 +158,7 @@ class Tiling:
         return next((x for x in candidates if transposed_inputs(x, last)), None)
 
     def loops(self, outer: list[Axis]) -> list[IterDomain]:
+        """The finished loop domain, inside the machine's own loops `outer`."""
         for axis in self.unrolled + self.dot:
             axis.id.parallel = ParallelType.unroll
         for axis in self.lanes:
@@ -152,14 +166,16 @@ class Tiling:
         return [axis.id for axis in outer + self.repeats + self.unrolled + self.dot + self.lanes]
 
 
-def _pieces(axis: Axis) -> int:
-    return axis.size // math.gcd(axis.seam, axis.size) if axis.size else 1
-
-
 def transposed_inputs(across: Axis, last: Axis) -> list[int]:
     """The positions of the inputs that are dense along `across` and not along `last`."""
-    steps = enumerate(zip(across.strides[1:], last.strides[1:]))
+    steps = enumerate(zip(across.input_strides, last.input_strides))
     return [at for at, (near, far) in steps if near == 1 and far and abs(far) >= MIN_TRANSPOSED]
+
+
+def in_chunks(rows: list[Axis], chunk: int) -> list[Axis]:
+    """`rows` as blocks that each take `chunk` of them in turn."""
+    blocks, serial = split_axis(merge_axes(rows), chunk)
+    return [parallelize(blocks, ParallelType.grid_x), serial]
 
 
 def short_runs(axes: list[Axis]) -> list[Axis]:
@@ -167,30 +183,8 @@ def short_runs(axes: list[Axis]) -> list[Axis]:
     runs: list[Axis] = []
     for axis in reversed(axes):
         while axis.size > MAX_RUN:
-            factors = range(RUN, RUN // 2 - 1, -1)
-            axis, run = split_axis(axis, next((n for n in factors if axis.size % n == 0), RUN))
+            leaving_no_tail = (n for n in range(RUN, RUN // 2 - 1, -1) if axis.size % n == 0)
+            axis, run = split_axis(axis, next(leaving_no_tail, RUN))
             runs.append(run)
         runs.append(axis)
     return runs[::-1]
-
-
-def split_axis(axis: Axis, factor: int) -> tuple[Axis, Axis]:
-    outer, inner = split(axis.id, factor).outputs
-    strides = tuple(stride and stride * factor for stride in axis.strides)
-    return (
-        Axis(outer, -(-axis.size // factor), strides, level=axis.level),
-        Axis(inner, factor, axis.strides, level=axis.level),
-    )
-
-
-def merge_axes(axes: list[Axis]) -> Axis:
-    merged = axes[0]
-    for inner in axes[1:]:
-        x = merge(merged.id, inner.id).outputs[0]
-        merged = replace(inner, id=x, size=merged.size * inner.size)
-    return merged
-
-
-def parallelize(axis: Axis, parallel: ParallelType) -> Axis:
-    axis.id.parallel = parallel
-    return axis

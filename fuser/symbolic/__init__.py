@@ -1,4 +1,9 @@
-"""Scalar types and expressions, with the rewrite engine that simplifies them."""
+"""Scalar types and expressions, with the rewrite engine that simplifies them.
+
+Read `table` for what each op means and `node` for how expressions are stored, then `pattern`,
+`rewrite` and `rules`. Index arithmetic has a canonical form, which `polynomial`, `division` and
+`inequality` work out with the help of `ranges`. `evaluate` is the reference that rules must keep.
+"""
 
 from fuser.symbolic.dtype import ELEMENT_TYPES, DataType
 from fuser.symbolic.evaluate import evaluate
@@ -39,11 +44,11 @@ from fuser.symbolic.queries import (
     split_terms,
     weighted_sum,
 )
-from fuser.symbolic.ranges import bounds
+from fuser.symbolic.ranges import bounds, capped_bounds
 from fuser.symbolic.rewrite import Rewriter, Rule, RuleSet, rewrite, rule
 from fuser.symbolic.rules import SIMPLIFY
 from fuser.symbolic.simplify import Substitution, simplify, substitute
-from fuser.symbolic.table import APPROXIMATE, Kind, Op
+from fuser.symbolic.table import APPROXIMATE, RING, Kind, Op
 
 __all__ = [
     "APPROXIMATE",
@@ -51,6 +56,7 @@ __all__ = [
     "FALSE",
     "NOTHING",
     "ONE",
+    "RING",
     "SIMPLIFY",
     "TRUE",
     "ZERO",
@@ -68,6 +74,7 @@ __all__ = [
     "bitcast",
     "bounds",
     "buffer",
+    "capped_bounds",
     "cast",
     "conjunction",
     "conjuncts",

@@ -13,12 +13,12 @@ from typing import Any
 from fuser.symbolic.dtype import DataType
 from fuser.symbolic.node import Node, const, node
 from fuser.symbolic.ranges import Range, bounds, may_wrap, product
-from fuser.symbolic.table import Op
+from fuser.symbolic.table import RING, Op
 
 Monomial = tuple[Node, ...]
 Polynomial = dict[Monomial, int]
 
-RING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG})
+# Looking up a member of an Enum is slow, and these are on every compile's hottest path.
 _ADD, _SUB, _MUL, _NEG, _CONST, _INDEX = Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.CONST, DataType.Index
 
 # A larger product stays an atom, or repeated squaring would take exponential time.

@@ -8,13 +8,13 @@ exists, and so says nothing about whether its loop runs.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import inf
 
 import numpy as np
 
 from fuser.symbolic.dtype import DataType
-from fuser.symbolic.node import Node
+from fuser.symbolic.node import Node, var
 from fuser.symbolic.table import Op
 
 Range = tuple[float, float]
@@ -57,11 +57,25 @@ def bounds(root: Node) -> Range:
     return root.cached_bounds
 
 
+def capped_bounds(nodes: Iterable[Node], caps: Mapping[Node, int]) -> Iterator[Range]:
+    """The bounds of each of `nodes`, operands first, while no variable exceeds its cap."""
+    capped = {x: var(x.arg[0], x.dtype, x.arg[1], cap) for x, cap in caps.items()}
+    for x in nodes:
+        if x not in capped and not caps.keys().isdisjoint(x.free):
+            capped[x] = x.with_operands(capped.get(y, y) for y in x.operands)
+        yield bounds(capped.get(x, x))
+
+
 def may_wrap(root: Node) -> bool:
     """Whether the exact result of this one op might not fit its type."""
     low, high = _unwrapped_bounds(root)
     least, greatest = LIMITS[root.dtype]
     return low < least or high > greatest
+
+
+def transfer(root: Node, *operands: Range) -> Range:
+    """The range of the exact result of this one op, on integers within `operands`."""
+    return _TRANSFER[root.op](root, *operands)
 
 
 def product(a: Range, b: Range) -> Range:
@@ -77,7 +91,7 @@ def _has_range(root: Node) -> bool:
 def _unwrapped_bounds(root: Node) -> Range:
     if not _has_range(root):
         return _EVERYTHING
-    return _TRANSFER[root.op](root, *map(bounds, root.operands))
+    return transfer(root, *map(bounds, root.operands))
 
 
 def _hull(*ranges: Range) -> Range:

@@ -11,13 +11,14 @@ from operator import attrgetter
 
 from fuser.symbolic.dtype import DataType
 from fuser.symbolic.node import FALSE, Node, node
-from fuser.symbolic.polynomial import RING, Polynomial, add, constant, multiply, polynomial
+from fuser.symbolic.polynomial import Polynomial, add, constant, multiply, polynomial
 from fuser.symbolic.rewrite import normalize
 from fuser.symbolic.rules import SIMPLIFY
 from fuser.symbolic.rules.index import canonical
 from fuser.symbolic.rules.memory import GATE, closed_access
-from fuser.symbolic.table import Op
+from fuser.symbolic.table import RING, Op
 
+# The memo of `normalize` is a slot of each node, read and written without a call into Python.
 _recall = attrgetter("cached_simplified")
 _remember = vars(Node)["cached_simplified"].__set__
 _CONDITION = {Op.WHERE: 0, **GATE}  # the operand that may make others dead

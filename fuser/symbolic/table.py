@@ -171,6 +171,7 @@ class Op(Enum):
         return f"Op.{self.name}"
 
 
+RING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG})  # what polynomials are made of
 COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.EQ, Op.NE, Op.AND, Op.OR, Op.XOR})
 POINTWISE = frozenset(op for op in Op if op.reference) | {Op.CAST, Op.BITCAST}
 BOUNDED = frozenset({Op.LOOP, Op.HARDWARE, Op.WITHIN})  # in [0, first operand)

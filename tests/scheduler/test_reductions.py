@@ -13,8 +13,9 @@ from fuser.errors import ScheduleError
 from fuser.ir import Fusion
 from fuser.lower.kernel import For, If, roots
 from fuser.runtime import CpuDevice, host_target
-from fuser.scheduler import rfactor
+from fuser.scheduler import partition, rfactor
 from fuser.symbolic import TRUE, Op
+from fuser.target import H100
 
 
 def noise(*shape):
@@ -113,6 +114,13 @@ def test_a_reduction_across_blocks_is_two_kernels_with_the_same_bits_each_time(s
         assert len(program.kernels) == 2
         assert "partial results" in program.explain()
     assert all(torch.equal(program(x)[0], program(x)[0]) for _ in range(3))
+
+
+@pytest.mark.parametrize("name", ["x", "x_partial"])
+def test_a_long_reduction_is_divided_once_whatever_its_operand_is_named(name):
+    fusion = fuser.jit(lambda x: x.sum()).bind([torch.empty(1 << 22)])
+    fusion.inputs[0].name = name
+    assert len(partition(fusion, H100).kernels) == 2
 
 
 def test_normalising_rows_and_then_columns_is_cut_with_a_reason(device):

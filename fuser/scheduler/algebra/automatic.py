@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import reduce
 
 from fuser.errors import ScheduleError
 from fuser.ir import (
@@ -28,10 +27,10 @@ from fuser.ir import (
 )
 from fuser.ops.extents import product
 from fuser.ops.reshapes import reshape
-from fuser.scheduler.algebra.building import Builder, has_terms
-from fuser.scheduler.algebra.laws import Addends, converted, factorize
+from fuser.scheduler.algebra.hoist import hoist
+from fuser.scheduler.algebra.laws import Addends, Factoring, factorize
 from fuser.scheduler.algebra.pieces import join_as_bytes
-from fuser.scheduler.algebra.ranges import held, integer_range, integer_ranges
+from fuser.scheduler.algebra.ranges import fits_in, integer_range, integer_ranges
 from fuser.scheduler.algebra.retype import change_type, most_terms
 from fuser.scheduler.algebra.term import Read, Subscript, Term
 from fuser.scheduler.rfactor import rfactor
@@ -41,7 +40,8 @@ BYTES = (DataType.Int8, DataType.UInt8)
 SHORTEST_BLOCK = 4  # the terms of one dot-product instruction
 SHORTEST_CHUNK = 256  # if Int32 holds fewer terms than this, they are too wide to be worth it
 
-# For each reduced axis, how many neighbouring indices a block has. WHOLE suits a gcd.
+# For each reduced axis, how many neighbouring indices a block has, or WHOLE for all of them.
+# That is 0 because gcd(0, n) is n.
 Block = tuple[int, ...]
 WHOLE = 0
 
@@ -89,15 +89,19 @@ def _rewrite(tv: TensorView, fusion: Fusion, access_bytes: int | None) -> str | 
         term = _Dequantised(change_type(inner, DataType.Double, fusion), fusion)
         addends = _addends(term)
     has_factors = list(addends.values()) != [const(1, term.tv.dtype)]
-    accumulators = _hoist(term, addends) if has_factors else [term.tv]
+    accumulators = hoist(term, Factoring(Op.MUL, addends)) if has_factors else [term.tv]
     for accumulator in accumulators:
-        # Guards already bound a symbolic count, so a longer one recompiles and needs no check.
-        change_type(accumulator, DataType.Int32, Sizes())
+        # Guards already bound a symbolic count, so a longer one recompiles. The check that
+        # this would add to each launch goes to a Fusion that is thrown away.
+        change_type(accumulator, DataType.Int32, Fusion())
 
     terms = f"its {count} terms" if inner is tv else f"blocks of {count} terms"
     note = f"algebra: {tv.name} adds {terms} in Int32"
-    note += f", with {len(accumulators)} accumulators" * (len(accumulators) > 1)
-    return note + (", and applies the factors once" + " in Double" * is_widened) * has_factors
+    if len(accumulators) > 1:
+        note += f", with {len(accumulators)} accumulators"
+    if has_factors:
+        note += f", and applies the factors once{' in Double' if is_widened else ''}"
+    return note
 
 
 class _Dequantised(Term):
@@ -109,15 +113,14 @@ class _Dequantised(Term):
     def __init__(self, tv: TensorView, fusion: Fusion) -> None:
         super().__init__(tv)
         for leaf, read in self.leaves.items():
-            if leaf not in self._invariant and (view := self._unflattened(read, fusion)):
-                self.reads[leaf].append(view)
-                self._invariant.add(leaf)
+            if not super().is_invariant(leaf) and (view := self._unflattened(read, fusion)):
+                self.add_invariant_read(leaf, view)
         self._zero_points: set[Node] = set()
         ranges = integer_ranges(self.value)
         for x, values in ranges.items():
             if values and x.op in (Op.ADD, Op.SUB) and not super().is_invariant(x):
                 for y in filter(super().is_invariant, x.operands):
-                    if any(held(ranges[y], byte) for byte in BYTES):
+                    if any(fits_in(ranges[y], byte) for byte in BYTES):
                         self._zero_points.update(filter(ranges.get, walk([y])))
 
     def is_invariant(self, value: Node) -> bool:
@@ -135,17 +138,15 @@ class _Dequantised(Term):
                 continue
             if len(own) > 2 or not self.reduced.isdisjoint(own):
                 return None
-            a, b = (
-                own if subscript.at is simplify(own[0] * own[1].operands[0] + own[1]) else own[::-1]
-            )
-            extents = [a.operands[0], b.operands[0]]
-            if (
-                subscript.at is not simplify(a * extents[1] + b)
-                or product(extents) is not axis.extent
-            ):
+            for outer, inner in (own, own[::-1]):
+                extents = [outer.operands[0], inner.operands[0]]
+                is_flattened = subscript.at is simplify(outer * extents[1] + inner)
+                if is_flattened and product(extents) is axis.extent:
+                    subscripts += [Subscript(outer, True), Subscript(inner, True)]
+                    shape += extents
+                    break
+            else:
                 return None
-            subscripts += [Subscript(a, True), Subscript(b, True)]
-            shape += extents
         if len(shape) == read.tensor.ndim:
             return None
         view = Read(reshape(fusion, read.tensor, shape), tuple(subscripts), None)
@@ -157,16 +158,6 @@ def _addends(term: Term) -> Addends:
         return factorize(term).addends
     except ScheduleError:  # there is no factor, and none may be needed
         return {term.value: const(1, term.tv.dtype)}
-
-
-def _hoist(term: Term, addends: Addends) -> list[TensorView]:
-    name, dtype = "hoist_invariants", term.tv.dtype
-    builder = Builder(name, term, "h")
-    totals = {var(f"{at}:total", dtype): body for at, body in enumerate(addends)}
-    accumulators = {x: builder.accumulator(converted(body, dtype)) for x, body in totals.items()}
-    value = reduce(Node.__add__, (addends[body] * x for x, body in totals.items()))
-    builder.finish(value, accumulators, has_terms(name, term))
-    return list(accumulators.values())
 
 
 def _rfactor(tv: TensorView, block: Block) -> TensorView:
@@ -190,7 +181,7 @@ def _choose_block(tv: TensorView, fusion: Fusion) -> Block | None:
     def volume(block: Block) -> int:
         return math.prod(length or sizes.estimate(x) for length, x in zip(block, extents))
 
-    found: list[tuple[bool, Block, int | None]] = []
+    found: list[tuple[bool, Block, int | None]] = []  # not a dot product?, block, most terms
     for block in sorted(dict.fromkeys(_blocks(Term(tv))), key=volume, reverse=True):
         if any(block) and volume(block) < SHORTEST_BLOCK:
             break
@@ -225,7 +216,9 @@ def _one_access(tv: TensorView, block: Block, access_bytes: int, fusion: Fusion)
 
 
 def _blocks(term: Term) -> Iterator[Block]:
-    """That in which all float factors are invariant, and those in which an integer is too."""
+    """The largest block in which all float factors are invariant, and its parts in which one
+    more leaf is, such as an integer scale.
+    """
     variables = [at for x, at in term.variables.items() if x.is_reduction]
     runs = {x: tuple(_run(read, at) for at in variables) for x, read in term.leaves.items()}
     ranges = integer_ranges(term.value)

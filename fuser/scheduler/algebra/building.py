@@ -1,4 +1,9 @@
-"""From scalar expressions back to tensors: in the shape of a reduction's terms, or its result."""
+"""From scalar expressions back to tensors, which is the reverse of `term.py`.
+
+A directive rewrites a reduction as `finish(f(accumulator(g), ...))`. The expressions g become
+tensors in the shape of the reduction's terms, and f becomes tensors in the shape of its result.
+Wherever some tensor already holds a subexpression, that one is read.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +27,7 @@ from fuser.ops import views
 from fuser.ops.elementwise import emit
 from fuser.ops.reductions import identity
 from fuser.scheduler.algebra.term import Read, Term
+from fuser.scheduler.inline import check_not_inlined
 from fuser.scheduler.rfactor import twin_ids
 from fuser.symbolic import (
     ONE,
@@ -39,14 +45,6 @@ from fuser.symbolic import (
 )
 
 _NAMES = {Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul"}
-
-
-def check_not_inlined(name: str, tvs: Sequence[TensorView]) -> None:
-    for tv in tvs:
-        if tv.position or tv.max_producer_pos:
-            raise ScheduleError(
-                f"{name}: {tv} shares loops with another tensor: call {name} before inlining"
-            )
 
 
 class _Namer(Fusion):
@@ -72,7 +70,7 @@ class Builder:
 
     def __init__(self, name: str, term: Term, suffix: str) -> None:
         read = [x.tensor for reads in term.reads.values() for x in reads]
-        check_not_inlined(name, [term.tv, *read])
+        check_not_inlined(name, term.tv, *read)
         self.term, self._fusion = term, _Namer(f"{term.tv.name}_{suffix}")
         self._in_terms: dict[Node, Value] = {}
         self._in_result: dict[Node, Value] = {}
@@ -112,6 +110,7 @@ class Builder:
     def _build(
         self, value: Node, built: dict[Node, Value], existing: Callable[[Node], Value | None]
     ) -> Value:
+        """`value` as pointwise ops on what `existing` finds. `built` is the memo."""
         stack = [value]
         while stack:
             x = stack.pop()
@@ -132,6 +131,7 @@ class Builder:
         return built[value]
 
     def _as_terms(self, value: Node) -> Value | None:
+        """A tensor that holds `value` already, brought to the shape of the terms."""
         if self.term.is_scalar(value):
             return _scalar(value)
         reads = [x for x in self.term.reads.get(value, ()) if x.path is not None]
@@ -171,12 +171,13 @@ class Builder:
         return views.copy(self._fusion, "expand", tv, root) if any(wanted) else tv
 
     def _as_result(self, value: Node) -> Value | None:
+        """A tensor that holds the invariant `value` already, brought to the result's shape."""
         term = self.term
         known = (self._in_result.get(x) for x in value.free)
-        is_tensor = any(isinstance(x, TensorView) for x in known) or any(map(_is_id, value.free))
+        is_tensor = any(isinstance(x, TensorView) for x in known) or any(map(_is_loop, value.free))
         if term.is_scalar(value) and not is_tensor:
             return _scalar(value)
-        if _is_id(value):
+        if _is_loop(value):
             return self._placed(self._iota(value), [value])
         for read in term.reads.get(value, ()):
             if term.irregular(read) == []:
@@ -188,15 +189,16 @@ class Builder:
         return define(Iota("iota", self._fusion.tensor(DataType.Int, [axis]), ()))
 
     def _gathered(self, read: Read) -> TensorView:
+        """The elements of `read`, whose one irregular axis takes a gather."""
         source, along = read.tensor, [x.at for x in read.subscripts]
         (axis,) = self.term.irregular(read) or []
         # A block with no terms may lie past the end.
         at = simplify(apply(Op.MIN, along[axis], source.axes[axis].extent - 1))
-        known: dict[Node, Value] = {x: self._iota(x) for x in at.free if _is_id(x)}
-        index = self._build(at, known, lambda x: None if any(map(_is_id, x.free)) else _scalar(x))
+        known: dict[Node, Value] = {x: self._iota(x) for x in at.free if _is_loop(x)}
+        index = self._build(at, known, lambda x: None if any(map(_is_loop, x.free)) else _scalar(x))
         if isinstance(index, Node):
             index = views.filled(self._fusion, "full", [ONE], index)
-        along[axis] = next(filter(_is_id, at.free), at)
+        along[axis] = next(filter(_is_loop, at.free), at)
         if source.ndim > 1:
             index = views.broadcast(self._fusion, index, [x != axis for x in range(source.ndim)])
         root = views.clones(source)
@@ -230,7 +232,7 @@ def has_terms(name: str, term: Term) -> Node:
     return first
 
 
-def _is_id(value: Node) -> bool:
+def _is_loop(value: Node) -> bool:
     return value.op is Op.LOOP
 
 

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from fuser.ir import TensorView
 from fuser.scheduler.algebra.building import Builder, has_terms
-from fuser.scheduler.algebra.laws import converted, factorize
+from fuser.scheduler.algebra.laws import Factoring, converted, factorize
 from fuser.scheduler.algebra.term import Term, reduction_of
 from fuser.symbolic import Node, Op, apply, var
 
 
 def hoist_invariants(tv: TensorView) -> TensorView | tuple[TensorView, ...]:
-    """`hoist`, returning the intermediate itself if there is one, and a tuple if several."""
-    accumulators = hoist(tv)
-    return accumulators[0] if len(accumulators) == 1 else tuple(accumulators)
-
-
-def hoist(tv: TensorView) -> list[TensorView]:
-    """Insert and return a reduction for each addend, in order of appearance, with no factors.
+    """Insert a reduction for each addend of the term of `tv`, and return it, or a tuple of them.
 
     Each has the type and the loops of `tv`, which no longer reduces but applies the factors.
     """
     term = Term(reduction_of("hoist_invariants", tv))
-    law, nonempty, dtype = factorize(term), has_terms("hoist_invariants", term), term.tv.dtype
+    accumulators = hoist(term, factorize(term))
+    return accumulators[0] if len(accumulators) == 1 else tuple(accumulators)
+
+
+def hoist(term: Term, law: Factoring) -> list[TensorView]:
+    """Rewrite a reduction as `law` says. Returns an accumulator for each addend, in order."""
+    nonempty, dtype = has_terms("hoist_invariants", term), term.tv.dtype
     builder = Builder("hoist_invariants", term, "h")
     accumulators: dict[Node, TensorView] = {}
     results = []

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fuser import ir
 from fuser.errors import ScheduleError
 from fuser.ir import Delegated, Reduce, TensorView, ancestors, clone_tensor, replace_operand
-from fuser.scheduler.algebra.building import check_not_inlined
+from fuser.scheduler.inline import check_not_inlined
 
 
 def eager_inline(consumer: TensorView, producers: Sequence[TensorView]) -> None:
@@ -29,7 +29,7 @@ def eager_inline(consumer: TensorView, producers: Sequence[TensorView]) -> None:
         if tv not in opaque and (tv in producers or any(x in copied for x in ir.producers(tv))):
             copied[tv] = None
     users = [*copied, consumer]
-    check_not_inlined("eager_inline", [*users, *(x for tv in users for x in ir.producers(tv))])
+    check_not_inlined("eager_inline", *users, *(x for tv in users for x in ir.producers(tv)))
     twins = {tv: clone_tensor(tv, f"{tv.name}_{consumer.name}") for tv in copied}
     for tv in (*twins.values(), consumer):
         for producer in ir.producers(tv):

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import reduce
 
 from fuser.errors import ScheduleError
-from fuser.scheduler.algebra.ranges import RING, held, integer_range, is_exact_cast, wraps
+from fuser.scheduler.algebra.ranges import fits_in, integer_range, is_exact_cast, wraps
 from fuser.scheduler.algebra.term import Term
-from fuser.symbolic import DataType, Node, Op, apply, bounds, cast, const, walk
+from fuser.symbolic import RING, DataType, Node, Op, apply, bounds, cast, const, walk
 
 MAX_ADDENDS = 8  # each is an accumulator; a product of sums that needs more is left whole
 
@@ -75,13 +75,13 @@ def converted(value: Node, dtype: DataType) -> Node:
     return value if value.dtype is dtype else cast(value, dtype)
 
 
-def _is_open(x: Node, dtype: DataType) -> bool:
+def _can_widen(x: Node, dtype: DataType) -> bool:
     """Whether the operands of `x` may be cast to `dtype`, and `x` computed from those."""
     if x.op is Op.CAST:
         return is_exact_cast(x)
     if x.dtype.is_float:
         return dtype.is_float and dtype.holds(x.dtype)
-    return not wraps(x) and all(held(bounds(y), dtype) for y in x.operands)
+    return not wraps(x) and all(fits_in(bounds(y), dtype) for y in x.operands)
 
 
 def _expand(term: Term) -> Addends | None:
@@ -100,8 +100,8 @@ def _expand(term: Term) -> Addends | None:
             found[x] = {one: converted(x, dtype)}
             continue
         # Integers that wrap as the sum itself does are a ring all the same.
-        is_open = (x.dtype is dtype and x.op is not Op.CAST) or _is_open(x, dtype)
-        if not is_open or not any(y in found for y in x.operands) or _is_offset_byte(x, found):
+        is_exact = (x.dtype is dtype and x.op is not Op.CAST) or _can_widen(x, dtype)
+        if not is_exact or not any(y in found for y in x.operands) or _is_offset_byte(x, found):
             continue
         first, last = addends(x.operands[0]), addends(x.operands[-1])
         if x.op is Op.CAST:
@@ -128,7 +128,7 @@ def _is_offset_byte(x: Node, found: dict[Node, Addends]) -> bool:
     if x.op not in (Op.ADD, Op.SUB) or any(y in found and y.free for y in x.operands):
         return False
     values = integer_range(x)
-    return held(values, DataType.Int8) or held(values, DataType.UInt8)
+    return fits_in(values, DataType.Int8) or fits_in(values, DataType.UInt8)
 
 
 def _offsets(term: Term) -> Factoring:
@@ -144,7 +144,7 @@ def _offsets(term: Term) -> Factoring:
     for x in walk([term.value]):
         if term.is_invariant(x):
             found[x] = None, converted(x, dtype)
-        elif any(y in found for y in x.operands) and _is_open(x, dtype):
+        elif any(y in found for y in x.operands) and _can_widen(x, dtype):
             if x.op is Op.CAST:
                 found[x] = found[x.operands[0]]
             elif x.op in (Op.ADD, Op.SUB, Op.NEG):

@@ -20,7 +20,7 @@ from fuser.ir import (
 )
 from fuser.ops import views
 from fuser.ops.elementwise import tensor_cast
-from fuser.scheduler.algebra.ranges import held, integer_range
+from fuser.scheduler.algebra.ranges import fits_in, integer_range
 from fuser.scheduler.algebra.retype import change_type
 from fuser.scheduler.algebra.term import Term
 from fuser.symbolic import DataType, Op
@@ -52,7 +52,7 @@ def _narrowed(fusion: Fusion, cat: TensorView) -> TensorView | None:
         for (piece,) in map(producers, pads)
     ]
     ranges = [integer_range(Term(tv).value) for tv in sums]
-    fitting = (x for x in (DataType.Int8, DataType.UInt8) if all(held(y, x) for y in ranges))
+    fitting = (x for x in (DataType.Int8, DataType.UInt8) if all(fits_in(y, x) for y in ranges))
     if (byte := next(fitting, None)) is None:
         return None
     joined = _retyped(fusion, cat, byte)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from fuser.symbolic import DataType, Node, Op, bounds, walk
-from fuser.symbolic.ranges import LIMITS, may_wrap, product
+from fuser.symbolic import RING, DataType, Node, Op, bounds, walk
+from fuser.symbolic.ranges import LIMITS, may_wrap, transfer
 
 Range = tuple[int, int]
 
-RING = (Op.ADD, Op.SUB, Op.MUL, Op.NEG)
+_CLOSED = RING | {Op.ABS, Op.MIN, Op.MAX}  # the float ops that make integers of integers
 
 
 def capacity(dtype: DataType) -> Range:
@@ -20,7 +20,7 @@ def capacity(dtype: DataType) -> Range:
     return int(low), int(high)
 
 
-def held(values: tuple[float, float] | None, dtype: DataType) -> bool:
+def fits_in(values: tuple[float, float] | None, dtype: DataType) -> bool:
     low, high = capacity(dtype)
     return values is not None and low <= values[0] and values[1] <= high
 
@@ -41,7 +41,7 @@ def integer_ranges(value: Node) -> dict[Node, Range | None]:
         if x.dtype.is_float:
             operands = [y for y in map(found.get, x.operands) if y]
             exact = _float_range(x, operands) if len(operands) == len(x.operands) else None
-            found[x] = exact if held(exact, DataType.Int) else None
+            found[x] = exact if fits_in(exact, DataType.Int) else None
         else:
             (low, high), (least, greatest) = bounds(x), capacity(x.dtype)
             found[x] = int(max(low, least)), int(min(high, greatest))
@@ -49,26 +49,14 @@ def integer_ranges(value: Node) -> dict[Node, Range | None]:
 
 
 def _float_range(x: Node, operands: list[Range]) -> Range | None:
+    if x.op in _CLOSED:
+        low, high = transfer(x, *operands)
+        return int(low), int(high)
     match x.op, *operands:
         case (Op.CONST,) if float(x.arg).is_integer():
             return int(x.arg), int(x.arg)
-        case Op.CAST, tuple(a) if held(a, x.dtype) or _widens_float(x):
+        case Op.CAST, tuple(a) if fits_in(a, x.dtype) or _widens_float(x):
             return a
-        case Op.NEG, tuple(a):
-            return -a[1], -a[0]
-        case Op.ABS, tuple(a):
-            return max(a[0], -a[1], 0), max(-a[0], a[1])
-        case Op.ADD, tuple(a), tuple(b):
-            return a[0] + b[0], a[1] + b[1]
-        case Op.SUB, tuple(a), tuple(b):
-            return a[0] - b[1], a[1] - b[0]
-        case Op.MUL, tuple(a), tuple(b):
-            low, high = product(a, b)
-            return int(low), int(high)
-        case Op.MIN, tuple(a), tuple(b):
-            return min(a[0], b[0]), min(a[1], b[1])
-        case Op.MAX, tuple(a), tuple(b):
-            return max(a[0], b[0]), max(a[1], b[1])
         case Op.WHERE, _, tuple(a), tuple(b):
             return min(a[0], b[0]), max(a[1], b[1])
     return None
@@ -86,7 +74,7 @@ def is_exact_cast(x: Node) -> bool:
     (source,) = x.operands
     if source.dtype.is_float:
         return _widens_float(x)
-    return held(bounds(source), x.dtype)
+    return fits_in(bounds(source), x.dtype)
 
 
 def wraps(x: Node) -> bool:

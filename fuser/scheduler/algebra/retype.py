@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from fuser.errors import ScheduleError
-from fuser.ir import Fusion, Sizes, TensorView
+from fuser.ir import Fusion, TensorView
 from fuser.scheduler.algebra.building import Builder, has_terms
 from fuser.scheduler.algebra.laws import converted
 from fuser.scheduler.algebra.ranges import (
-    RING,
     Range,
     capacity,
-    held,
+    fits_in,
     integer_range,
     integer_ranges,
     is_exact_cast,
@@ -20,6 +19,7 @@ from fuser.scheduler.algebra.term import Term, reduction_of
 from fuser.symbolic import (
     ELEMENT_TYPES,
     FALSE,
+    RING,
     TRUE,
     DataType,
     Node,
@@ -33,15 +33,15 @@ from fuser.symbolic import (
 
 
 def change_type(
-    tv: TensorView, dtype: DataType, sizes: Sizes | Fusion, unsafe: bool = False
+    tv: TensorView, dtype: DataType, fusion: Fusion, unsafe: bool = False
 ) -> TensorView:
     """Insert and return a copy of the reduction that accumulates in `dtype`; `tv` casts it back.
 
-    A proof that depends on a symbolic extent is left in `sizes`, as a check before each launch.
+    A proof that depends on a symbolic extent is left in `fusion`, as a check before each launch.
     Floats narrower than Float have no arithmetic, so their values are carried in Float.
     """
     term = Term(reduction_of("change_type", tv))
-    tv, sizes = term.tv, sizes.sizes if isinstance(sizes, Fusion) else sizes
+    tv = term.tv
     if dtype not in ELEMENT_TYPES or dtype is DataType.Bool:
         raise ScheduleError(f"change_type: {tv} cannot accumulate in {dtype}: name a numeric type")
     only_widens = dtype.is_float and tv.dtype.is_float and dtype.holds(tv.dtype)
@@ -50,21 +50,23 @@ def change_type(
     nonempty = has_terms("change_type", term) if term.op in (Op.MIN, Op.MAX) else TRUE
     builder = Builder("change_type", term, "t")
     carrier = DataType.Float if dtype.is_reduced else dtype
-    copy = builder.accumulator(converted(term.value, carrier) if only_widens else _in(term, dtype))
+    copy = builder.accumulator(
+        converted(term.value, carrier) if only_widens else _computed_in(term, dtype)
+    )
     total = value = var("0:total", carrier)
     if dtype.is_float and tv.dtype.is_integer:  # the original wraps, where this cast saturates
         value = converted(total, DataType.Int)
     value = converted(value, tv.dtype)
     builder.finish(value, {total: copy}, nonempty)
     if fits is not TRUE:
-        sizes.checks.setdefault(fits, rule)
+        fusion.sizes.checks.setdefault(fits, rule)
     return copy
 
 
 def most_terms(values: Range, dtype: DataType) -> int | None:
     """How many terms within `values` a sum in `dtype` can take: None if there is no limit."""
     limits = [limit // end for end, limit in zip(values, capacity(dtype)) if end * limit > 0]
-    return 0 if not held(values, dtype) else min(limits, default=None)
+    return 0 if not fits_in(values, dtype) else min(limits, default=None)
 
 
 def _prove(term: Term, dtype: DataType) -> tuple[Node, str]:
@@ -79,7 +81,7 @@ def _prove(term: Term, dtype: DataType) -> tuple[Node, str]:
             f"{start}: its term is not an exact integer, since it has a float factor or a cast "
             "that may round; call hoist_invariants first, or pass unsafe=True"
         )
-    if not held(values, dtype) or not held((0, 0), dtype):
+    if not fits_in(values, dtype) or not fits_in((0, 0), dtype):
         raise ScheduleError(f"{start}: a term in {list(values)} does not fit; {way_out}")
     most = most_terms(values, dtype) if term.op is Op.ADD else None
     fits = TRUE if most is None else simplify(term.count <= most)
@@ -89,7 +91,7 @@ def _prove(term: Term, dtype: DataType) -> tuple[Node, str]:
     return fits, f"{term.tv.name} may overflow: change_type gave it {dtype.name}, which {rule}"
 
 
-def _in(term: Term, dtype: DataType) -> Node:
+def _computed_in(term: Term, dtype: DataType) -> Node:
     """The term in `dtype`, by integer arithmetic as far down as the values are exact integers."""
     value = term.value
     ranges = integer_ranges(value)
@@ -101,7 +103,7 @@ def _in(term: Term, dtype: DataType) -> Node:
         needed = [ranges[y] for x in compared if ranges[x] for y in (x, *x.operands)]
         needed.append(ranges[value])
         types = [DataType.Int32 if dtype.is_float else dtype, DataType.Int32, DataType.Int]
-        working = next((x for x in types if all(held(y, x) for y in needed)), DataType.Int)
+        working = next((x for x in types if all(fits_in(y, x) for y in needed)), DataType.Int)
         result = converted(_as_integers(ranges, working)[value], dtype)
     return converted(result, DataType.Float) if dtype.is_reduced else result
 

@@ -25,7 +25,7 @@ from fuser.ir import (
     TensorView,
 )
 from fuser.ops.extents import product
-from fuser.scheduler.algebra.ranges import Range, held, integer_range
+from fuser.scheduler.algebra.ranges import Range, fits_in, integer_range
 from fuser.symbolic import (
     ONE,
     ZERO,
@@ -44,7 +44,8 @@ from fuser.symbolic import (
 )
 from fuser.symbolic.ranges import may_wrap
 
-_ON_INDICES = (Op.ADD, Op.SUB, Op.MUL, Op.FLOORDIV, Op.TRUNCDIV, Op.FLOORMOD, Op.TRUNCMOD)
+_POLYNOMIAL = (Op.ADD, Op.SUB, Op.MUL)
+_DIVISIONS = (Op.FLOORDIV, Op.TRUNCDIV, Op.FLOORMOD, Op.TRUNCMOD)
 
 
 class Subscript(NamedTuple):
@@ -100,6 +101,7 @@ class Term:
         tails = [
             t.inputs[0] for t in tv.root_to_logical if isinstance(t, Split) and not t.divisible
         ]
+        # Whether the term is there at all, and not in the overhang of a split.
         self.exists = conjunction(simplify(indices[x].at < x.extent) for x in tails)
         self.value = self._value_of(_across(tv, tv.definition.producers[0], indices, ()))
         self._invariant: set[Node] = set()
@@ -114,9 +116,15 @@ class Term:
 
     def is_invariant(self, value: Node) -> bool:
         """Whether `value` is the same in all the terms of one result."""
-        return value in self._invariant or self._invariant >= self.leaves.keys() & value.free
+        return value in self._invariant or (self.leaves.keys() & value.free) <= self._invariant
+
+    def add_invariant_read(self, leaf: Node, read: Read) -> None:
+        """Take note of another way to read `leaf`, by which it is invariant."""
+        self.reads[leaf].append(read)
+        self._invariant.add(leaf)
 
     def is_scalar(self, value: Node) -> bool:
+        """Whether `value` reads no tensor."""
         return self.leaves.keys().isdisjoint(value.free)
 
     def irregular(self, read: Read) -> list[int] | None:
@@ -135,13 +143,11 @@ class Term:
                 return None
             if not (at.op is Op.LOOP and (mapped or at.operands[0] is x.extent)):
                 found.append(axis)
-        distinct = len(set(used)) == len(used)
+        is_invariant = self.reduced.isdisjoint(used)
+        is_diagonal = len(set(used)) < len(used)
         in_memory = read.tensor.definition is None or read.path is None
-        return (
-            found
-            if distinct and len(found) <= in_memory and self.reduced.isdisjoint(used)
-            else None
-        )
+        gathers = 1 if in_memory else 0  # the most that can be made
+        return found if is_invariant and not is_diagonal and len(found) <= gathers else None
 
     def _value_of(self, start: Read) -> Node:
         values, stack = self._values, [start]
@@ -211,11 +217,12 @@ class Term:
                 done[x] = operands[0]
             elif x.op is Op.SHR and operands[1].is_const and 0 <= operands[1].arg < x.dtype.bits:
                 done[x] = simplify(operands[0] // (1 << operands[1].arg))
-            elif x.op in _ON_INDICES[:3] or (x.op in _ON_INDICES and proves(operands[1] > 0)):
+            elif x.op in _POLYNOMIAL or (x.op in _DIVISIONS and proves(operands[1] > 0)):
                 done[x] = None if may_wrap(x) else simplify(node(x.op, DataType.Index, operands))
         return done[value]
 
     def _position(self, read: Read) -> Node | None:
+        """The value of an iota, or of a checked index that is proved to pass its check."""
         tv, expr = read.tensor, read.tensor.definition
         if isinstance(expr, Iota):
             return read.subscripts[0].at
@@ -271,4 +278,4 @@ def _range_of(tv: TensorView, depth: int) -> Range | None:
     if each is None or not term.count.is_const:
         return None
     total = min(each[0], 0) * term.count.arg, max(each[1], 0) * term.count.arg
-    return total if held(total, tv.dtype) else None
+    return total if fits_in(total, tv.dtype) else None

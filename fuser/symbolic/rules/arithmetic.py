@@ -15,7 +15,7 @@ from fuser.symbolic.node import Node, apply, bitcast, cast, const
 from fuser.symbolic.pattern import Pattern
 from fuser.symbolic.ranges import LIMITS, bounds, may_wrap
 from fuser.symbolic.rewrite import RuleSet, rule
-from fuser.symbolic.table import APPROXIMATE, COMMUTATIVE, POINTWISE, Op
+from fuser.symbolic.table import APPROXIMATE, COMMUTATIVE, POINTWISE, RING, Op
 
 INTEGERS = frozenset(dtype for dtype in DataType if dtype.is_integer)
 EXACT = INTEGERS | {DataType.Bool}
@@ -210,23 +210,20 @@ def cast_there_and_back(root: Node, wide: Node, x: Node) -> Node | None:
     return x if root.dtype is x.dtype and _holds(wide.dtype, x) else None
 
 
-_RING = (Op.ADD, Op.SUB, Op.MUL, Op.NEG)
-
-
-@rule(Pattern(Op.CAST, DataType.Index, (Pattern(_RING, INTEGERS, name="x"),)))
+@rule(Pattern(Op.CAST, DataType.Index, (Pattern(RING, INTEGERS, name="x"),)))
 def compute_as_index(x: Node) -> Node | None:
-    """Arithmetic on indices that never wraps, as a flip's, is an index again: it shows a stride."""
+    """Int arithmetic on indices that never wraps is Index arithmetic, so a flip has a stride."""
 
     def is_exact(y: Node) -> bool:
         if y.op is Op.CAST:
             return y.operands[0].dtype is DataType.Index and _holds(y.dtype, y.operands[0])
-        return y.is_const or (y.op in _RING and not may_wrap(y))
+        return y.is_const or (y.op in RING and not may_wrap(y))
 
     pending, seen = [x], {x}
     while pending:
         if not is_exact(y := pending.pop()):
             return None
-        new = set(y.operands) - seen if y.op in _RING else set()
+        new = set(y.operands) - seen if y.op in RING else set()
         seen |= new
         pending += new
     return apply(x.op, *(cast(y, DataType.Index) for y in x.operands))

@@ -21,7 +21,6 @@ from fuser.symbolic.inequality import is_negative, is_nonnegative
 from fuser.symbolic.node import FALSE, ONE, TRUE, ZERO, Node, apply, const, node
 from fuser.symbolic.pattern import Pattern
 from fuser.symbolic.polynomial import (
-    RING,
     Polynomial,
     add,
     as_constant,
@@ -35,7 +34,7 @@ from fuser.symbolic.polynomial import (
 )
 from fuser.symbolic.ranges import bounds
 from fuser.symbolic.rewrite import RuleSet, rule
-from fuser.symbolic.table import Op
+from fuser.symbolic.table import RING, Op
 
 
 def _index(*ops: Op) -> Pattern:
@@ -129,9 +128,9 @@ def narrow_within(root: Node) -> Node | None:
 
 @rule(_comparison(Op.LT, Op.LE))
 def reduce_ordering(root: Node) -> Node:
-    never_false, sometimes_true = bounds(root)
-    if never_false or not sometimes_true:
-        return TRUE if never_false else FALSE
+    low, high = bounds(root)
+    if low == high:
+        return TRUE if low else FALSE
     p = offset(difference(root), -1 if root.op is Op.LE else 0)  # the claim is p < 0
     while True:
         if is_nonnegative(p):
