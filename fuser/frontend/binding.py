@@ -20,12 +20,13 @@ from fuser.frontend.declarations import ANY_SIZE, Declaration, order_by_stride
 from fuser.ir import Fusion, Layout, TensorView, Value
 from fuser.ops.promotion import category
 from fuser.runtime import Array, describe
-from fuser.symbolic import DataType, Node, const, simplify, var
+from fuser.symbolic import ONE, ZERO, DataType, Node, const, simplify, var
 
 SymbolicAxes = Iterable[tuple[int, int]]  # (position among the inputs, axis)
 
 LARGEST_SIZE = 2**31 - 1  # of an integer that is kept as a size; products of two cannot wrap
 WIDEST_ACCESS = 16  # bytes; no kernel gains from a greater alignment
+UNKNOWN_SIZE = 1024  # the example of a size that no argument gives
 
 
 def number_type(value: object) -> DataType | None:
@@ -126,6 +127,34 @@ class Binder:
             symbol = self._symbols[example] = var(f"n{len(self._symbols)}", low=2)
             self.fusion.sizes.examples[symbol] = const(example)
         return self._symbols[example]
+
+
+def any_input(fusion: Fusion, declaration: Declaration | DataType) -> Value:
+    """An input that is known only by its declaration, for code that is read and never run."""
+
+    def symbol(name: str, example: int, low: int) -> Node:
+        made = var(f"in{len(fusion.inputs)}_{name}", low=low)
+        fusion.sizes.examples[made] = const(example)
+        return made
+
+    if isinstance(declaration, DataType):
+        scalar = ops.scalar_input(fusion, declaration)
+        fusion.sizes.examples[scalar] = const(UNKNOWN_SIZE, scalar.dtype)
+        return scalar
+    sizes, flags = declaration.shape, declaration.contiguity
+    shape = [
+        symbol(f"size{axis}", UNKNOWN_SIZE, low=2) if size == ANY_SIZE else const(size)
+        for axis, size in enumerate(sizes)
+    ]
+    strides, step = [ZERO] * len(shape), ONE
+    for axis in reversed(declaration.order):
+        if flags[axis] is not None and sizes[axis] != 1:
+            example = fusion.sizes.estimate(step)
+            strides[axis] = step if flags[axis] else symbol(f"stride{axis}", example, low=0)
+            step = simplify(strides[axis] * shape[axis])
+    layout = Layout(declaration.order, tuple(strides), WIDEST_ACCESS)
+    expanded = [axis for axis, flag in enumerate(flags) if flag is None and sizes[axis] != 1]
+    return ops.input(fusion, shape, declaration.dtype, layout, expanded=expanded)
 
 
 def _layout(array: Array, shape: Sequence[Node]) -> Layout:

@@ -22,6 +22,7 @@ from fuser.locks import Lock
 from fuser.ops.promotion import as_scalar, cast_scalar, element_type
 from fuser.pipeline import Options
 from fuser.runtime import Program, describe, resolve_device
+from fuser.runtime.loading import AbsentDevice
 from fuser.scheduler.manual import finish
 from fuser.symbolic import DataType, Node, Number
 
@@ -70,7 +71,7 @@ class FusionDefinition:
 
     def __init__(self, *, max_length: int | None = None) -> None:
         """`max_length` is nvFuser's limit on the number of calls; fuser needs none."""
-        self._log = Log()
+        self._log = Log(self._print_kernel)
         self._lock = Lock()  # held while a subclass's methods run
         self._programs: dict[bool, ProgramCache] = {}  # by `algebra`
         self._scheduled_programs: deque[tuple[object, Program]] = deque(maxlen=MAX_PROGRAMS)
@@ -362,6 +363,20 @@ class FusionDefinition:
         programs = cache_for(printing.source(self._log.definition), Options(algebra))
         return self._programs.setdefault(algebra, programs)
 
+    def _print_kernel(self) -> str:
+        """`fd.fusion.print_kernel`: CUDA for the schedule so far, with sizes as declared."""
+        if not (self._is_defined or self._log.is_open):
+            self._define()
+        try:
+            if self._is_scheduled and (fusion := self._schedule(None)):
+                return _code(pipeline.compile_scheduled(fusion, AbsentDevice()))
+            return _code(pipeline.compile_fusion(self._replay(None).fusion, AbsentDevice()))
+        except InputError as error:
+            raise DefinitionError(
+                "print_kernel: these kernels depend on the inputs: declare their sizes, or call "
+                "fd.cuda_code_for(inputs)"
+            ) from error
+
     def _compile_scheduled(
         self, inputs: Sequence[Any], device: object, options: Options, axes: SymbolicAxes = ()
     ) -> Program:
@@ -370,7 +385,7 @@ class FusionDefinition:
             return pipeline.compile_scheduled(fusion, where)
         return pipeline.compile_fusion(self.bind(inputs, axes), where, options)
 
-    def _schedule(self, inputs: Sequence[Any], axes: SymbolicAxes = ()) -> Fusion | None:
+    def _schedule(self, inputs: Sequence[Any] | None, axes: SymbolicAxes = ()) -> Fusion | None:
         """IR with the manual schedule applied, or None if that asks for the automatic one."""
         if self._log.recorded.is_automatic:
             return None
@@ -384,7 +399,7 @@ class FusionDefinition:
         finish(build.fusion)
         return build.fusion
 
-    def _replay(self, inputs: Sequence[Any], symbolic_axes: SymbolicAxes = ()) -> Build:
+    def _replay(self, inputs: Sequence[Any] | None, symbolic_axes: SymbolicAxes = ()) -> Build:
         self._check_complete()
         return self._log.replay(inputs, symbolic_axes)
 

@@ -17,7 +17,7 @@ from typing import Any
 from fuser import ops
 from fuser.errors import DefinitionError, InputError, ScheduleError
 from fuser.frontend import primitives
-from fuser.frontend.binding import Binder, SymbolicAxes
+from fuser.frontend.binding import Binder, SymbolicAxes, any_input
 from fuser.frontend.declarations import ANY_SIZE, Declaration
 from fuser.frontend.handles import Handle, Scalar, Tensor, Vector
 from fuser.ir import Fusion, TensorView, Value
@@ -28,6 +28,10 @@ from fuser.symbolic import DataType, var
 
 class RecordedFusion(Fusion):
     """`fd.fusion`."""
+
+    def __init__(self, print_kernel: Callable[[], str]) -> None:
+        super().__init__()
+        self.print_kernel = print_kernel
 
     def print_math(self) -> str:
         return repr(self)
@@ -113,11 +117,12 @@ def _frozen(argument: Any) -> Any:
 
 
 class Log:
-    def __init__(self) -> None:
+    def __init__(self, print_kernel: Callable[[], str]) -> None:
+        self._print_kernel = print_kernel
         self.clear()
 
     def clear(self) -> None:
-        self.recorded = Build(RecordedFusion())
+        self.recorded = Build(RecordedFusion(self._print_kernel))
         self.current = self.recorded  # what handles stand for now
         self.is_open = False
         self.is_listed = False  # whether a schedule has asked for all its tensors
@@ -195,15 +200,16 @@ class Log:
         assert isinstance(handle, Tensor)
         return handle
 
-    def replay(self, arguments: Sequence[Any], symbolic_axes: SymbolicAxes = ()) -> Build:
-        """A new, unscheduled Fusion, for the sizes and strides of `arguments`."""
-        if len(arguments) != len(self._inputs):
+    def replay(self, arguments: Sequence[Any] | None, symbolic_axes: SymbolicAxes = ()) -> Build:
+        """A new, unscheduled Fusion, for the sizes and strides of `arguments`, or as declared."""
+        if arguments is not None and len(arguments) != len(self._inputs):
             raise InputError(
                 f"the fusion takes {len(self._inputs)} inputs, but was given {len(arguments)}: "
                 "pass them all, used or not, in order of definition"
             )
-        binder = Binder(arguments, symbolic_axes)
-        values = {handle: binder.declared(declared) for handle, declared in self._inputs.items()}
+        binder = Binder(arguments or (), symbolic_axes)
+        add = partial(any_input, binder.fusion) if arguments is None else binder.declared
+        values = {handle: add(declared) for handle, declared in self._inputs.items()}
         build = Build(binder.fusion, arguments, values)
         try:
             build.replay(entry for entry in self.definition if isinstance(entry, Call))
