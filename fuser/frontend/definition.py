@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from fuser import ops, pipeline
 from fuser.cache import MAX_PROGRAMS, ProgramCache, cache_for
+from fuser.drawing import drawable, for_notebook
 from fuser.errors import DefinitionError, FuserError, InputError, InternalError
 from fuser.frontend import printing, validation
 from fuser.frontend.binding import SymbolicAxes
@@ -16,7 +17,7 @@ from fuser.frontend.declarations import declare, declare_like
 from fuser.frontend.handles import Scalar, Tensor, Vector
 from fuser.frontend.recording import Build, Log
 from fuser.frontend.scheduling import Scheduling
-from fuser.idmodel import IdModel
+from fuser.idmodel import IdModel, fusion_to_networkx
 from fuser.ir import Fusion
 from fuser.locks import Lock
 from fuser.ops.promotion import as_scalar, cast_scalar, element_type
@@ -304,7 +305,7 @@ class FusionDefinition:
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
         source = repr(self)  # first, as it makes a subclass define itself
-        return self.fusion._repr_mimebundle_() | {"text/plain": source}
+        return for_notebook(source, lambda: [drawable(fusion_to_networkx(self.fusion))])
 
     def repro_script_for(
         self, inputs: Sequence[Any] | None = None, *, device: object = None, algebra: bool = True
