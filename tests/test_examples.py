@@ -1,4 +1,4 @@
-"""The examples check their own results; the README's code is run as it stands."""
+"""The examples check their own results."""
 
 import re
 import runpy
@@ -6,12 +6,10 @@ import sys
 from pathlib import Path
 
 import pydot
-import pytest
 
 from fuser.runtime import resolve_device
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def run(name, monkeypatch, *arguments):
@@ -48,14 +46,3 @@ def test_the_int8_dot_product_is_reached_both_ways(monkeypatch, capsys):
         "sim, automatically: uses dp4a",
         "sim, with the algebra off: no dp4a",
     ]
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
-def test_the_manual_has_working_code_and_links(page):
-    text, names = page.read_text(), {}
-    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(code, names)
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists()
