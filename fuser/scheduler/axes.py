@@ -149,16 +149,19 @@ def output_strides(output: TensorView, sizes: Sizes) -> dict[IterDomain, int]:
     return strides
 
 
-def input_strides(
-    tv: TensorView, targets: list[ValGroup], graph: ValGraph, sizes: Sizes
-) -> Strides:
-    """The strides of an input along those of `targets` that it varies along."""
+def input_strides(tv: TensorView, graph: ValGraph, sizes: Sizes) -> Strides:
     assert tv.layout
-    strides: Strides = {
+    return {
         graph.group(x): sizes.typical(stride)
         for x, stride in zip(tv.axes, tv.layout.strides)
         if not x.is_broadcast
     }
+
+
+def carry_strides(
+    strides: Strides, targets: list[ValGroup], graph: ValGraph, sizes: Sizes
+) -> Strides:
+    """`strides`, with those that follow for `targets` and for the groups on the way to them."""
     for expr, _ in dependents(graph, list(strides), targets).steps:
         transform = expr.members[0]
         steps = [strides.get(group, 0) for group in graph.inputs(expr)]  # a resize keeps them

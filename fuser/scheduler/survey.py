@@ -12,17 +12,19 @@ would compute `peak` and `total` again.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fuser.idmodel import ValGraph, ValGroup
-from fuser.ir import IterType, Reduce, Sizes, TensorView, ancestors, producers
+from fuser.ir import Gather, IterType, Reduce, Sizes, TensorView, ancestors, producers
 from fuser.scheduler.axes import (
     SHORT_AXIS,
     Axis,
     Seams,
     Stride,
     Strides,
+    carry_strides,
     dependents,
     find_seams,
     input_strides,
@@ -53,7 +55,7 @@ class Survey:
 
     axes: list[Axis]  # the first output's concrete loops, in the order of its memory
     tvs: list[TensorView]  # producers first, so the last is an output
-    inputs: list[TensorView]  # in the order of each axis's `input_strides`
+    inputs: list[TensorView]  # one for each of an axis's `input_strides`; see `_reads`
     bulk: list[TensorView]  # the tensors that most arithmetic is done on
     large: list[TensorView]  # the inputs and outputs that most traffic is for
     reductions: dict[TensorView, Reduction]
@@ -113,8 +115,7 @@ def survey(outputs: Sequence[TensorView], graph: ValGraph, sizes: Sizes) -> Surv
         if volume(each.reduced) * CHEAP > work
     }
 
-    inputs = [tv for tv in tvs if not tv.definition]
-    strides = [input_strides(tv, loops, graph, sizes) for tv in inputs]
+    inputs, strides = _reads(tvs, loops, graph, sizes)
     own = output_strides(reference, sizes)
     axes = [
         Axis(
@@ -152,6 +153,46 @@ def survey(outputs: Sequence[TensorView], graph: ValGraph, sizes: Sizes) -> Surv
     )
 
 
+def _reads(
+    tvs: list[TensorView], loops: list[ValGroup], graph: ValGraph, sizes: Sizes
+) -> tuple[list[TensorView], list[Strides]]:
+    """The inputs among `tvs`, and the strides of each along `loops`.
+
+    An input that is also read as a broadcast, as in `x + x[0]`, is listed again at the end with
+    the strides of that read. Otherwise the axes would merge, and each lane would take a modulo.
+    """
+    whole = {
+        tv: carry_strides(input_strides(tv, graph, sizes), loops, graph, sizes)
+        for tv in tvs
+        if tv.definition is None
+    }
+    reads = list(whole.items())
+    for part, stretched in _broadcast_uses(tvs, graph).items():
+        kept = [graph.group(x) for x in part.axes if not x.is_broadcast]
+        for source in _sources(part, _ends_strides):
+            if source in whole and any(whole[source].get(group) for group in stretched):
+                own = {group: whole[source][group] for group in kept if group in whole[source]}
+                if (read := (source, carry_strides(own, loops, graph, sizes))) not in reads:
+                    reads.append(read)
+    return [tv for tv, _ in reads], [strides for _, strides in reads]
+
+
+def _broadcast_uses(tvs: list[TensorView], graph: ValGraph) -> dict[TensorView, set[ValGroup]]:
+    """The tensors whose broadcasts a consumer resolves, with the groups that they stretch along."""
+    uses: dict[TensorView, set[ValGroup]] = defaultdict(set)
+    for expr in (tv.definition for tv in tvs if tv.definition):
+        for producer in expr.producers:
+            for own, theirs in expr.pairs(producer):
+                if own.is_broadcast and not theirs.is_broadcast and not _ends_strides(producer):
+                    uses[producer].add(graph.group(theirs))
+    return uses
+
+
+def _ends_strides(tv: TensorView) -> bool:
+    """Whether the strides of its operands say nothing of how `tv` is read."""
+    return isinstance(tv.definition, Reduce | Gather)
+
+
 def _large(bulk: list[TensorView], sizes: Sizes) -> list[TensorView]:
     nbytes = {
         tv: tv.dtype.itemsize * math.prod(sizes.typical(x.extent) for x in tv.axes)
@@ -165,8 +206,7 @@ def describe_reduction(
     tv: TensorView, graph: ValGraph, sizes: Sizes, seams: Seams | None = None
 ) -> Reduction:
     groups = {x: graph.group(x) for x in tv.logical if not x.is_broadcast}
-    inputs = [x for x in ancestors([tv]) if not x.definition]
-    strides = [input_strides(x, list(groups.values()), graph, sizes) for x in inputs]
+    _, strides = _reads(ancestors([tv]), list(groups.values()), graph, sizes)
 
     def elements(each: Strides) -> int:
         return math.prod(sizes.typical(x.extent) for x, g in groups.items() if each.get(g, 0) != 0)

@@ -36,6 +36,15 @@ def test_dense_axes_are_flattened_so_that_odd_rows_cost_one_tail():
     assert found == [(5, "grid_x"), (128, "block_x"), (4, "vectorize")]
 
 
+@pytest.mark.parametrize("target", [AVX512, H100], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("part", [np.s_[0], np.s_[:, :1]], ids=["row", "column"])
+def test_a_broadcast_part_of_an_input_is_scheduled_as_another_input_would_be(part, target):
+    shape = (2048, 1001)
+    other = np.empty(shape)[part].shape
+    expected = loops(lambda x, y: x + y, target, shape, other)
+    assert loops(lambda x: x + x[part], target, shape) == expected
+
+
 def test_a_short_axis_leaves_the_lanes_to_the_next():
     found = loops(lambda x, bias: x + bias, AVX512, (4096, 3), (3,))
     assert found[-2:] == [(3, "unroll"), (16, "vectorize")]
