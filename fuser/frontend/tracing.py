@@ -32,7 +32,7 @@ from fuser.ops.views import copy
 from fuser.pipeline import DEFAULTS, Options
 from fuser.runtime import Program, describe, resolve_device
 from fuser.runtime.arrays import library_of
-from fuser.runtime.sharing import find_clashes, numpy_window
+from fuser.runtime.sharing import find_clashes, share_memory
 from fuser.symbolic import DataType
 
 Function = Callable[..., Any]
@@ -268,8 +268,7 @@ def _check_apart(leaves: Sequence[Any], written: Collection[int]) -> None:
     arrays = {at: x for at, x in enumerate(map(describe, leaves)) if x and x.span[1]}
     spans = [(x.span[0], sum(x.span), at) for at, x in arrays.items()]
     for target, other in find_clashes(spans, written):
-        pair = arrays[target], arrays[other]
-        if np.shares_memory(*(numpy_window(x.address, x.dtype, x.shape, x.strides) for x in pair)):
+        if share_memory(arrays[target], arrays[other]):
             raise InputError(
                 f"argument {target} is changed in place, and shares memory with argument {other}: "
                 "pass a clone of one of them"

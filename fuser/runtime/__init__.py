@@ -1,9 +1,16 @@
 """What happens after code generation: loading kernels, and calling them on a user's arrays.
 
-In reading order: a `program` holds a `plan`, from which `caller` writes the function that `checks`
-the inputs (`arrays`, `sharing`) and runs the steps. On the `cpu` those are `cpu_steps`, through
-`llvm`, `threads` and `memory`. On a `gpu` or the `simulator` they are `gpu.steps`, through `nvrtc`
-and a driver, by a `timetable` of `streams` and one `arena`.
+A `program` holds a `plan` of launches. For each mix of argument types, `caller` turns that plan
+into one straight-line Python function (a `script`), which `checks` the arguments and runs the
+steps. `direct` writes a leaner one for torch.compile.
+
+    arguments    `arrays` and `dlpack` read them, `sharing` handles overlap, `misfits` says why
+                 they do not fit, and `libraries` borrows a GPU library's streams and memory
+    devices      `device` is the protocol, and `resolve` finds one by name
+    the CPU      `cpu` and `cpu_steps`, on `llvm`, `objects`, `threads` and `memory`
+    GPUs         `gpu` and the `simulator`, on `nvrtc`, by a `timetable` of `streams` and an `arena`
+    profiles     `profile` takes them, `measures` holds them, and `occupancy` is one figure
+    the process  `collector`, `interrupts`, `loading`, and other libraries' `private` names
 """
 
 from fuser.runtime.arrays import Array, describe

@@ -15,9 +15,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fuser.errors import InternalError
+from fuser.runtime.gpu.driver import ALIGNMENT
 from fuser.runtime.streams import Use, predecessors
-
-ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -84,9 +83,10 @@ class _Memory:
     def __init__(self) -> None:
         self._starts = [0]  # of the runs; the last is empty, and has no end
         self._tenants: list[list[_Life]] = [[]]
-        # The temporaries that made the arena grow cover it, and these are their ends.
+        # An index for `_skip`. The temporaries that made the arena grow lie end to end, at these
+        # offsets. For each aligned span of them, by its start and its length, a power of two, it
+        # keeps the union of their last launches and the union of their `done` launches.
         self._tops: list[int] = []
-        # Their last users and `done` launches, in aligned spans: by start and power of two.
         self._spans: dict[tuple[int, int], tuple[int, int]] = {}
 
     def take(self, size: int, life: _Life) -> int:
@@ -113,7 +113,7 @@ class _Memory:
             lasts, done = self._spans[count - length, length] = lasts | left[0], done | left[1]
 
     def _skip(self, offset: int, life: _Life) -> int:
-        """Gallop from `offset` over spans of which none precedes or follows `life`."""
+        """The next offset worth trying, past the spans whose temporaries all overlap `life`."""
         start, length = bisect_right(self._tops, offset), 1
         while length:
             span = self._spans.get((start, length))

@@ -51,18 +51,31 @@ class Array:
         reaches = [(size - 1) * stride * itemsize for size, stride in zip(self.shape, self.strides)]
         return self.address + sum(x for x in reaches if x < 0), sum(map(abs, reaches)) + itemsize
 
-    def items(self, owner: object) -> np.ndarray[Any, Any]:
+    def as_numpy(self, owner: object) -> np.ndarray[Any, Any]:
         """A NumPy array at this address, which keeps `owner` alive. Only the host's can be read."""
-        itemsize = self.dtype.itemsize
-        interface = {
-            "version": 3,
-            "data": (self.address or itemsize, self.read_only),  # NumPy takes null for no array
-            "shape": self.shape,
-            "strides": tuple(stride * itemsize for stride in self.strides),
-            "typestr": f"|V{itemsize}",
-        }
-        holder = SimpleNamespace(__array_interface__=interface, owner=owner)
-        return np.asarray(holder).view(self.dtype.numpy)
+        return numpy_window(
+            self.address, self.dtype.numpy, self.shape, self.strides, self.read_only, owner
+        )
+
+
+def numpy_window(
+    address: int,
+    dtype: np.dtype[Any],
+    shape: Ints,
+    strides: Ints,
+    read_only: bool = False,
+    owner: object = None,
+) -> np.ndarray[Any, Any]:
+    """Any memory as a NumPy array, which keeps `owner` alive. Strides count elements."""
+    itemsize = dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (address or itemsize, read_only),  # NumPy takes null for no array
+        "shape": shape,
+        "strides": tuple(stride * itemsize for stride in strides),
+        "typestr": f"|V{itemsize}",  # the interface has no name for bfloat16
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
 def library_of(value: object) -> Library | None:

@@ -26,9 +26,8 @@ from functools import partial
 from typing import Any
 
 from fuser.errors import InputError
-from fuser.ops.random import fresh_seed
 from fuser.runtime.arrays import Array, describe
-from fuser.runtime.checks import check_arguments
+from fuser.runtime.checks import check_arguments, draw_seeds
 from fuser.runtime.cpu_steps import write_cpu_steps
 from fuser.runtime.device import Device
 from fuser.runtime.gpu.device import GpuDevice
@@ -37,7 +36,7 @@ from fuser.runtime.libraries import gpu_library, host_view, like
 from fuser.runtime.misfits import Misfit
 from fuser.runtime.plan import Plan, ViewSpec
 from fuser.runtime.script import Script
-from fuser.runtime.sharing import VIEWERS
+from fuser.runtime.sharing import VIEWERS, is_foreign_on_host
 
 Caller = Callable[..., list[Any] | Misfit]
 
@@ -49,16 +48,14 @@ def write_caller(
 
     On a GPU, `opener` makes each call's state in place of the usual.
     """
-    arrays = {at: array for at in plan.tensors if (array := describe(examples[at]))}
-    foreign = [at for at, x in arrays.items() if x.device == "cpu" and x.library not in VIEWERS]
+    arrays = plan.arrays_in(examples)
+    foreign = [at for at, x in arrays.items() if is_foreign_on_host(x)]
     if foreign:
         inner = write_caller(plan, device, _as_numpy(examples, foreign), opener)
         return partial(_call_on_views, inner, foreign, _result_examples(plan, arrays, foreign))
 
     script = check_arguments(plan, device, arrays)
-    for seed in plan.seeds:
-        script.variables[seed] = seed.arg[0]
-        script.line(f"{seed.arg[0]} = {script.refer(fresh_seed, 'fresh_seed')}()")
+    draw_seeds(script, plan)
     if isinstance(device, GpuDevice):
         write_gpu_steps(script, plan, device, examples, arrays, opener)
     else:

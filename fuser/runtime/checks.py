@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from fuser.errors import InputError
+from fuser.ops.random import fresh_seed
 from fuser.runtime.arrays import Array, Library, describe, numpy_address, torch_dtype
 from fuser.runtime.device import Device
 from fuser.runtime.misfits import Misfit
@@ -47,6 +48,13 @@ def check_arguments(plan: Plan, device: Device, examples: Mapping[int, Array]) -
         elif examples[position].library != "torch":
             script.line(f"if in{position}_array.read_only: raise read_only({position})")
     return script
+
+
+def draw_seeds(script: Script, plan: Plan) -> None:
+    """Once the arguments are known to fit, so that a misfit uses up no seed."""
+    for seed in plan.seeds:
+        script.variables[seed] = seed.arg[0]
+        script.line(f"{seed.arg[0]} = {script.refer(fresh_seed, 'fresh_seed')}()")
 
 
 def _misfit(rule: str, position: int | None, *details: object) -> str:
@@ -146,6 +154,7 @@ def _check_strides(script: Script, position: int, spec: TensorSpec, library: Lib
 
 
 def _check_storage(script: Script, position: int, spec: TensorSpec) -> None:
+    """A PyTorch tensor whose storage was freed reports its offset from address 0."""
     is_null = f"in{position}_at <= in{position}.storage_offset() * {spec.dtype.itemsize}"
     script.line(f"if {is_null} and {filled(script, spec.shape)}: {_misfit('memory', position)}")
 

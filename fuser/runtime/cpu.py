@@ -50,7 +50,7 @@ class CpuExecutable:
         nbytes: int,
     ) -> None:
         blocks, arguments = grid[0], self._slots()
-        if nbytes < BYTES_FOR_A_TEAM:  # where every Python call shows
+        if nbytes < BYTES_FOR_A_TEAM:  # so small that each Python call counts
             self._fill(arguments, 0, 0, blocks, blocks, *addresses, *scalars)
             self._entry(arguments)
             return

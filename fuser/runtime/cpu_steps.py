@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from fuser.lower.kernel import BAD_INDEX
-from fuser.runtime.arrays import Array, Library, numpy_address
+from fuser.runtime.arrays import Array, Library, numpy_address, numpy_window
 from fuser.runtime.checks import filled, separate_arguments
 from fuser.runtime.memory import POOLED_BYTES, host_allocator, small_tensor_maker
 from fuser.runtime.misfits import bad_index, cannot_allocate
 from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, accesses
 from fuser.runtime.script import Script, tuple_of
-from fuser.runtime.sharing import VIEWERS, host_libraries, host_routine, host_snapshot, numpy_window
+from fuser.runtime.sharing import VIEWERS, host_libraries, host_routine, host_snapshot
 from fuser.scheduler.delegation import LibraryCall, Window
 
 
@@ -49,7 +49,7 @@ def _allocate(
     if library == "torch" and all(size.is_const for size in spec.shape):
         elements = math.prod(size.arg for size in spec.shape)
         maker = small_tensor_maker(spec.dtype, spec.alignment, elements, pooled_bytes)
-    if maker:  # where every Python call shows
+    if maker:  # so small that each Python call counts
         empty, dtype = script.refer(maker[0], "empty"), script.refer(maker[1], "dtype")
         allocation = f"{name} = {empty}({shape}, {strides}, {dtype}); {name}_at = {name}.data_ptr()"
     else:
@@ -71,17 +71,16 @@ def _run_steps(script: Script, plan: Plan, names: dict[str, str], delegate: Libr
     """
     temporaries = {spec.name: spec for spec in plan.temporaries}
     last_use = {name: step for step in plan.steps for name in accesses(step)}
-    shown = {name for x in plan.steps if isinstance(x, LibraryCall) for name in accesses(x)}
-    if any(kernel.checks_indices for kernel in plan.kernels):
+    delegated = {name for x in plan.steps if isinstance(x, LibraryCall) for name in accesses(x)}
+    if plan.checks_indices:
         names[BAD_INDEX.arg] = "flag"
         script.line(f"flag, flag_at = {script.refer(_new_flag, 'new_flag')}()")
     for step in plan.steps:
         used = [name for name in accesses(step) if name in temporaries]
-        overwrites = any(accesses(step).get(name) for name in plan.overwritten)
-        for name in temporaries if overwrites else used:
+        for name in temporaries if plan.overwrites(step) else used:
             if name not in names:
                 names[name], spec = f"temporary{len(names)}", temporaries[name]
-                library = delegate if name in shown else "numpy"
+                library = delegate if name in delegated else "numpy"
                 _allocate(script, names[name], spec, library)
         if isinstance(step, LibraryCall):
             _call_library(script, step, names, delegate)
@@ -99,7 +98,7 @@ def _call_library(
         if library == "torch":
             return f"{script.refer(VIEWERS[library], 'view')}({name}, {layout}, {offset})"
         address = f"{name}_at + {offset} * {window.dtype.itemsize}"
-        dtype = script.refer(window.dtype, "dtype")
+        dtype = script.refer(window.dtype.numpy, "dtype")
         return f"{script.refer(numpy_window, 'window')}({address}, {dtype}, {layout})"
 
     function = host_routine(call.routine, library)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from fuser.ops.random import fresh_seed
+from fuser.runtime.checks import draw_seeds
 from fuser.runtime.cpu_steps import write_launches
 from fuser.runtime.plan import Plan, TensorSpec
 from fuser.runtime.script import Script, tuple_of
@@ -36,9 +36,7 @@ def write_direct_caller(plan: Plan) -> Callable[..., tuple[Any, ...] | None]:
             script.line(f"{name}_at = {name}.data_ptr()")
     for condition in (*plan.guards, *(x for x, _ in plan.checks)):
         script.line(f"if not {script.value(condition)}: return None")
-    for seed in plan.seeds:
-        script.variables[seed] = seed.arg[0]
-        script.line(f"{seed.arg[0]} = {script.refer(fresh_seed, 'fresh_seed')}()")
+    draw_seeds(script, plan)
     write_launches(script, plan, "torch", "torch", POOLED_BYTES)
     script.line(f"return {tuple_of(f'out{at}' for at in range(len(plan.results)))}")
     return script.compile("call", [f"in{position}" for position in range(len(plan.inputs))])

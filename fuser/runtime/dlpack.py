@@ -17,7 +17,7 @@ from fuser.errors import InputError
 from fuser.symbolic import DataType
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
-NO_STREAM, LEGACY_STREAM = -1, 1  # the exchange protocols forbid 0
+NO_STREAM, LEGACY_STREAM = -1, 1  # as the exchange protocols name them; they forbid 0
 VERSION = (1, 1)
 _READ_ONLY = 1
 

@@ -74,7 +74,7 @@ class KernelCounts:
         rows.append(("all", "write", *_cells(self.sectors_written), ""))
         fit = self.occupancy
         lines = [
-            *table(rows, left=2),
+            *_table(rows, left=2),
             f"instructions: {self.warp_instructions:,} by warps, "
             f"{self.thread_instructions:,} by threads",
             f"shared memory: {self.shared_bytes:,} bytes, {self.shared_wavefronts:,} wavefronts, "
@@ -108,7 +108,7 @@ class Profile:
                 for x in timed
             ]
             lines = [f"Median times on {self.device}, each with the cost of its launch."]
-            lines += table([("kernel", "microseconds", "bytes", "GB/s"), *rows], left=1)
+            lines += _table([("kernel", "microseconds", "bytes", "GB/s"), *rows], left=1)
         else:
             lines = ["Counts from the simulator, not times. The tables count 32-byte sectors."]
             lines += map(str, self.kernels)
@@ -121,7 +121,7 @@ def _cells(sectors: Sectors) -> tuple[str, str, str]:
     return f"{sectors.requested:,}", f"{sectors.distinct:,}", f"{sectors.least:,}"
 
 
-def table(rows: Sequence[Iterable[str]], left: int) -> Iterator[str]:
+def _table(rows: Sequence[Iterable[str]], left: int) -> Iterator[str]:
     """Aligned lines. The first `left` columns are flush left."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fuser.runtime.gpu.driver import Properties
+from fuser.target import WARP
 
-_WARP_SIZE = 32
 _PARTITIONS = 4  # each has a share of the registers, and holds whole warps
 _REGISTER_GRAIN = 256  # for a warp
 
@@ -20,10 +20,11 @@ class Occupancy:
 
 def occupancy(gpu: Properties, threads: int, registers: int, shared_bytes: int) -> Occupancy:
     """For blocks of `threads`, each of which has `registers`. A small grid may reach less."""
-    warps, most_warps = -(-threads // _WARP_SIZE), gpu.threads_per_processor // _WARP_SIZE
+    warps, most_warps = -(-threads // WARP), gpu.threads_per_processor // WARP
+    # Shared memory is given in multiples of `grain`, and the system takes some in each block.
     grain, reserved = (128, 1024) if gpu.capability >= (8, 0) else (256, 0)
     limits = {"warps": most_warps // warps, "blocks": gpu.blocks_per_processor}
-    if each_warp := _round_up(registers * _WARP_SIZE, _REGISTER_GRAIN):
+    if each_warp := _round_up(registers * WARP, _REGISTER_GRAIN):
         in_partition = gpu.registers_per_processor // _PARTITIONS // each_warp
         limits["registers"] = in_partition * _PARTITIONS // warps
     if each_block := _round_up(shared_bytes + reserved, grain):

@@ -11,6 +11,7 @@ from fuser.ir import Fusion, Sizes, TensorView
 from fuser.lower.count import Counts, count
 from fuser.lower.kernel import BAD_INDEX, Kernel
 from fuser.ops.strides import View
+from fuser.runtime.arrays import Array, describe
 from fuser.runtime.device import Executable
 from fuser.scheduler.delegation import LibraryCall
 from fuser.symbolic import DataType, Node
@@ -32,11 +33,12 @@ class CompiledKernel:
 
     @property
     def bytes_moved(self) -> int:
-        """Distinct bytes."""
+        """The least that memory must move: each buffer once each way."""
         return self.sizes.estimate(self._counts.distinct_bytes)
 
     @property
     def bytes_accessed(self) -> int:
+        """By all loads and stores, repeats included."""
         return self.sizes.estimate(self._counts.bytes_accessed)
 
     @cached_property
@@ -87,7 +89,10 @@ class ViewSpec:
 
 @dataclass(frozen=True)
 class Plan:
-    """Its symbols are the scalar inputs, the seeds, and the VARs that are sizes of inputs."""
+    """Everything here is an expression of the plan's *symbols*, which each call gives values.
+
+    They are the scalar inputs, the random seeds, and the VARs that are sizes of inputs.
+    """
 
     inputs: tuple[TensorSpec | Node, ...]
     seeds: tuple[Node, ...]
@@ -106,6 +111,18 @@ class Plan:
     def tensors(self) -> dict[int, TensorSpec]:
         """The inputs that are tensors, by position."""
         return {at: x for at, x in enumerate(self.inputs) if isinstance(x, TensorSpec)}
+
+    @property
+    def checks_indices(self) -> bool:
+        return any(kernel.checks_indices for kernel in self.kernels)
+
+    def overwrites(self, step: Step) -> bool:
+        """Whether `step` stores to an input."""
+        return any(accesses(step).get(name) for name in self.overwritten)
+
+    def arrays_in(self, inputs: Sequence[object]) -> dict[int, Array]:
+        """The descriptions of the tensors among a call's arguments, by position."""
+        return {at: array for at in self.tensors if (array := describe(inputs[at]))}
 
     def argument_names(self) -> dict[str, str]:
         """For each name under which steps reach an input, the caller's variable for it."""

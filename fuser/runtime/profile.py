@@ -18,30 +18,29 @@ from typing import Any
 import numpy as np
 
 from fuser.lower.count import count
-from fuser.runtime.arrays import Array, describe, numpy_address
+from fuser.runtime.arrays import Array, numpy_address
 from fuser.runtime.caller import write_caller
 from fuser.runtime.checks import check_arguments
 from fuser.runtime.device import Device
 from fuser.runtime.gpu.device import GpuDevice
-from fuser.runtime.gpu.driver import Driver
+from fuser.runtime.gpu.driver import ALIGNMENT, Driver
 from fuser.runtime.libraries import gpu_library, host_view
 from fuser.runtime.measures import KernelCounts, KernelTime, Profile
 from fuser.runtime.memory import NumpyBlock
 from fuser.runtime.misfits import Misfit, check_kinds
 from fuser.runtime.occupancy import occupancy
 from fuser.runtime.plan import CompiledKernel, Plan
-from fuser.runtime.sharing import VIEWERS, host_window
+from fuser.runtime.sharing import host_window
 from fuser.runtime.simulator import SimDevice
 
 _RUNS = 9  # after one that warms up
-_GPU_ALIGNMENT = 256  # of every allocation
-_VECTOR_BYTES = 16
+_VECTOR_BYTES = 16  # a program may count on its arguments' alignment up to this
 
 
 def profile(plan: Plan, device: Device, inputs: Sequence[Any]) -> Profile:
     if misfit := check_kinds(plan, inputs, device):
         raise misfit.error(plan, inputs)
-    inputs = [host_view(x) if _is_foreign_on_host(x) else x for x in inputs]
+    inputs = [*map(host_view, inputs)]
     moved = _bytes_moved(plan, device, inputs)
     delegated = tuple(x.routine for x in plan.steps if not isinstance(x, CompiledKernel))
     if isinstance(device, SimDevice):
@@ -122,9 +121,7 @@ def _run(
     call = None
     for _ in range(runs):
         arguments, blocks = list(inputs), []
-        for at in plan.tensors:
-            array = describe(inputs[at])
-            assert array
+        for at, array in plan.arrays_in(inputs).items():
             # Sectors are counted as they would lie in a GPU's allocation.
             shift = _owner_shift(inputs[at]) if isinstance(device, SimDevice) else 0
             if array.span[1] and (shift or at in plan.overwritten.values()):
@@ -140,17 +137,17 @@ def _owner_shift(value: Any) -> int:
     while isinstance(getattr(value, "base", None), np.ndarray):
         value = value.base
     address = numpy_address(value) if isinstance(value, np.ndarray) else 0
-    return 0 if address % _VECTOR_BYTES else address % _GPU_ALIGNMENT
+    return 0 if address % _VECTOR_BYTES else address % ALIGNMENT
 
 
 def _copy(value: Any, array: Array, shift: int, device: Device) -> tuple[Any, object]:
     """A copy with the same strides and, less `shift`, alignment; and what holds its memory."""
     (start, nbytes), dtype = array.span, array.dtype
-    padding = (start - shift) % _GPU_ALIGNMENT
+    padding = (start - shift) % ALIGNMENT
     offset = padding + array.address - start
     library = gpu_library([value])
     if library is None or not isinstance(device, GpuDevice):
-        host = NumpyBlock(padding + nbytes, _GPU_ALIGNMENT)
+        host = NumpyBlock(padding + nbytes, ALIGNMENT)
         ctypes.memmove(host.address + padding, start, nbytes)
         return host_window(array.library, array, host.address + offset), host
     driver, shape = device.driver, ((padding + nbytes) // dtype.itemsize,)
@@ -165,15 +162,9 @@ def _copy(value: Any, array: Array, shift: int, device: Device) -> tuple[Any, ob
 
 def _bytes_moved(plan: Plan, device: Device, inputs: Sequence[Any]) -> Sequence[int]:
     """By each kernel, at the sizes of these inputs. Inputs that do not fit are refused."""
-    arrays = {at: array for at in plan.tensors if (array := describe(inputs[at]))}
-    script = check_arguments(plan, device, arrays)
+    script = check_arguments(plan, device, plan.arrays_in(inputs))
     script.line(f"return {script.values([count(x.ir).distinct_bytes for x in plan.kernels])}")
     result = script.compile("bytes_moved", [f"in{at}" for at in range(len(inputs))])(*inputs)
     if isinstance(result, Misfit):
         raise result.error(plan, inputs)
     return list(result)
-
-
-def _is_foreign_on_host(value: object) -> bool:
-    array = describe(value)
-    return array is not None and array.device == "cpu" and array.library not in VIEWERS

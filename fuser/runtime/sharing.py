@@ -9,15 +9,22 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Container, Iterable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from fuser.errors import InputError
 from fuser.ops.routines import ROUTINES
-from fuser.runtime.arrays import Array, Library, describe, numpy_address, torch_dtype
-from fuser.runtime.memory import Allocation, Ints, host_allocator
+from fuser.runtime.arrays import (
+    Array,
+    Ints,
+    Library,
+    describe,
+    numpy_address,
+    numpy_window,
+    torch_dtype,
+)
+from fuser.runtime.memory import Allocation, host_allocator
 from fuser.symbolic import DataType
 
 _ALIGNMENT = 64  # bytes; no layout asks more of an input
@@ -27,10 +34,9 @@ _MAX_WORK = 1 << 16  # whether strided arrays share an element is NP-complete in
 def numpy_view(array: Any, shape: Ints, strides: Ints, offset: int) -> Any:
     """Other elements of `array`'s memory, counted from its first. Repeated ones are read-only."""
     repeats = any(size > 1 and not stride for size, stride in zip(shape, strides))
-    itemsize = array.itemsize
-    address = numpy_address(array) + offset * itemsize
+    address = numpy_address(array) + offset * array.itemsize
     read_only = repeats or not array.flags.writeable
-    return _elements(address, shape, strides, itemsize, read_only, array).view(array.dtype)
+    return numpy_window(address, array.dtype, shape, strides, read_only, array)
 
 
 def torch_view(tensor: Any, shape: Ints, strides: Ints, offset: int) -> Any:
@@ -41,19 +47,19 @@ def torch_view(tensor: Any, shape: Ints, strides: Ints, offset: int) -> Any:
 VIEWERS = {"numpy": numpy_view, "torch": torch_view}
 
 
-def numpy_window(address: int, dtype: DataType, shape: Ints, strides: Ints) -> Any:
-    """Any host memory as a NumPy array, for as long as its owner lives."""
-    return _elements(address, shape, strides, dtype.itemsize, False, None).view(dtype.numpy)
+def is_foreign_on_host(array: Array) -> bool:
+    """Such an array goes in as a NumPy view of it."""
+    return array.device == "cpu" and array.library not in VIEWERS
 
 
 def host_window(library: Library, array: Array, address: int) -> Any:
     """Host memory at `address`, laid out like `array`, as an array of `library`."""
     if library != "torch":
-        return numpy_window(address, array.dtype, array.shape, array.strides)
+        return numpy_window(address, array.dtype.numpy, array.shape, array.strides)
     torch, dtype = sys.modules["torch"], torch_dtype(array.dtype)
     if 0 in array.shape:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
-    memory = torch.from_numpy(numpy_window(address, DataType.UInt8, (array.span[1],), (1,)))
+    memory = torch.from_numpy(numpy_window(address, DataType.UInt8.numpy, (array.span[1],), (1,)))
     return memory.view(dtype).as_strided(array.shape, array.strides)
 
 
@@ -69,20 +75,6 @@ def host_routine(name: str, library: Library) -> Callable[..., object]:
     routine = ROUTINES[name]
     # Kernels overflow and make NaNs in silence, and NumPy should too.
     return routine.torch if library == "torch" else np.errstate(all="ignore")(routine.numpy)
-
-
-def _elements(
-    address: int, shape: Ints, strides: Ints, itemsize: int, read_only: bool, owner: object
-) -> Any:
-    """An array of opaque items, which keeps `owner` alive."""
-    interface = {
-        "version": 3,
-        "data": (address, read_only),
-        "shape": shape,
-        "strides": tuple(stride * itemsize for stride in strides),
-        "typestr": f"|V{itemsize}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 def find_clashes(spans: list[tuple[int, int, int]], written: Container[int]) -> list[Ints]:
@@ -112,7 +104,7 @@ def separate(
     for target, other in clashes:
         a, b = (describe(arguments[position][0]) for position in (target, other))
         assert a and b
-        if other in snapshots or not _share_memory(a, b):
+        if other in snapshots or not share_memory(a, b):
             continue
         if other in written:
             raise InputError(
@@ -123,11 +115,11 @@ def separate(
     return list((arguments | snapshots).values())
 
 
-def _share_memory(*arrays: Array) -> bool:
+def share_memory(*arrays: Array) -> bool:
     """Exactly, so that slices which only interleave, as q and k of one projection do, are apart."""
     if any(0 in x.shape for x in arrays):
         return False
-    a, b = (_elements(x.address, x.shape, x.strides, x.dtype.itemsize, True, None) for x in arrays)
+    a, b = (x.as_numpy(owner=None) for x in arrays)
     try:
         return np.shares_memory(a, b, max_work=_MAX_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

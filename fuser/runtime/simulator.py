@@ -17,11 +17,12 @@ from typing import Any
 
 from fuser.errors import DeviceError, InternalError
 from fuser.lower.kernel import Kernel
-from fuser.runtime.arrays import Array, Library, describe
+from fuser.runtime.arrays import Array, Ints, Library, describe
 from fuser.runtime.gpu.calls import CopiedCall, Operand
 from fuser.runtime.gpu.device import GpuDevice, GpuExecutable, Resources
+from fuser.runtime.gpu.driver import ALIGNMENT
 from fuser.runtime.gpu.simulated import SimDriver
-from fuser.runtime.memory import Allocation, Ints, NumpyBlock
+from fuser.runtime.memory import Allocation, NumpyBlock
 from fuser.runtime.misfits import bad_index
 from fuser.runtime.plan import TensorSpec
 from fuser.runtime.sharing import host_window
@@ -29,7 +30,6 @@ from fuser.target import H100, Target
 
 # Bytes that make a NaN of every float type, and an unlikely integer or an invalid Bool.
 _FLOAT_POISON, _INTEGER_POISON = 0xFF, 0xA5
-_ARENA_ALIGNMENT = 256
 
 _driver = SimDriver()  # one, so that equal devices can run each other's kernels
 _resources = Resources(_driver)
@@ -63,7 +63,7 @@ class SimCall(CopiedCall):
         return array.address
 
     def reserve(self, nbytes: int) -> int:
-        block = NumpyBlock(nbytes, _ARENA_ALIGNMENT)
+        block = NumpyBlock(nbytes, ALIGNMENT)
         self._track(block, block.address, nbytes, _FLOAT_POISON)
         return block.address
 
@@ -96,18 +96,18 @@ class SimCall(CopiedCall):
 
     def protect_inputs(self) -> None:
         if self.waits:
-            for stream in self.lanes.streams:
+            for stream in self.stream_set.streams:
                 _driver.synchronize(stream)
             if self.flag.take():
                 raise bad_index()
 
     def finish(self) -> None:
         super().finish()
-        if self.waits and not all(map(_driver.gpu.query, self.lanes.streams)):
+        if self.waits and not all(map(_driver.gpu.query, self.stream_set.streams)):
             raise InternalError("a side stream is still at work after the join")
 
     def close(self) -> None:
-        for stream in self.lanes.streams[1:]:
+        for stream in self.stream_set.streams[1:]:
             with contextlib.suppress(DeviceError):  # only if the call has failed already
                 _driver.synchronize(stream)
         for _, address in self._tracked:

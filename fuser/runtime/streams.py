@@ -21,20 +21,20 @@ from typing import Any, NamedTuple
 from fuser.drawing import html_label
 from fuser.errors import InternalError
 
-Region = str | range  # a whole buffer by name, or bytes of the arena; the two kinds never overlap
+Place = str | range  # a whole buffer by name, or bytes of the arena; the two kinds never overlap
 
 
 class Use(NamedTuple):
     """What a launch touches. Scratch counts as written, and one storage must have one name."""
 
-    reads: frozenset[Region] = frozenset()
-    writes: frozenset[Region] = frozenset()
+    reads: frozenset[Place] = frozenset()
+    writes: frozenset[Place] = frozenset()
 
-    def renamed(self, regions: Mapping[str, Region]) -> Use:
+    def renamed(self, places: Mapping[str, Place]) -> Use:
         """With these names replaced: views and aliases by their base, temporaries by bytes."""
 
-        def rename(group: frozenset[Region]) -> frozenset[Region]:
-            return frozenset(regions.get(x, x) if isinstance(x, str) else x for x in group)
+        def rename(group: frozenset[Place]) -> frozenset[Place]:
+            return frozenset(places.get(x, x) if isinstance(x, str) else x for x in group)
 
         return Use(rename(self.reads), rename(self.writes))
 
@@ -151,14 +151,14 @@ def predecessors(uses: Sequence[Use]) -> list[set[int]]:
     edges = sorted({edge for each in ranges for edge in (each.start, each.stop)})
     rank = {edge: i for i, edge in enumerate(edges)}
 
-    def cells(regions: Iterable[Region]) -> set[str | int]:
+    def cells(places: Iterable[Place]) -> set[str | int]:
         """Names, and the numbers of the runs of bytes that no range divides."""
         found: set[str | int] = set()
-        for region in regions:
-            if isinstance(region, str):
-                found.add(region)
-            elif region:
-                found.update(range(rank[region.start], rank[region.stop]))
+        for place in places:
+            if isinstance(place, str):
+                found.add(place)
+            elif place:
+                found.update(range(rank[place.start], rank[place.stop]))
         return found
 
     writer: dict[str | int, int] = {}

@@ -79,7 +79,7 @@ def estimated_bytes(
 
 
 def _use(plan: Plan, step: Step) -> Use:
-    """The flag orders nothing, since every kernel that writes it writes the same."""
+    """The flag of bad indices orders nothing, since every kernel that writes it writes 1."""
     reads: set[str] = set()
     writes: set[str] = set()
     for name, written in accesses(step).items():

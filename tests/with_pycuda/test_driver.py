@@ -33,24 +33,24 @@ def test_it_reads_the_limits_that_cuda_bindings_read(context):
 def test_the_legacy_stream_can_wait_and_be_waited_for(context):
     driver = PyCudaDriver(None)
     affine, expected, x = load(driver), RAMP, to_gpu(driver, RAMP)
-    with streams(driver, 1) as (side,):
-        for step, (here, there) in enumerate([(0, side), (side, 0)] * 6):
-            affine.launch((2, 1, 1), here, [x, x, 2, step])
-            order(driver, here, there)
-            expected = expected * 2 + step
-        assert from_gpu(driver, x) == expected.tolist()
+    (side,) = streams(driver, 1)
+    for step, (here, there) in enumerate([(0, side), (side, 0)] * 6):
+        affine.launch((2, 1, 1), here, [x, x, 2, step])
+        order(driver, here, there)
+        expected = expected * 2 + step
+    assert from_gpu(driver, x) == expected.tolist()
 
 
 def test_freed_memory_is_reused_only_on_its_stream_and_is_given_back(context):
     driver = PyCudaDriver(None)
     available, _ = cuda.mem_get_info()
-    with streams(driver, 1) as (side,):
-        x = driver.allocate(1 << 20, 0)
-        driver.free(x, 0)
-        assert driver.allocate(1 << 20, 0) == x
-        driver.free(x, 0)
-        driver.synchronize(0)
-        driver.allocate(1 << 20, side)
+    (side,) = streams(driver, 1)
+    x = driver.allocate(1 << 20, 0)
+    driver.free(x, 0)
+    assert driver.allocate(1 << 20, 0) == x
+    driver.free(x, 0)
+    driver.synchronize(0)
+    driver.allocate(1 << 20, side)
     assert available - cuda.mem_get_info()[0] < 2 << 20
 
 

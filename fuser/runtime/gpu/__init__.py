@@ -1,1 +1,7 @@
-"""Running CUDA kernels: one `driver` protocol, its three implementations, and the device on top."""
+"""Running CUDA kernels.
+
+`driver` is the protocol that `bindings`, `pycuda` and `simulated` implement, with their errors in
+`status` and deferred frees in `release`. A `device` loads kernels through one. `steps` writes the
+launches of a program's function, `calls` holds the state of one call, and `capture` records one
+as a CUDA graph.
+"""

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import math
 import os
 import struct
 import weakref
@@ -19,23 +18,14 @@ from typing import Any
 
 from fuser.errors import DeviceError
 from fuser.runtime import nvrtc
-from fuser.runtime.gpu.driver import Dim3, Properties, Region
+from fuser.runtime.gpu.driver import ATTRIBUTES, Dim3, Properties, Region
 from fuser.runtime.gpu.release import Releases
-from fuser.runtime.gpu.status import failure
+from fuser.runtime.gpu.status import bad_values, check_block, failure, no_such_gpu
 from fuser.symbolic import Number
 
 _LEGACY, _PER_THREAD = 1, 2  # stream handles; 0 also means the legacy stream
 _IDLE_MODULES = 32  # unloaded in batches, so that most programs never meet a fence
 _UNCHANGED = contextlib.nullcontext()
-_ATTRIBUTES = {
-    "processors": "MULTIPROCESSOR_COUNT",
-    "threads_per_block": "MAX_THREADS_PER_BLOCK",
-    "threads_per_processor": "MAX_THREADS_PER_MULTIPROCESSOR",
-    "blocks_per_processor": "MAX_BLOCKS_PER_MULTIPROCESSOR",
-    "registers_per_processor": "MAX_REGISTERS_PER_MULTIPROCESSOR",
-    "shared_bytes_per_block": "MAX_SHARED_MEMORY_PER_BLOCK",
-    "shared_bytes_per_processor": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
-}
 
 
 def device_count() -> int:
@@ -97,10 +87,7 @@ class BindingsDriver:
     def __init__(self, ordinal: int = 0) -> None:
         cu = self._cu = _api()
         if not 0 <= ordinal < (count := device_count()):
-            raise DeviceError(
-                f"there is no GPU {ordinal}: this process sees {count}, numbered from 0. "
-                "Choose one of those, or check CUDA_VISIBLE_DEVICES"
-            )
+            raise no_such_gpu(ordinal, count)
         device = _call(cu.cuDeviceGet, ordinal)
 
         def attribute(name: str) -> int:
@@ -117,7 +104,7 @@ class BindingsDriver:
             ),
             memory_bytes=_call(cu.cuDeviceTotalMem, device),
             driver_version=(version // 1000, version % 1000 // 10),
-            **{field: attribute(name) for field, name in _ATTRIBUTES.items()},
+            **{field: attribute(name) for field, name in ATTRIBUTES.items()},
         )
         nvrtc.require_support(gpu.name, gpu.capability, gpu.driver_version)
         self._pooled = bool(attribute("MEMORY_POOLS_SUPPORTED"))
@@ -152,12 +139,8 @@ class BindingsDriver:
             try:
                 handle = _call(cu.cuModuleGetFunction, module, name.encode())
                 which = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-                if math.prod(block) > (most := _call(cu.cuFuncGetAttribute, which, handle)):
-                    raise DeviceError(
-                        f"kernel {name} has blocks of {math.prod(block)} threads, but with its "
-                        f"{binary.registers} registers a thread {self.properties.name} allows "
-                        f"{most}: schedule smaller blocks, or unroll less"
-                    )
+                most = _call(cu.cuFuncGetAttribute, which, handle)
+                check_block(name, block, binary.registers, self.properties.name, most)
             except DeviceError:
                 cu.cuModuleUnload(module)
                 raise
@@ -210,10 +193,6 @@ class BindingsDriver:
             ctypes.memset(host, 0, nbytes)
             return host, int(_call(cu.cuMemHostGetDevicePointer, host, 0))
 
-    def free_mapped(self, host_address: int) -> None:
-        with self._beside_captures():
-            _call(self._cu.cuMemFreeHost, host_address)
-
     def upload(self, address: int, host_address: int, nbytes: int, stream: int) -> None:
         _call(self._cu.cuMemcpyHtoDAsync, address, host_address, nbytes, stream)
 
@@ -226,10 +205,6 @@ class BindingsDriver:
     def create_stream(self) -> int:
         cu = self._cu
         return int(_call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
-
-    def destroy_stream(self, stream: int) -> None:
-        self._fence(stream)
-        _call(self._cu.cuStreamDestroy, stream)
 
     def synchronize(self, stream: int) -> None:
         if self.is_capturing(stream):  # the driver would refuse too, and spoil the capture
@@ -337,9 +312,7 @@ class _Function:
                 self._handle, *grid, *self._block, 0, stream, parameters[2], 0
             )
         except (struct.error, OverflowError) as error:
-            raise DeviceError(
-                f"kernel {self._name} cannot take the grid {grid} and values {values}: {error}"
-            ) from error
+            raise bad_values(self._name, grid, values, error) from error
         finally:
             self._spare.append(parameters)  # the driver has copied them
         if status:

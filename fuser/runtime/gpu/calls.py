@@ -17,18 +17,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fuser.errors import DeviceError
-from fuser.runtime.arrays import Array, Library, describe, numpy_address
-from fuser.runtime.gpu.device import Flag, GpuDevice, Lanes
-from fuser.runtime.gpu.driver import OutOfMemoryError
+from fuser.runtime.arrays import Array, Ints, Library, describe, numpy_address, numpy_window
+from fuser.runtime.gpu.device import Flag, GpuDevice, StreamSet
+from fuser.runtime.gpu.driver import ALIGNMENT, OutOfMemoryError
 from fuser.runtime.libraries.protocol import GpuLibrary
-from fuser.runtime.memory import Allocation, Ints, host_allocator
+from fuser.runtime.memory import Allocation, host_allocator
 from fuser.runtime.misfits import bad_index, cannot_allocate
 from fuser.runtime.plan import TensorSpec
-from fuser.runtime.sharing import host_snapshot, host_window, numpy_window
+from fuser.runtime.sharing import host_snapshot, host_window
 from fuser.runtime.timetable import Planner, Timetable
 from fuser.symbolic import DataType
-
-_ALIGNMENT = 256  # of every allocation on a GPU
 
 
 class Operand(NamedTuple):
@@ -115,12 +113,12 @@ class Call:
         raise NotImplementedError
 
     @property
-    def lanes(self) -> Lanes:
-        return self.device.resources.lanes(self.stream)
+    def stream_set(self) -> StreamSet:
+        return self.device.resources.stream_set(self.stream)
 
     @property
     def flag(self) -> Flag:
-        return self.lanes.flag if self.waits else self.device.resources.flag
+        return self.stream_set.flag if self.waits else self.device.resources.flag
 
     def snapshot(self, value: Any, array: Array) -> Allocation:
         """A copy of an argument, with its strides and alignment."""
@@ -133,7 +131,7 @@ class Call:
         start, nbytes = array.span
         if not nbytes:
             return 0
-        padding = start % _ALIGNMENT
+        padding = start % ALIGNMENT
         there = self._reserve_for("a copy of an argument", padding + nbytes) + padding
         self.driver.upload(there, start, nbytes, self.stream)
         if written:
@@ -147,8 +145,8 @@ class Call:
         self.driver.download(numpy_address(fetched), there, nbytes, self.stream)
         self.driver.synchronize(self.stream)
         first, layout = numpy_address(fetched) + array.address - start, (array.shape, array.strides)
-        new = numpy_window(first, array.dtype, *layout)
-        numpy_window(array.address, array.dtype, *layout)[...] = new
+        new = numpy_window(first, array.dtype.numpy, *layout)
+        numpy_window(array.address, array.dtype.numpy, *layout)[...] = new
 
     def _reserve_for(self, purpose: str, nbytes: int) -> int:
         try:
@@ -174,13 +172,14 @@ class Call:
         return [self.arena + offset for offset in table.offsets]
 
     def start(self) -> None:
-        """Everything is allocated, and nothing is queued yet."""
+        """A hook for the moment when everything is allocated, and no step is queued yet."""
 
     def fork(self) -> None:
-        plan, lanes = self.timetable.streams, self.lanes
-        # A call on host arrays has the first lane as its own stream.
-        lanes.reserve(max(plan.sides) + 1, plan.events + 1)
-        self._streams, self._events = [self.stream, *lanes.streams[1:]], lanes.events
+        """Make the side streams wait for all that is now on the call's own."""
+        plan, stream_set = self.timetable.streams, self.stream_set
+        # A call on host arrays runs on the first of these streams.
+        stream_set.reserve(max(plan.sides) + 1, plan.events + 1)
+        self._streams, self._events = [self.stream, *stream_set.streams[1:]], stream_set.events
         entry = self._events[plan.events]
         self.driver.record(entry, self.stream)
         for side in plan.sides:
@@ -199,13 +198,14 @@ class Call:
         return stream
 
     def _leave(self) -> None:
+        """Record the event of the step that was entered last, if another waits for it."""
         if self._previous >= 0:
             launch = self.timetable.streams.launches[self._previous]
             if launch.event is not None:
                 self.driver.record(self._events[launch.event], self._streams[launch.stream])
 
     def protect_inputs(self) -> None:
-        """The next step overwrites an input, and an earlier one may have met a bad index."""
+        """The next step overwrites an input. Only the simulator stops here for a bad index."""
 
     def finish(self) -> None:
         if self._streams:
@@ -271,7 +271,7 @@ class ResidentCall(Call):
 
     def _reserve_for(self, purpose: str, nbytes: int) -> int:
         # Whole elements of any type, so that a library can view the block as that type.
-        return super()._reserve_for(purpose, nbytes + -nbytes % _ALIGNMENT)
+        return super()._reserve_for(purpose, nbytes + -nbytes % ALIGNMENT)
 
     def allocate(self, spec: TensorSpec, shape: Ints, strides: Ints) -> Allocation:
         try:
@@ -287,7 +287,7 @@ class ResidentCall(Call):
         if array.device == "cpu":
             return host_snapshot(value, array)
         (start, nbytes), dtype = array.span, array.dtype
-        padding = start % _ALIGNMENT
+        padding = start % ALIGNMENT
         shape = ((padding + nbytes) // dtype.itemsize,)
         block, address = library.allocate(shape, (1,), dtype, self.driver, self.stream)
         self._copies.append((address + padding, start, nbytes))
@@ -323,12 +323,12 @@ class CopiedCall(Call):
         self._downloads: list[tuple[int, int, int]] = []
 
     @property
-    def lanes(self) -> Lanes:
-        return self.device.resources.lanes(None)
+    def stream_set(self) -> StreamSet:
+        return self.device.resources.stream_set(None)
 
     def open(self) -> None:
-        self.lanes.reserve(1, 0)
-        self.stream = self.lanes.streams[0]
+        self.stream_set.reserve(1, 0)
+        self.stream = self.stream_set.streams[0]
 
     def close(self) -> None:
         while self._blocks:

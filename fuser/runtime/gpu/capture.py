@@ -11,11 +11,10 @@ from functools import partial
 from typing import Any
 
 from fuser.errors import DeviceError
-from fuser.runtime.arrays import describe
 from fuser.runtime.caller import write_caller
 from fuser.runtime.device import Device
 from fuser.runtime.gpu.calls import Call, ResidentCall, uncapturable
-from fuser.runtime.gpu.device import GpuDevice, Lanes
+from fuser.runtime.gpu.device import GpuDevice, StreamSet
 from fuser.runtime.gpu.driver import Graph
 from fuser.runtime.gpu.steps import classify
 from fuser.runtime.misfits import Misfit, bad_index, check_kinds
@@ -32,16 +31,16 @@ class _Recording(Call):
     _capturing = False
 
     @property
-    def lanes(self) -> Lanes:
-        return self.device.resources.lanes(None)
+    def stream_set(self) -> StreamSet:
+        return self.device.resources.stream_set(None)
 
     def open(self) -> None:
         super().open()
         self.waits = False
 
     def start(self) -> None:
-        self.lanes.reserve(1, 0)
-        self.stream = self.lanes.streams[0]
+        self.stream_set.reserve(1, 0)
+        self.stream = self.stream_set.streams[0]
         self.driver.synchronize(self.stream)
         self.driver.begin_capture(self.stream)
         self._capturing = True
@@ -96,7 +95,7 @@ class CapturedCall:
 
     def _openers(self) -> tuple[Callable[[], Call], Callable[[], _Recording]]:
         plan, device, inputs = self._plan, self._device, self.inputs
-        arrays = {at: array for at in plan.tensors if (array := describe(inputs[at]))}
+        arrays = plan.arrays_in(inputs)
         known = classify(plan, inputs, arrays)
         for step in plan.steps:
             if isinstance(step, LibraryCall):

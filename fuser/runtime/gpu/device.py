@@ -15,7 +15,7 @@ from fuser.runtime.nvrtc import CudaBinary, compile_cuda
 from fuser.symbolic import DataType, Number, const
 from fuser.target import Target
 
-MAX_LANES = 16  # callers' streams, for each host thread
+MAX_STREAM_SETS = 16  # that one host thread keeps
 
 Loader = Callable[[CudaBinary, str, str, Dim3], Function]  # as `Driver.load`
 
@@ -88,7 +88,7 @@ class Flag:
         return True
 
 
-class Lanes:
+class StreamSet:
     """The side streams and events of one host thread's calls on one stream.
 
     A side stream that has joined a capture stays in it until the capture ends, so it may not
@@ -115,10 +115,10 @@ class Lanes:
         return self._flag
 
 
-class _Leases(OrderedDict[int | None, Lanes]):
-    """One thread's lanes, by the caller's stream. They are spare again once the thread ends."""
+class _Leases(OrderedDict[int | None, StreamSet]):
+    """One thread's sets, by the caller's stream. They are spare again once the thread ends."""
 
-    def __init__(self, spare: list[Lanes]) -> None:
+    def __init__(self, spare: list[StreamSet]) -> None:
         super().__init__()
         self.spare = spare
 
@@ -133,22 +133,22 @@ class Resources:
         self.driver = driver
         with driver.current():
             self.flag = Flag(driver)  # for calls that do not wait
-        self._spare: list[Lanes] = []
+        self._spare: list[StreamSet] = []
         self._thread = threading.local()
 
-    def lanes(self, stream: int | None) -> Lanes:
+    def stream_set(self, stream: int | None) -> StreamSet:
         """This thread's, for calls on `stream`. None stands for calls that bring no stream."""
         try:
             leases: _Leases = self._thread.leases
         except AttributeError:
             leases = self._thread.leases = _Leases(self._spare)
         if stream not in leases:
-            if len(leases) >= MAX_LANES:
+            if len(leases) >= MAX_STREAM_SETS:
                 self._spare.append(leases.popitem(last=False)[1])
             try:
                 leases[stream] = self._spare.pop()
             except IndexError:
-                leases[stream] = Lanes(self.driver)
+                leases[stream] = StreamSet(self.driver)
         leases.move_to_end(stream)
         return leases[stream]
 

@@ -3,6 +3,7 @@
 A driver is one GPU in one context. Streams, events and addresses are the integers that CUDA
 itself uses, so that they can come from PyTorch or CuPy; stream 0 is the legacy default stream.
 Every method needs `with driver.current():` around it, and reports failure as a DeviceError.
+Streams and mapped memory are never given back, since a captured graph may still refer to them.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from fuser.runtime.nvrtc import CudaBinary
 from fuser.symbolic import Number
 
 Dim3 = tuple[int, int, int]
+
+ALIGNMENT = 256  # bytes, of every allocation on a GPU
 
 
 class OutOfMemoryError(DeviceError):
@@ -34,10 +37,20 @@ class Properties:
     threads_per_processor: int = 2048
     blocks_per_processor: int = 32
     registers_per_processor: int = 65_536
-    shared_bytes_per_block: int = 48 << 10  # static
     shared_bytes_per_processor: int = 228 << 10
     memory_bytes: int = 80 << 30
     driver_version: tuple[int, int] = (13, 0)  # the newest CUDA that it supports
+
+
+# The CUDA device attribute behind each of the plain limits.
+ATTRIBUTES = {
+    "processors": "MULTIPROCESSOR_COUNT",
+    "threads_per_block": "MAX_THREADS_PER_BLOCK",
+    "threads_per_processor": "MAX_THREADS_PER_MULTIPROCESSOR",
+    "blocks_per_processor": "MAX_BLOCKS_PER_MULTIPROCESSOR",
+    "registers_per_processor": "MAX_REGISTERS_PER_MULTIPROCESSOR",
+    "shared_bytes_per_processor": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+}
 
 
 class Region(NamedTuple):
@@ -82,15 +95,13 @@ class Driver(Protocol):
         """`signature` has a `struct` code for each parameter: "Q" for an address."""
 
     def allocate(self, nbytes: int, stream: int) -> int:
-        """At least one byte, aligned to 256, for work that follows on `stream`."""
+        """At least one byte, aligned to ALIGNMENT, for work that follows on `stream`."""
 
     def free(self, address: int, stream: int) -> None:
         """Give memory back once the work now on `stream` is done. It does not block."""
 
     def allocate_mapped(self, nbytes: int) -> tuple[int, int]:
         """Zeroed host memory that kernels can write: its host and its device address."""
-
-    def free_mapped(self, host_address: int) -> None: ...
 
     def upload(self, address: int, host_address: int, nbytes: int, stream: int) -> None:
         """The host's bytes must stay as they are until `stream` is synchronised."""
@@ -103,8 +114,6 @@ class Driver(Protocol):
 
     def create_stream(self) -> int:
         """One that the legacy stream does not order."""
-
-    def destroy_stream(self, stream: int) -> None: ...
 
     def synchronize(self, stream: int) -> None: ...
 

@@ -11,7 +11,6 @@ import contextlib
 import ctypes
 import functools
 import itertools
-import math
 import struct
 import threading
 import weakref
@@ -22,8 +21,8 @@ import numpy as np
 
 from fuser.errors import DeviceError, InputError
 from fuser.runtime import nvrtc
-from fuser.runtime.gpu.driver import Dim3, Properties, Region
-from fuser.runtime.gpu.status import failure
+from fuser.runtime.gpu.driver import ATTRIBUTES, Dim3, Properties, Region
+from fuser.runtime.gpu.status import bad_values, check_block, failure, no_such_gpu
 from fuser.symbolic import Number
 
 _P = ParamSpec("_P")
@@ -31,15 +30,6 @@ _T = TypeVar("_T")
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING, for which PyCUDA has no name
 _IDLE_MODULES = 32  # unloaded in batches, since each batch waits for the GPU
-_ATTRIBUTES = {
-    "processors": "MULTIPROCESSOR_COUNT",
-    "threads_per_block": "MAX_THREADS_PER_BLOCK",
-    "threads_per_processor": "MAX_THREADS_PER_MULTIPROCESSOR",
-    "registers_per_processor": "MAX_REGISTERS_PER_MULTIPROCESSOR",
-    "shared_bytes_per_block": "MAX_SHARED_MEMORY_PER_BLOCK",
-    "shared_bytes_per_processor": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
-    "blocks_per_processor": "MAX_BLOCKS_PER_MULTIPROCESSOR",
-}
 
 _chosen = threading.local()
 _user_streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -134,10 +124,7 @@ class PyCudaDriver:
         elif 0 <= ordinal < len(devices):
             self.context = devices[ordinal].retain_primary_context()
         else:
-            raise DeviceError(
-                f"there is no GPU {ordinal}: this process sees {len(devices)}, numbered from 0. "
-                "Choose one of those, or check CUDA_VISIBLE_DEVICES"
-            )
+            raise no_such_gpu(ordinal, len(devices))
         device, version, known = devices[ordinal], cuda.get_driver_version(), cuda.device_attribute
         self.ordinal: int = ordinal
         self.properties = gpu = Properties(
@@ -147,7 +134,7 @@ class PyCudaDriver:
             driver_version=(version // 1000, version % 1000 // 10),
             **{
                 field: device.get_attribute(getattr(known, name))
-                for field, name in _ATTRIBUTES.items()
+                for field, name in ATTRIBUTES.items()
             },
         )
         nvrtc.require_support(gpu.name, gpu.capability, gpu.driver_version)
@@ -194,12 +181,8 @@ class PyCudaDriver:
             del self._idle_modules[:count]
         module = self._cuda.module_from_buffer(binary.cubin)
         kernel = module.get_function(name)
-        if math.prod(block) > (most := kernel.max_threads_per_block):
-            raise DeviceError(
-                f"kernel {name} has blocks of {math.prod(block)} threads, but with its "
-                f"{binary.registers} registers a thread {self.properties.name} allows {most}: "
-                "schedule smaller blocks, or unroll less"
-            )
+        most = kernel.max_threads_per_block
+        check_block(name, block, binary.registers, self.properties.name, most)
         function = _Function(self._stream, kernel, name, signature, block)
         weakref.finalize(function, self._idle_modules.append, module)  # it may still be running
         return function
@@ -245,10 +228,6 @@ class PyCudaDriver:
         return array.ctypes.data, int(array.base.get_device_pointer())
 
     @_reported
-    def free_mapped(self, host_address: int) -> None:
-        self._mapped.pop(host_address).base.free()
-
-    @_reported
     def upload(self, address: int, host_address: int, nbytes: int, stream: int) -> None:
         self._cuda.memcpy_htod_async(address, _bytes(host_address, nbytes), self._stream(stream))
 
@@ -265,9 +244,6 @@ class PyCudaDriver:
         stream = self._cuda.Stream(_NON_BLOCKING)
         self._streams[stream.handle] = stream
         return int(stream.handle)
-
-    def destroy_stream(self, stream: int) -> None:
-        del self._streams[stream]
 
     @_reported
     def synchronize(self, stream: int) -> None:
@@ -345,6 +321,4 @@ class _Function:
             packed = self._layout.pack(*values)
             self._kernel.prepared_async_call(tuple(grid), self._block, queue, packed)
         except (struct.error, OverflowError) as error:
-            raise DeviceError(
-                f"kernel {self._name} cannot take the grid {grid} and values {values}: {error}"
-            ) from error
+            raise bad_values(self._name, grid, values, error) from error

@@ -82,9 +82,6 @@ class SimDriver:
         address = self.gpu.allocate_mapped(nbytes)
         return address, address
 
-    def free_mapped(self, host_address: int) -> None:
-        self.gpu.free_mapped(host_address)
-
     def upload(self, address: int, host_address: int, nbytes: int, stream: int) -> None:
         self.gpu.copy(address, host_address, nbytes, stream)
 
@@ -96,9 +93,6 @@ class SimDriver:
 
     def create_stream(self) -> int:
         return self.gpu.create_stream()
-
-    def destroy_stream(self, stream: int) -> None:
-        self.gpu.destroy_stream(stream)
 
     def synchronize(self, stream: int) -> None:
         self.gpu.synchronize(stream)

@@ -1,9 +1,13 @@
-"""What each status of the CUDA driver means to a user of fuser, and what to do about it."""
+"""What each refusal of a CUDA driver means to a user of fuser, and what to do about it."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from fuser.errors import DeviceError
-from fuser.runtime.gpu.driver import OutOfMemoryError
+from fuser.runtime.gpu.driver import Dim3, OutOfMemoryError
+from fuser.symbolic import Number
 
 _FAULT = (
     "a kernel faulted, perhaps an earlier one or another library's, and CUDA is unusable until "
@@ -49,3 +53,23 @@ def failure(status: str, doing: str) -> DeviceError:
     advice = _ADVICE.get(name, "`python -m fuser doctor` checks the driver and the GPU")
     kind = OutOfMemoryError if name == "OUT_OF_MEMORY" else DeviceError
     return kind(f"{doing} failed with {status}: {advice}")
+
+
+def no_such_gpu(ordinal: int, count: int) -> DeviceError:
+    return DeviceError(
+        f"there is no GPU {ordinal}: this process sees {count}, numbered from 0. "
+        "Choose one of those, or check CUDA_VISIBLE_DEVICES"
+    )
+
+
+def check_block(kernel: str, block: Dim3, registers: int, gpu: str, most: int) -> None:
+    """`most` is the number of threads that the driver allows a block of this kernel."""
+    if math.prod(block) > most:
+        raise DeviceError(
+            f"kernel {kernel} has blocks of {math.prod(block)} threads, but with its {registers} "
+            f"registers a thread {gpu} allows {most}: schedule smaller blocks, or unroll less"
+        )
+
+
+def bad_values(kernel: str, grid: Dim3, values: Sequence[Number], cause: Exception) -> DeviceError:
+    return DeviceError(f"kernel {kernel} cannot take the grid {grid} and values {values}: {cause}")

@@ -21,7 +21,7 @@ from fuser.runtime.gpu.calls import Arguments, Call, CopiedCall, Operand, Reside
 from fuser.runtime.gpu.device import GpuDevice
 from fuser.runtime.gpu.driver import Region
 from fuser.runtime.libraries import gpu_library
-from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, accesses
+from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec
 from fuser.runtime.script import Script, tuple_of
 from fuser.runtime.sharing import host_libraries, host_routine
 from fuser.runtime.simulator import SimCall, SimDevice
@@ -34,7 +34,7 @@ Opener = Callable[[Sequence[object]], Call]  # from all the arguments
 def classify(
     plan: Plan, examples: Sequence[object], arrays: Mapping[int, Array]
 ) -> Arguments | None:
-    """None if no array is on a GPU."""
+    """What all calls on arguments like these have in common, or None if no array is on a GPU."""
     resident = [at for at, array in arrays.items() if array.device != "cpu"]
     library = gpu_library([examples[at] for at in resident])
     if library is None:
@@ -65,9 +65,9 @@ def write_gpu_steps(
     with script.block(f"with {script.refer(opener, 'open_call')}({arguments}) as call:"):
         separate_arguments(script, plan, "call.snapshot")
         names, owners = _place(script, plan, arrays)
-        checks = any(kernel.checks_indices for kernel in plan.kernels)
+        checks = plan.checks_indices
         for at, step in enumerate(plan.steps):
-            if checks and any(accesses(step).get(name) for name in plan.overwritten):
+            if checks and plan.overwrites(step):
                 script.line("call.protect_inputs()")
             script.line(f"stream = call.enter({at})")
             if isinstance(step, CompiledKernel):
@@ -87,7 +87,10 @@ def write_gpu_steps(
 def _place(
     script: Script, plan: Plan, arrays: Mapping[int, Array]
 ) -> tuple[dict[str, str], set[str]]:
-    """Give each tensor a variable `x`, and `x_at` its address. Some `x` are arrays on the GPU."""
+    """Upload and allocate, so that each tensor has a variable `x` with its address in `x_at`.
+
+    Returns the variables by tensor name, and those of them that hold an array on the GPU.
+    """
     names, owners = plan.argument_names(), set()
     for position, array in arrays.items():
         if array.device == "cpu":
@@ -101,7 +104,7 @@ def _place(
             owners.add(x)
             layout = f"{script.values(spec.shape)}, {script.values(spec.strides)}"
             script.line(f"{x}, {x}_at = call.allocate({script.refer(spec, 'spec')}, {layout})")
-    if any(kernel.checks_indices for kernel in plan.kernels):
+    if plan.checks_indices:
         names[BAD_INDEX.arg] = "flag"
         script.line("flag_at = call.flag.address")
     names |= {spec.name: f"temporary{at}" for at, spec in enumerate(plan.temporaries)}

@@ -41,7 +41,7 @@ def _visit(array: Array, driver: Driver, home: int, stream: int) -> Iterator[Arr
 
 
 def bytes_for(shape: Ints, strides: Ints, dtype: DataType) -> int:
-    """The memory behind a fresh array, whose strides are not negative. It is never none."""
+    """The memory behind a fresh array, whose strides are not negative: one element at least."""
     return Array(shape, strides, dtype, 0, "foreign").span[1] or dtype.itemsize
 
 

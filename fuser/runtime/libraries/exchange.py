@@ -19,7 +19,7 @@ def host_view(value: Any) -> Any:
     if dlpack_device(value) != "cpu":
         return value
     capsule = dlpack.request(value, None)
-    return describe_capsule(capsule).items(capsule)
+    return describe_capsule(capsule).as_numpy(capsule)
 
 
 def like(result: Any, example: Any) -> Any:

@@ -26,7 +26,7 @@ from fuser.runtime.libraries.common import lend, no_routine
 from fuser.runtime.libraries.own import GpuArray, from_exchange, to_exchange
 from fuser.symbolic import DataType
 
-MAX_HELD, MAX_HELD_BYTES = 64, 256 << 20
+MAX_HELD, MAX_HELD_BYTES = 64, 256 << 20  # of earlier inputs kept alive, before a call waits
 
 
 class _Loan(NamedTuple):

@@ -61,7 +61,7 @@ class GpuArray:
                 self.driver.download(numpy_address(block), start, nbytes, self.stream)
                 self.driver.synchronize(self.stream)
         address = numpy_address(block) + self.layout.address - start
-        return replace(self.layout, address=address).items(block)
+        return replace(self.layout, address=address).as_numpy(block)
 
     @property
     def shape(self) -> Ints:
@@ -93,7 +93,7 @@ class GpuArray:
             raise BufferError(f"{self!r} is only ever shared where it is: call numpy() for a copy")
         if stream != dlpack.NO_STREAM:
             follow(self.driver, from_exchange(stream), self.stream)
-        return dlpack.export(self.layout.items(self), self.layout.dtype, device, max_version)
+        return dlpack.export(self.layout.as_numpy(self), self.layout.dtype, device, max_version)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -6,11 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from fuser.runtime.arrays import Array
+from fuser.runtime.arrays import Array, Ints
 from fuser.runtime.gpu.driver import Driver
 from fuser.symbolic import DataType
-
-Ints = tuple[int, ...]
 
 
 class GpuLibrary(Protocol):

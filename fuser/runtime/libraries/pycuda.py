@@ -13,7 +13,7 @@ from typing import Any
 
 from fuser.errors import InputError
 from fuser.runtime.arrays import DESCRIBERS, Array, Ints
-from fuser.runtime.gpu.driver import Driver
+from fuser.runtime.gpu.driver import ALIGNMENT, Driver
 from fuser.runtime.gpu.pycuda import chosen_stream
 from fuser.runtime.libraries.common import bytes_for, in_bytes, lend, no_routine, out_of_memory
 from fuser.runtime.libraries.own import GpuArray
@@ -44,10 +44,10 @@ class PyCudaLibrary:
             memory = allocator(bytes_for(shape, strides, dtype))
         except (self._cuda.MemoryError, MemoryError) as error:
             raise out_of_memory("PyCUDA", shape, dtype, driver) from error
-        if int(memory) % 256:
+        if int(memory) % ALIGNMENT:
             raise InputError(
                 f"the allocator of a GPUArray, {allocator!r}, gave memory that is not aligned to "
-                "256 bytes: use pycuda.driver.mem_alloc or a DeviceMemoryPool"
+                f"{ALIGNMENT} bytes: use pycuda.driver.mem_alloc or a DeviceMemoryPool"
             )
         steps = in_bytes(strides, dtype)
         array = self._array(shape, dtype.numpy, allocator, gpudata=memory, strides=steps)

@@ -14,7 +14,7 @@ from fuser.errors import DeviceError
 from fuser.runtime import nvrtc
 from fuser.runtime.gpu.bindings import BindingsDriver, current_ordinal, device_count
 from fuser.runtime.gpu.driver import OutOfMemoryError
-from tests.runtime.gpu.conformance import RAMP, binary, from_gpu, load, streams, to_gpu
+from tests.runtime.gpu.conformance import RAMP, binary, from_gpu, load, to_gpu
 from tests.standin import under_stand_in
 
 GRID = (2, 1, 1)
@@ -79,7 +79,8 @@ def test_addresses_tell_their_gpu(cuda):
 @under_stand_in
 def test_dropped_kernels_are_unloaded_only_once_their_work_is_done(cuda):
     driver = BindingsDriver(0)
-    with driver.current(), streams(driver, 1) as (stream,):
+    with driver.current():
+        stream = driver.create_stream()
         x, kept = to_gpu(driver, RAMP, stream), load(driver)
         cuda.clear()
         for _ in range(40):
@@ -98,7 +99,8 @@ def test_a_callers_capture_survives_loads_frees_and_dropped_kernels(cuda):
     from cuda.bindings import driver as cu
 
     driver = BindingsDriver(0)
-    with driver.current(), streams(driver, 1) as (stream,):
+    with driver.current():
+        stream = driver.create_stream()
         x, older = to_gpu(driver, RAMP), driver.allocate(8, 0)
         cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
         temporary = driver.allocate(RAMP.nbytes, stream)
@@ -133,7 +135,8 @@ def test_a_callers_capture_survives_loads_frees_and_dropped_kernels(cuda):
 def test_without_pools_queued_frees_make_room(cuda):
     with pretending(cuda, memory_bytes=1 << 20, gpus=3):
         driver = BindingsDriver(2)
-    with driver.current(), streams(driver, 1) as (stream,):
+    with driver.current():
+        stream = driver.create_stream()
         for _ in range(4):
             x = driver.allocate(600_000, stream)
             for _ in range(5):
