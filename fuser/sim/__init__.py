@@ -12,17 +12,18 @@ update the `state` of many threads at once; `execute` decides which threads take
 holds them at `meetings`. The meaning of arithmetic is in the tables of `integer`, `floating`,
 `compare` and `convert`, and that of an address in `spaces`. The checks are in `access` (bounds,
 alignment, unwritten bytes) and `races`, and `reports` tells the thread and source line.
-`profiler` counts sectors and bank conflicts, for a launch that asks.
+A launch returns `counts`, to which `profiler` adds sectors and bank conflicts if asked.
 
 `gpu` queues launches as a driver does: `ordering` has its streams, events and graphs, `backlog`
 picks what runs next, and `heap` holds its memory.
 """
 
+from fuser.sim.counts import Counts, Sectors, Traffic, Warps
 from fuser.sim.decode import Module, parse
 from fuser.sim.execute import launch
 from fuser.sim.faults import CaptureError, ExhaustedError, SimulatorError, StaleHandleError
 from fuser.sim.gpu import Gpu
-from fuser.sim.memory import Counts, Memory, Sectors, Traffic, Warps
+from fuser.sim.memory import Memory
 
 __all__ = [
     "CaptureError",

@@ -42,7 +42,7 @@ class Ending(NamedTuple):
     action: Jump | Call | Trap | Meeting
 
 
-class Block(NamedTuple):
+class BasicBlock(NamedTuple):
     # With each step, the registers that no lane will read after it.
     steps: list[tuple[Instruction, Step, list[int]]]
     ending: Ending | None
@@ -52,7 +52,7 @@ class Block(NamedTuple):
 @dataclass(frozen=True)
 class Routine:
     function: Function
-    blocks: dict[int, Block]  # by the position of their first instruction
+    blocks: dict[int, BasicBlock]  # by the position of their first instruction
     unset_registers: list[Value]
 
 
@@ -130,7 +130,7 @@ def _decode(function: Function, listing: Listing, tables: int) -> Routine:
             if not isinstance(each, Ending)
         ]
         last = decoded[end - 1]
-        blocks[start] = Block(steps, last if isinstance(last, Ending) else None, end)
+        blocks[start] = BasicBlock(steps, last if isinstance(last, Ending) else None, end)
     return Routine(function, blocks, [unset(register) for register in function.registers])
 
 

@@ -16,11 +16,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fuser.sim.decode import Block, Call, Jump, Module, Routine
+from fuser.sim.counts import Counts, Traffic
+from fuser.sim.decode import BasicBlock, Call, Jump, Module, Routine
 from fuser.sim.faults import Fault, SimulatorError
 from fuser.sim.lanes import Lanes
 from fuser.sim.meetings import Meeting
-from fuser.sim.memory import Counts, Memory, Range, Traffic, allocate
+from fuser.sim.memory import Memory, Range, allocate
 from fuser.sim.profiler import Profiler
 from fuser.sim.races import Clock, shadows_of
 from fuser.sim.reports import report, report_deadlock
@@ -135,7 +136,7 @@ def _run(module: Module, routine: Routine, frame: Frame, depth: int) -> None:
 
 
 def _run_steps(
-    module: Module, routine: Routine, block: Block, frame: Frame, may_free: bool
+    module: Module, routine: Routine, block: BasicBlock, frame: Frame, may_free: bool
 ) -> None:
     for instruction, step, dead in block.steps:
         try:
@@ -149,7 +150,7 @@ def _run_steps(
 
 def _leave(
     module: Module,
-    block: Block,
+    block: BasicBlock,
     frame: Frame,
     parked: dict[int, Lanes],
     depth: int,

@@ -28,14 +28,16 @@ import numpy as np
 
 from fuser.sim import execute
 from fuser.sim.backlog import Action
+from fuser.sim.counts import Counts
 from fuser.sim.decode import Module
 from fuser.sim.faults import CaptureError, ExhaustedError, SimulatorError, StaleHandleError
 from fuser.sim.heap import Block, Heap, poison
-from fuser.sim.memory import Counts, Memory, allocate
+from fuser.sim.memory import Memory, allocate
 from fuser.sim.ordering import LEGACY, Ordering
 from fuser.sim.state import Dim3
 
 Region = tuple[str, int, int, bool]  # name, address, nbytes, whether the kernel may write it
+_WORD = struct.Struct("Q")
 
 
 class Gpu(Ordering):
@@ -268,9 +270,6 @@ class Gpu(Ordering):
     def _drain(self, what: str) -> None:
         self._check_may_block(what)
         self._backlog.finish(list(self._backlog.pending))
-
-
-_WORD = struct.Struct("Q")
 
 
 def _new_block(name: str, nbytes: int, kind: Literal["device", "mapped"]) -> Block:

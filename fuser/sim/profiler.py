@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fuser.sim.access import Access
+from fuser.sim.counts import SECTOR_BYTES, Counts, Sectors, Traffic, Warps
 from fuser.sim.lanes import WARP_SIZE, Lanes
-from fuser.sim.memory import SECTOR_BYTES, Counts, Sectors, Traffic, Warps
 from fuser.sim.types import Value
 
 _BANKS, _WORD_BYTES = 32, 4

@@ -58,6 +58,7 @@ def saturate(value: Value) -> Value:
 
 
 def then(compute: Compute, finish: Callable[[Value], Value]) -> Compute:
+    """`compute`, followed by `finish` on its result."""
     return lambda *operands, **options: finish(compute(*operands, **options))
 
 

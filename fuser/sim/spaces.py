@@ -15,8 +15,9 @@ from typing import Protocol
 import numpy as np
 
 from fuser.sim.access import Access, Footprint
+from fuser.sim.counts import Counts, Traffic
 from fuser.sim.lanes import Lanes
-from fuser.sim.memory import WINDOWS, Counts, Range, Traffic
+from fuser.sim.memory import WINDOWS, Range
 from fuser.sim.profiler import Profiler
 from fuser.sim.races import Clock, Shadow
 from fuser.sim.syntax import ALIGNMENT, Layout, round_up

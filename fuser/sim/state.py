@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from fuser.sim.counts import Counts
 from fuser.sim.lanes import WARP_SIZE, Lanes
-from fuser.sim.memory import Counts
 from fuser.sim.profiler import Profiler
 from fuser.sim.races import Clock
 from fuser.sim.spaces import Space, Stack
