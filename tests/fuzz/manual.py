@@ -1,5 +1,7 @@
 """Random calls of `fd.sched` on any definition, as a careless script would make them."""
 
+import numpy as np
+
 from fuser import FuserError
 from tests.fuzz.cases import NAME, imports
 
@@ -24,7 +26,7 @@ def draw_schedule(rng, case):
     def tensors():
         used = set(fd.fusion.tvs)
         handles = (x for x in variables if NAME.fullmatch(x) and x.startswith("T"))
-        return [x for x in handles if variables[x].value in used]
+        return [x for x in handles if getattr(variables[x], "value", None) in used]
 
     def loops(name):
         return variables[name].value.loop
@@ -58,6 +60,17 @@ def draw_schedule(rng, case):
                 free = [other for other in free if other != kind]
                 attempt("parallelize", name, at, f"ParallelType.{kind}")
 
+    def use_algebra(name):
+        """Only where it changes no bit: it may turn the sign of a zero, or NaN into infinity."""
+        is_finite = all(np.isfinite(x).all() for arrays in case.arrays.values() for x in arrays)
+        has_zero_added = f"add({name}, 0.0)" in case.definition()
+        if variables[name].dtype().is_integer or (is_finite and has_zero_added):
+            attempt("hoist_invariants", name, makes=True)
+            attempt("change_type", rng.choice(reductions() or [name]), "DataType.Int32", makes=True)
+
+    for name in reductions():
+        if rng.random() < 0.5:
+            use_algebra(name)
     for name in tensors():
         if rng.random() < 0.1:
             attempt(rng.choice(["cache_after", "cache_before", "cache_fork"]), name, makes=True)

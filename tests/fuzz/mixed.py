@@ -15,11 +15,13 @@ from fuser.lower.kernel import roots
 from fuser.lower.verify import verify
 from fuser.runtime import host_target
 from fuser.symbolic import Op
-from tests.fuzz import motifs, numerics, rare, reductions, steps
+from tests.fuzz import accesses, motifs, numerics, rare, reductions, steps
 from tests.fuzz.cases import NAME, Case
 from tests.fuzz.graphs import DTYPES, MAX_ELEMENTS, SYMBOLIC_SIZES, Graph
 from tests.fuzz.manual import draw_schedule
+from tests.fuzz.numerics import BFLOAT16, FLOAT, HALF, INT8
 
+ALL_WEIGHTS = steps.WEIGHTS | steps.FURTHER_WEIGHTS
 SCHEDULED_ELEMENTS = 600  # since a manual schedule may leave everything to one simulated thread
 LONG_SYMBOLS = [8, 24, 32, 33, 64, 70, 128, 131, 256, 300, 1024, 1100]
 
@@ -49,14 +51,17 @@ class MixedGraph(Graph):
         super().__init__(seed)
 
     def plan(self):
-        rng = self.rng
+        rng, self.outer = self.rng, None
         self.is_manual = rng.random() < 0.2
-        self.dtypes = self.cast_types = rng.choices([*DTYPES, *numerics.NAMES], k=rng.randint(1, 3))
-        self.plain_layouts = rng.choice([0.2, 0.6, 1, 1])
+        sizes, suited = self._sizes()
+        # A way for large tensors is taken only if all of a short graph suits it.
+        is_typical = suited and rng.random() < 0.5
+        types = [FLOAT, FLOAT, BFLOAT16, HALF, INT8] if is_typical else [*DTYPES, *numerics.NAMES]
+        self.dtypes = self.cast_types = rng.choices(types, k=rng.randint(1, 3))
+        self.plain_layouts = rng.choice([0.8, 1, 1] if is_typical else [0.2, 0.6, 1])
         self.any_sizes = 0.1 if self.is_manual else 0.6
         self.is_whole = rng.random() < 0.5
-        sizes, self.outer = self._sizes(), None
-        if rng.random() < 0.3 and math.prod(sizes) < 100_000:
+        if rng.random() < (0.15 if is_typical else 0.4) and math.prod(sizes) < 100_000:
             at = rng.randrange(len(sizes))
             near = [n for n in LONG_SYMBOLS if n <= 2 * sizes[at]]
             self.outer = sizes[at] = tuple(rng.sample(near if len(near) > 2 else SYMBOLIC_SIZES, 2))
@@ -67,48 +72,54 @@ class MixedGraph(Graph):
         count = math.prod(map(max, dims))
         self.max_elements = max(SCHEDULED_ELEMENTS if self.is_manual else MAX_ELEMENTS, 3 * count)
 
-        share, reduces = rng.choice([0.15, 0.4, 1]), rng.choice([0, 0, 1, 3])
+        share, reduces = rng.choice([0.15, 0.4, 1]), rng.choice([0, 1, 1, 3])
         weights = {step: weight * (rng.random() < share) for step, weight in ALL_WEIGHTS.items()}
         for step in weights:
             weights[step] *= reduces if step.__module__ == reductions.__name__ else 1
             weights[step] *= not (self.is_manual and step in rare.LIBRARY_CALLS)
-        weights[steps.binary] = max(weights[steps.binary], 3)  # which suits any graph
-        return dims, 3 if count > 100_000 else rng.choice([2, 4, 8]), weights
+        if is_typical:
+            weights = dict.fromkeys([*rng.sample(suited, 2), motifs.narrow_again], 8)
+            weights |= {steps.transcendental: 2, accesses.overwrite: 2}
+        weights[steps.binary] = max(weights.get(steps.binary, 0), 3)  # which suits any graph
+        return dims, 3 if is_typical or count > 100_000 else rng.choice([3, 6, 10]), weights
 
     def _sizes(self):
-        rng, self.outer = self.rng, None
+        """Those of the first input, and the steps that models take with such a tensor."""
+        rng = self.rng
+        seams = [motifs.pieces_of_a_row, motifs.roll, steps.rotate_half, steps.pad, steps.slices]
+        norms = [reductions.normalise, reductions.softmax, reductions.rows_and_columns]
+        turns = [steps.permute, steps.add_transposed_input, steps.repeat, motifs.stack, motifs.flip]
         if self.is_manual:
-            return rng.choices([1, 2, 3, 4, 5], k=rng.randint(0, 2)) + rng.choices(
-                [3, 7, 8, 12, 16]
-            )
-        match rng.choices(range(7), [25, 10, 20, 15, 15, 15, 3 * self.is_cpu])[0]:
+            outer = rng.choices([1, 2, 3, 4, 5], k=rng.randint(0, 2))
+            return [*outer, rng.choice([3, 7, 8, 12, 16])], []
+        match rng.choices(range(7), [25, 12, 18, 20, 12, 13, 3 * self.is_cpu])[0]:
             case 0:
-                return [dim[0] for dim in self.random_dims()]
+                return [dim[0] for dim in self.random_dims()], []
             case 1:
-                return [dim[0] for dim in self.large_dims()]
+                return [dim[0] for dim in self.large_dims()], [*norms, reductions.moments]
             case 2:  # heads
-                outer = rng.choices([1, 2, 3, 4, 8, 9, 16], k=rng.randint(1, 2))
-                return [rng.choice([1, 2, 4]), *outer, rng.choice([16, 32, 40, 64, 80, 96, 128])]
+                outer = [rng.choice([1, 2, 4]), *rng.choices([2, 3, 8, 9, 32], k=rng.randint(1, 2))]
+                head = rng.choice([16, 32, 40, 64, 80, 96, 128])
+                return [*outer, head], [*seams, *turns, steps.interleave, motifs.quantised_sum]
             case 3:  # many short rows
-                rows = rng.choice([[32], [128], [256], [2, 96], [512], [1024], [300]])
-                return [*rows, rng.choice([2, 3, 4, 5, 7, 9, 12, 20, 24, 33, 40, 49, 63])]
+                rows = rng.choice([[32], [128], [256], [2, 96], [32, 3], [512], [1024], [300]])
+                row = rng.choice([2, 3, 4, 5, 7, 8, 9, 12, 20, 24, 33, 40, 49, 63, 72])
+                return [*rows, row], [*seams, *norms, steps.cat, reductions.reduction]
             case 4:  # few long ones
-                return [rng.choice([1, 2, 5, 16]), rng.choice([264, 512, 777, 1000, 1024, 2048])]
+                sizes = [rng.choice([1, 2, 5, 16]), rng.choice([264, 512, 777, 1000, 1024, 2048])]
+                return sizes, [*seams, *norms, motifs.stencil, steps.shifted_sum, steps.cat]
             case 5:  # whole cache lines
-                return [rng.choice([1, 2, 3]), *rng.choices([16, 32, 48, 64, 128], k=2)]
+                sizes = [rng.choice([1, 2, 3]), *rng.choices([16, 32, 48, 64, 128], k=2)]
+                return sizes, [*turns, *norms, motifs.stencil, accesses.gather]
         # Past the thresholds as they stand: those of threads and hints, or even of streaming.
         inner = rng.choice([[1024], [1000], [16, 64], [8, 128], [333, 3]])
-        return [rng.choice([300, 512, 700, 1024, 1024, 4400]), *inner]
+        return [rng.choice([300, 512, 700, 1024, 1024, 4400]), *inner], [*seams, *norms, *turns]
 
     def add_outputs(self):
         """After the true ones come all the values, so that the printed definition names them."""
         super().add_outputs()
         for value in self.values:
             self.fd.add_output(value.handle)
-
-
-ALL_WEIGHTS = steps.WEIGHTS | steps.FURTHER_WEIGHTS
-assert motifs.roll in ALL_WEIGHTS
 
 
 def draw(seed, device, halvings=()):
@@ -147,7 +158,7 @@ def draw(seed, device, halvings=()):
             case.layouts[name] = [(x.strides, offset) for x, offset in zip(given, offsets)]
         else:
             case.numbers[name] = given
-    axes = graph.free_axes if rng.random() < 0.15 else graph.symbolic_axes
+    axes = graph.free_axes if rng.random() < 0.2 else graph.symbolic_axes
     case = replace(case, symbolic=tuple((case.inputs[at], axis) for at, axis in axes))
     return replace(case, schedule=draw_schedule(rng, case)) if graph.is_manual else case
 

@@ -97,9 +97,11 @@ def _bytes(g, dims):
     return g.tensor(dims, dtype, lambda count, _: g.noise.choice(choices, count).astype(dtype))
 
 
-def _nibbles(g, dims):
+def _nibbles(g, dims, real):
     packed = cast_to(g, _bytes(g, [*dims[:-1], g.fixed(dims[-1][0] // 2)]), UINT8)
     pair = [g.add(part, part, packed) for part in (lambda x: x & 15, lambda x: x >> 4)]
+    if g.rng.random() < 0.5:
+        pair = [arithmetic(g, "sub", cast_to(g, x, real), g.constant(8)) for x in pair]
     last = len(dims) - 1
     if g.rng.random() < 0.5:
         return joined(g, pair, last)
@@ -111,7 +113,7 @@ def _nibbles(g, dims):
 def quantised_sum(g):
     """Scales are powers of two, so the sum is exact both as written and after the algebra."""
     block = g.rng.choice([4, 6, 16, 32, 32, 64])
-    blocks, is_flat = g.rng.choice([1, 2, 5, 8, 19]), g.rng.random() < 0.5
+    blocks, is_flat = g.rng.choice([1, 2, 5, 8, 19, 32]), g.rng.random() < 0.5
     length = block * blocks - is_flat * g.rng.choice([0, 0, 1, 2])
     rows = g.rng.choice([g.outer or g.fixed(17), g.fixed(1), g.fixed(3), g.fixed(32)])
     inner = [g.fixed(length)] if is_flat else [g.fixed(blocks), g.fixed(block)]
@@ -130,7 +132,8 @@ def quantised_sum(g):
 
     def operand(outer):
         is_packed = inner[-1][0] % 2 == 0 and g.rng.random() < 0.3
-        x = cast_to(g, (_nibbles if is_packed else _bytes)(g, [*outer, *inner]), real)
+        dims = [*outer, *inner]
+        x = cast_to(g, _nibbles(g, dims, real) if is_packed else _bytes(g, dims), real)
         if g.rng.random() < 0.3:
             zero = g.rng.choice([g.constant(8), None]) or factor(outer, [0, 3, 8, 128])
             x = arithmetic(g, "sub", x, zero)
