@@ -46,12 +46,21 @@ class ProgramCache:
         outputs = self._try(inputs, device)
         if outputs is not None:
             return outputs
+        return self.run_or_compile(inputs, device, lambda: self._compile(inputs, device, bind))
+
+    def run_or_compile(
+        self, inputs: Sequence[Any], device: Any, compile: Callable[[], Program]
+    ) -> list[Any]:
+        """As `run`, for a caller that compiles in its own way, such as by a manual schedule."""
+        outputs = self._try(inputs, device)
+        if outputs is not None:
+            return outputs
         with self._compiling:
             # Another thread may have compiled what is needed while this one waited.
             outputs = self._try(inputs, device)
             if outputs is not None:
                 return outputs
-            program = self._compile(inputs, device, bind)
+            program = compile()
             self._put_first((settled_name(device, program), program))
         return program(*inputs)
 

@@ -1,4 +1,4 @@
-"""A machine as data. Schedules and lowering ask it questions; none tests for a name."""
+"""A machine as data. Schedules and lowering look at what it can do, never at what it is called."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ class Target:
     def dot_signs(self) -> tuple[tuple[bool, bool], ...]:
         """The signs that the two factors of a dot product may have; True is signed."""
         mixed, same = ((False, True),), ((False, False), (True, True))
-        return {"vpdpbusd": mixed, "sdot": same}.get(self.dot, (*mixed, *same))
+        return {"vpdpbusd": mixed, "sdot": same}.get(self.dot, mixed + same)
 
 
 def fills(lanes: int, register: int) -> bool:
-    """Whether a vector is whole registers of so many lanes. There are none of 0."""
+    """Whether `lanes` make whole registers of `register` lanes, where 0 means there is none."""
     return register > 0 and lanes % register == 0
 
 

@@ -1,4 +1,12 @@
-"""The two ways to write a fusion: nvFuser's FusionDefinition, and `jit` with PyTorch's names."""
+"""The two ways to write a fusion: nvFuser's FusionDefinition, and `jit` with PyTorch's names.
+
+    FusionDefinition   definition, recording, handles, declarations, printing, validation, lru
+    its schedules      scheduling, primitives, domains, idm
+    jit                tracing, proxies, trees, interception, translation
+    both               binding, operators
+
+Both end in calls of `fuser.ops` on a Fusion whose inputs are bound.
+"""
 
 from fuser.frontend import idm
 from fuser.frontend.declarations import compute_tensor_descriptor

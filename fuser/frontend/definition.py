@@ -1,14 +1,18 @@
-"""FusionDefinition: nvFuser's builder, in both its dialects."""
+"""FusionDefinition: nvFuser's builder, in both its dialects.
+
+A definition is a `recording.Log` of calls. Running it binds the inputs, which replays the log as a
+new Fusion, and compiles that. Equal definitions share their programs, unless they are scheduled
+by hand.
+"""
 
 from __future__ import annotations
 
 import logging
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 from fuser import ops, pipeline
-from fuser.cache import MAX_PROGRAMS, ProgramCache, cache_for
+from fuser.cache import ProgramCache, cache_for
 from fuser.drawing import drawable, for_notebook
 from fuser.errors import DefinitionError, FuserError, InputError, InternalError
 from fuser.frontend import printing, validation
@@ -75,7 +79,7 @@ class FusionDefinition:
         self._log = Log(self._print_kernel)
         self._lock = Lock()  # held while a subclass's methods run
         self._programs: dict[bool, ProgramCache] = {}  # by `algebra`
-        self._scheduled_programs: deque[tuple[object, Program]] = deque(maxlen=MAX_PROGRAMS)
+        self._scheduled_programs: dict[Hashable, ProgramCache] = {}  # by the schedule's state too
         self._latest: Program | None = None
         self._repro: str | None = None
         self._debug_output: str | None = None
@@ -230,40 +234,27 @@ class FusionDefinition:
         `heuristic_params` is what `sched.schedule` returned, which the definition knows already.
         """
         flat = self._flattened(inputs)
-        key = (
-            resolve_device(device, flat),
-            len(self._log.schedule),
-            self._log.recorded.is_automatic,
-            algebra,
+        # A schedule only ever grows, so its length tells its versions apart.
+        key = (len(self._log.schedule), self._log.recorded.is_automatic, algebra)
+        if (programs := self._scheduled_programs.get(key)) is None:
+            programs = self._scheduled_programs.setdefault(key, ProgramCache())
+        outputs = programs.run_or_compile(
+            flat, device, lambda: self._compile_scheduled(flat, device, Options(algebra))
         )
-        for known, program in tuple(self._scheduled_programs):
-            if known == key and (outputs := program.try_call(flat)) is not None:
-                self._latest = program
-                return outputs
-        self._latest = program = self._compile_scheduled(flat, device, Options(algebra))
-        self._scheduled_programs.appendleft((key, program))
-        return program(*flat)
+        self._latest = programs.latest
+        return outputs
 
     def validate(
         self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None, **keywords: Any
     ) -> list[Any]:
         """Execute, and raise unless the outputs match those given, or else NumPy's."""
-        return validation.validate(
-            self.bind(inputs),
-            self._flattened(inputs),
-            lambda: self.execute(inputs, **keywords),
-            reference_outputs,
-        )
+        return self._validate(self.execute, inputs, reference_outputs, keywords)
 
     def manual_validate(
         self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None, **keywords: Any
     ) -> list[Any]:
-        return validation.validate(
-            self.bind(inputs),
-            self._flattened(inputs),
-            lambda: self.manual_execute(inputs, **keywords),
-            reference_outputs,
-        )
+        """As `validate`, for `manual_execute`."""
+        return self._validate(self.manual_execute, inputs, reference_outputs, keywords)
 
     def compile(
         self,
@@ -354,6 +345,16 @@ class FusionDefinition:
     def _defines_itself(self) -> bool:
         return type(self).definition is not FusionDefinition.definition
 
+    def _validate(
+        self,
+        execute: Callable[..., list[Any]],
+        inputs: Sequence[Any],
+        references: Sequence[Any] | None,
+        keywords: dict[str, Any],
+    ) -> list[Any]:
+        fusion, flat = self.bind(inputs), self._flattened(inputs)
+        return validation.validate(fusion, flat, lambda: execute(inputs, **keywords), references)
+
     def _last_program(self) -> Program:
         if self._latest is None:
             raise FuserError("this FusionDefinition has not run yet: call execute first")
@@ -411,6 +412,7 @@ class FusionDefinition:
             raise DefinitionError("this FusionDefinition has no outputs: call add_output")
 
     def _flattened(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """One argument for each input. Every use starts here, so it also runs `definition`."""
         if not self._is_defined:
             self._define()
         return self._ungrouped(inputs)

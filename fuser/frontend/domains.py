@@ -81,7 +81,10 @@ class Transform:
         return self.outputs()[index]
 
     def place(self) -> tuple[Tensor, int]:
-        """Its tensor, and its number from the end: binding may add a reshape's at the front."""
+        """Its tensor, and its position among that one's transforms.
+
+        The position counts from the end, since binding may add a reshape's transforms in front.
+        """
         for tv in _tensors(self.log):
             if self.step in tv.transforms:
                 return self.log.handle_of(tv), tv.transforms.index(self.step) - len(tv.transforms)

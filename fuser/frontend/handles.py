@@ -1,4 +1,8 @@
-"""The handles that users hold: each is the result of one logged call, in every replay of it."""
+"""The tensors and scalars that users hold.
+
+A handle owns no IR. It names the result of one logged call, and the log says what that is in the
+Fusion at hand, so one handle serves every replay. Its methods add calls to the log.
+"""
 
 from __future__ import annotations
 

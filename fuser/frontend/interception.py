@@ -1,4 +1,4 @@
-"""The disguises under which proxies pass through PyTorch's own functions.
+"""Subclasses of PyTorch's own types, so that its functions accept proxies and hand them back.
 
 The classes are made on first use, from a PyTorch that the caller has already imported.
 """

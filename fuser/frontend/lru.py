@@ -34,7 +34,7 @@ class LruFusionCache:
 
     def _look_up(self, fd: FusionDefinition) -> FusionDefinition:
         if hasattr(fd, "schedule"):
-            return fd  # what that method will do is in no source
+            return fd  # the key would not show what that method does
         key = repr(fd)
         with self._lock:
             self._lookups += 1

@@ -38,8 +38,8 @@ def source(entries: Iterable[Input | Call]) -> str:
                 names[handle] = f"{'T' if isinstance(handle, Tensor) else 'S'}{len(names)}"
             targets.append("_" if handle is None else names[handle])
         if targets and not text.startswith("add_output"):
-            unpacks = isinstance(entry.results, tuple | list) and len(targets) == 1
-            lines.append(f"{', '.join(targets)}{',' * unpacks} = fd.{text}")
+            comma = "," if isinstance(entry.results, tuple | list) and len(targets) == 1 else ""
+            lines.append(f"{', '.join(targets)}{comma} = fd.{text}")
         else:
             lines.append(f"fd.{text}")
     header = f"def {FUNCTION}(fd : FusionDefinition) -> None :"
@@ -79,7 +79,8 @@ def _call(call: Call, names: Names) -> str:
         elif parameter.default is parameter.empty:
             is_operand = not texts or isinstance(value, Handle)
             by_position &= is_operand and parameter.kind is not parameter.KEYWORD_ONLY
-            texts.append(f"{parameter.name}=" * (not by_position) + literal(value, names))
+            text = literal(value, names)
+            texts.append(text if by_position else f"{parameter.name}={text}")
         else:
             by_position = False
             if (text := literal(value, names)) != literal(parameter.default, names):
@@ -97,14 +98,16 @@ def literal(value: Any, names: Names) -> str:
         case tuple() | list():
             return f"[{', '.join(literal(x, names) for x in value)}]"
         case float() if not math.isfinite(value):
-            text, bits = (
-                f"{'-' * (math.copysign(1, value) < 0)}{abs(value)}",
-                struct.pack("<d", value),
-            )
-            if struct.pack("<d", float(text)) == bits:
-                return f'float("{text}")'
-            return f'memoryview({bits!r}).cast("d")[0]'  # a NaN with a payload
+            return _non_finite(value)
     return repr(value)
+
+
+def _non_finite(value: float) -> str:
+    bits = struct.pack("<d", value)
+    for text in ("inf", "-inf", "nan", "-nan"):
+        if struct.pack("<d", float(text)) == bits:
+            return f'float("{text}")'
+    return f'memoryview({bits!r}).cast("d")[0]'  # a NaN with a payload
 
 
 def repro_script(
@@ -113,8 +116,9 @@ def repro_script(
     """A program that defines a fusion, and runs it on random inputs laid out like `inputs`."""
     arrays = [describe(x) for x in inputs or ()]
     libraries = {array.library for array in arrays if array}
-    lines = ["import numpy as np"] * bool(libraries - {"torch"})
-    lines += ["import torch"] * ("torch" in libraries)
+    lines = ["import numpy as np"] if libraries - {"torch"} else []
+    if "torch" in libraries:
+        lines.append("import torch")
     enums = [x for x in ("Direction", "MemoryType", "ParallelType") if x in function]
     lines += [
         f"from fuser import {', '.join(sorted(['DataType', 'FusionDefinition', *enums]))}",
@@ -127,15 +131,18 @@ def repro_script(
             lines.append(f"    {_random(value, array) if array else literal(number, {})},")
         if device is None:  # other libraries' arrays come back as NumPy's, which go to the same GPU
             device = next((x.device for x in arrays if x and x.device != "cpu"), None)
-        named = getattr(device, "name", None) or (device if device is None else str(device))
-        named = device if type(device) is int else named
-        keywords = f", device={named!r}" * (device is not None) + ", algebra=False" * (not algebra)
-        lines += ["]", f"fd.execute(inputs{keywords})"]
+        arguments = ["inputs"]
+        if device is not None:
+            named = device if type(device) is int else getattr(device, "name", None) or str(device)
+            arguments.append(f"device={named!r}")
+        if not algebra:
+            arguments.append("algebra=False")
+        lines += ["]", f"fd.execute({', '.join(arguments)})"]
     return "\n".join(lines) + "\n"
 
 
 def _random(value: Any, array: Array) -> str:
-    """Integers keep to the range of the example, as they may be indices."""
+    """Source for a random array like `value`. Integers keep to its range: they may be indices."""
     dtype, is_empty = array.dtype, 0 in array.shape
     start, count = (x // dtype.itemsize for x in (array.address - array.span[0], array.span[1]))
     if not dtype.is_float:

@@ -1,4 +1,4 @@
-"""Build, then bind: a log of builder calls, and the handles that users hold to their results.
+"""Build, then bind: a log of builder calls, which can be replayed for any inputs.
 
 Each call is made at once, on a Fusion whose sizes are symbols, so that most mistakes are raised
 where they are written. Binding makes the same calls again on a Fusion whose sizes are known:
@@ -87,6 +87,7 @@ class Build:
 
 
 def each(results: Any) -> Sequence[Any]:
+    """What a call returned, as a sequence: it may be None, one result or several."""
     if results is None:
         return ()
     return results if isinstance(results, tuple | list) else (results,)
@@ -117,6 +118,12 @@ def _frozen(argument: Any) -> Any:
 
 
 class Log:
+    """The calls made on one FusionDefinition, and what the handles that they returned stand for.
+
+    Handles normally stand for the values of `recorded`, whose sizes are symbols. While a
+    subclass's `schedule` method runs, they stand for those of a Build that is bound to inputs.
+    """
+
     def __init__(self, print_kernel: Callable[[], str]) -> None:
         self._print_kernel = print_kernel
         self.clear()
@@ -184,7 +191,11 @@ class Log:
         return any(call.function not in primitives.LOOK_UPS for call in self.schedule)
 
     def handle_of(self, tv: TensorView) -> Tensor:
-        """A tensor that no call returned is named by way of a consumer, so that it replays."""
+        """The handle of `tv`.
+
+        No call returned a cast or broadcast that an operation added. For such a tensor, the log
+        gets the steps to it from a consumer that has a handle, so that a replay finds it too.
+        """
         known = {x: handle for handle, x in reversed(self.current.values.items())}
         hidden: list[TensorView] = []
         if tv not in known:
@@ -223,8 +234,9 @@ class Log:
         for call in self.definition:
             if isinstance(call, Call) and (op := FOLDS.get(call.name.removeprefix("ops."))):
                 operand = call.arguments[0] if call.arguments else call.keywords["arg"]
-                tensors: list[Any] = [build.values[x] for x in (call.results, operand)]
-                keep_unit_reductions(tensors[0], tensors[1], op)
+                result, source = build.values[call.results], build.values[operand]
+                assert isinstance(result, TensorView) and isinstance(source, TensorView)
+                keep_unit_reductions(result, source, op)
         try:
             build.replay(self.schedule)
         except ScheduleError as error:

@@ -12,7 +12,7 @@ import operator
 import sys
 from collections.abc import Callable, Collection, Hashable, Sequence
 from types import MethodType
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
@@ -35,6 +35,7 @@ from fuser.runtime.arrays import library_of
 from fuser.runtime.sharing import find_clashes, share_memory
 from fuser.symbolic import DataType
 
+T = TypeVar("T")
 Function = Callable[..., Any]
 Packer = Callable[[list[Any]], Any]  # from a program's results to what the function returns
 
@@ -83,8 +84,7 @@ class Jitted:
             fusion = signature.bind(leaves, symbolic_axes)
             return pipeline.compile_fusion(fusion, resolved, self._options)
 
-        program: Program = self._with_leaves(args, keywords, compiled)
-        return program
+        return self._with_leaves(args, keywords, compiled)
 
     def id_model(self, *args: Any, scheduled: bool = False, **keywords: Any) -> IdModel:
         """The ID graphs for these arguments, before or after scheduling."""
@@ -93,23 +93,27 @@ class Jitted:
             device = resolve_device(self._device, leaves)
             return pipeline.id_model(signature.bind(leaves), device, scheduled, self._options)
 
-        model: IdModel = self._with_leaves(args, keywords, modelled)
-        return model
+        return self._with_leaves(args, keywords, modelled)
 
     def bind(self, args: Sequence[Any], symbolic_axes: SymbolicAxes = ()) -> Fusion:
         """New, unscheduled IR for these arguments."""
-        bind = functools.partial(_Signature.bind, symbolic_axes=symbolic_axes)
-        fusion: Fusion = self._with_leaves(args, {}, bind)
-        return fusion
+        return self._with_leaves(args, {}, lambda found, leaves: found.bind(leaves, symbolic_axes))
 
-    def _with_leaves(self, args: Sequence[Any], keywords: dict[str, Any], action: Function) -> Any:
+    def _with_leaves(
+        self,
+        args: Sequence[Any],
+        keywords: dict[str, Any],
+        action: Callable[[_Signature, Sequence[Any]], T],
+    ) -> T:
         """`action(signature, leaves)`, once the leaves include every attribute that is read."""
         tree = (*self._bound, *args), keywords
         while True:
             leaves, structure = trees.flatten(tree, _is_argument, self._attributes)
             # A program would take an int for a float, but the function may tell them apart.
             types = tuple(map(type, leaves))
-            is_plain = not keywords and not self._bound and _is_flat(structure[3])
+            # Plain calls are keyed so that `__call__` can find them without flattening anything.
+            positional, _ = trees.branches_of(structure)
+            is_plain = not keywords and not self._bound and trees.flat_container(positional)
             key = types if is_plain else (structure, types)
             try:
                 return action(
@@ -135,7 +139,7 @@ def _is_tensor(value: object) -> bool:
 
 
 def _is_argument(value: object) -> bool:
-    """Whether a program takes `value` at run time. Python tests Bools by identity, so not those."""
+    """Whether a program takes `value` at run time. Not a bool: `x is True` cannot be traced."""
     if type(value) in (int, float, np.ndarray) or _is_tensor(value):
         return True
     if isinstance(value, Proxy):
@@ -147,10 +151,6 @@ def _is_argument(value: object) -> bool:
 
 def _is_result(value: object) -> bool:
     return isinstance(value, Proxy) or _is_argument(value)
-
-
-def _is_flat(structure: Structure) -> bool:
-    return structure[3:].count(trees.LEAF) == len(structure) - 3
 
 
 class _Signature:
@@ -168,7 +168,7 @@ class _Signature:
         self._programs = ProgramCache(options)
         self._tensors = [at for at, leaf in enumerate(leaves) if _is_tensor(leaf)]
         self._written: frozenset[int] = frozenset()  # by any of the programs
-        # How to pack a program's results is known from their number.
+        # A program returns a flat list. Its length says how to pack it, and `_return` keeps it so.
         self._layouts: dict[int, Hashable] = {}
         self._packers: dict[int, Packer] = {}
 
@@ -231,14 +231,14 @@ class _Signature:
         while self._layouts.setdefault(count, layout) != layout:
             ops.output(fusion, ops.full(fusion, [0], False, DataType.Bool))
             count += 1
-        self._packers[count] = _packer(structure, numbers, exact=count == len(values))
+        self._packers[count] = _packer(structure, numbers, is_padded=count > len(values))
 
 
-def _packer(structure: Structure, numbers: Sequence[int], exact: bool) -> Packer:
+def _packer(structure: Structure, numbers: Sequence[int], is_padded: bool) -> Packer:
+    """`numbers` are the positions of results that are returned as Python numbers."""
     if structure is trees.LEAF and not numbers:
         return operator.itemgetter(0)
-    if structure[1] in (tuple, list) and _is_flat(structure) and exact and not numbers:
-        container: Packer = structure[1]
+    if not (is_padded or numbers) and (container := trees.flat_container(structure)):
         return container
 
     def pack(results: list[Any]) -> Any:
@@ -264,7 +264,7 @@ def _write_back(fusion: Fusion, arguments: Sequence[Any]) -> frozenset[int]:
 
 
 def _check_apart(leaves: Sequence[Any], written: Collection[int]) -> None:
-    """A trace cannot see that a write to one argument changes another."""
+    """Refuse a write to an argument that overlaps another, which a trace could not follow."""
     arrays = {at: x for at, x in enumerate(map(describe, leaves)) if x and x.span[1]}
     spans = [(x.span[0], sum(x.span), at) for at, x in arrays.items()]
     for target, other in find_clashes(spans, written):

@@ -21,7 +21,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from fuser.errors import DefinitionError, InputError
 
-# (form, type, label, *children)
+# (form, type, label, *children), as a plain tuple since one is built and hashed at every call.
+# The label is the value of a "static", the keys of a "mapping" or the attributes of an "object".
 Structure = tuple[Any, ...]
 Attributes = Mapping[type, Sequence[str]]  # those that are read, by their owner's type
 
@@ -43,7 +44,7 @@ _CONTAINERS = frozenset({tuple, list, dict, OrderedDict, _Method})
 
 
 class Unread(BaseException):
-    """No Exception, so that it passes through the handlers of the traced function."""
+    """Not an Exception, so that the traced function's own `except` clauses let it through."""
 
     def __init__(self, owner: type, name: str) -> None:
         self.owner, self.name = owner, name
@@ -118,6 +119,16 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if form == "mapping":
         return kind(zip((key for _, key in label), children))
     return StandIn(kind, dict(zip(label, children)))
+
+
+def branches_of(structure: Structure) -> Structure:
+    return structure[3:]
+
+
+def flat_container(structure: Structure) -> type | None:
+    """The type of a tuple or a list that holds only leaves."""
+    kind, branches = structure[1], branches_of(structure)
+    return kind if kind in (tuple, list) and branches.count(LEAF) == len(branches) else None
 
 
 def forms(structure: Structure) -> Iterator[tuple[str, type]]:

@@ -23,7 +23,7 @@ from fuser.ops.delegated import (
     topk,
 )
 from fuser.ops.elementwise import cast, clamp, pointwise, threshold, where
-from fuser.ops.extents import shape, size
+from fuser.ops.extents import size
 from fuser.ops.formulas import ROWS
 from fuser.ops.gathers import gather, index_select, iota, take_along_axis
 from fuser.ops.random import normal, rand_like, randn_like, uniform
@@ -48,7 +48,7 @@ __all__ = [
     "clamp", "embedding_fwd", "evaluate", "expand", "full", "gather", "index_put_accumulate",
     "index_select", "input", "iota", "linear", "matmul", "normal", "output", "pad", "permute",
     "rand_like", "randn_like", "reshape", "scalar_input", "scatter", "segment_set", "select", "set",
-    "shape", "size", "slice", "squeeze", "stride_order", "take_along_axis", "tensor_sizes",
+    "size", "slice", "squeeze", "stride_order", "take_along_axis", "tensor_sizes",
     "threshold", "topk", "triu", "uniform", "var", "var_mean", "welford", "where",
 ]  # fmt: skip
 

@@ -68,12 +68,14 @@ def unknown_extent() -> Node:
 
 
 def equal(fusion: Fusion, a: Node, b: Node) -> bool | None:
+    """Whether `a == b`, under a guard; None if only binding can tell."""
     if a is b or (a.is_const and b.is_const):
         return a is b
     return fusion.sizes.decide(a.eq(b))
 
 
 def less(fusion: Fusion, a: Node, b: Node) -> bool | None:
+    """Whether `a < b`, under a guard; None if only binding can tell."""
     if a is b or (a.is_const and b.is_const):
         return a is not b and bool(a.arg < b.arg)
     return fusion.sizes.decide(a < b)
@@ -87,6 +89,7 @@ def if_less(fusion: Fusion, a: Node, b: Node, then: Node, otherwise: Node) -> No
 
 
 def settle(fusion: Fusion, name: str, extent: Node) -> Node:
+    """`extent`, checked not to be negative, and as a constant if it is 0 or 1."""
     if not extent.is_const:
         extent = simplify(extent)
         low, high = bounds(extent)
@@ -121,6 +124,7 @@ def new_axis(extent: Node) -> IterDomain:
 
 
 def stretches(axis: IterDomain) -> bool:
+    """Whether `axis` takes the size of any that it meets. An expanded broadcast no longer does."""
     return axis.is_broadcast and axis.expanded is None
 
 
@@ -157,7 +161,3 @@ def common_root(
 
 def size(fusion: Fusion, arg: TensorView, dim: int) -> Node:
     return tensor_operand("size", arg).shape[axis_number("size", dim, arg.ndim)]
-
-
-def shape(fusion: Fusion, arg: TensorView) -> list[Node]:
-    return list(tensor_operand("shape", arg).shape)

@@ -126,7 +126,7 @@ ARITHMETIC, KEEP, REAL, KEEP_REAL, PREDICATE, INTEGER, BITWISE, LOGICAL = TypeRu
 _FUNCTIONS = [op for op in Op if op.kind in (Kind.REAL, Kind.APPROXIMATE)]
 
 ROWS: dict[str, Row] = {
-    # A row below takes the place of one of these.
+    # The op table's functions of floats. A later row of the same name replaces one.
     **{op.spelling: _primitive(REAL, op) for op in _FUNCTIONS if op not in (Op.DIV, Op.FMA)},
     "neg": _primitive(ARITHMETIC, Op.NEG, on_sizes=True),
     "add": _primitive(ARITHMETIC, Op.ADD, on_sizes=True),

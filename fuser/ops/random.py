@@ -159,7 +159,10 @@ def _halves(fusion: Fusion, value: Value) -> list[Value]:
 
 
 def _positions(fusion: Fusion, shape: Sequence[Node]) -> TensorView:
-    """Each element's place in row-major order. A reshaped iota would tie the schedule's hands."""
+    """Each element's place in row-major order.
+
+    It is a sum of one iota for each axis, since a reshaped one would constrain the schedule.
+    """
     if ZERO in shape:
         return views.empty(fusion, shape, DataType.Int)
     total = views.full(fusion, [ONE] * len(shape), 0, DataType.Int)

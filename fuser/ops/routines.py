@@ -116,7 +116,7 @@ def _torch_running_extreme(name: str, out: Any, x: Any, *, axis: int) -> None:
 def _numpy_scatter(out: Any, x: Any, index: Any, source: Any, *, axis: int) -> None:
     out[...] = x
     xp = _numpy_like(out)
-    subscripts = list(xp.ix_(*map(xp.arange, index.shape)))  # it waits only for masks
+    subscripts = list(xp.ix_(*map(xp.arange, index.shape)))  # CuPy's syncs only on masks
     subscripts[axis] = index
     out[tuple(subscripts)] = source
 

@@ -1,5 +1,6 @@
 """Operations that add, drop, stretch or reorder whole axes, and tensors of one value.
 
+Each is a `Copy`. Whether its result can share an input's memory is for `strides.py` to say.
 An empty result is always a `full` of its shape, so no empty tensor is ever read.
 """
 

@@ -9,10 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 
-from fuser.idmodel import IdMappingMode, ValGraph, edge_graph
+from fuser.idmodel import IdMappingMode, Pair, ValGraph, edge_graph
 from fuser.ir import IterDomain, Merge, TensorView, history
-
-Pair = tuple[IterDomain, IterDomain]
 
 
 class Edge:
@@ -22,7 +20,7 @@ class Edge:
         assert consumer.definition
         self.producer, self.consumer = producer, consumer
         self.pairs = consumer.definition.pairs(producer)
-        self._one_sided = {*producer.logical, *consumer.root}.difference(*self.pairs)
+        self._unpaired = {*producer.logical, *consumer.root}.difference(*self.pairs)
         self._matches: dict[Pair, list[Pair] | None] = {
             (p, c): [(p, c)] for p, c in self.pairs if p.is_broadcast or not c.is_broadcast
         }
@@ -85,11 +83,11 @@ class Edge:
             yield []
 
         # Merging with an axis that this op adds or removes changes no index.
-        for merged in (p, c) if self._one_sided else ():
+        for merged in (p, c) if self._unpaired else ():
             if isinstance(merged.definition, Merge):
                 outer, inner = merged.definition.inputs
                 for kept, dropped in ((outer, inner), (inner, outer)):
-                    if dropped in self._one_sided and not dropped.is_reduction:
+                    if dropped in self._unpaired and not dropped.is_reduction:
                         yield [(kept, c) if merged is p else (p, kept)]
 
 

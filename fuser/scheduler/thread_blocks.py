@@ -16,9 +16,8 @@ from dataclasses import dataclass
 from fuser.scheduler.axes import SHORT_AXIS, Axis, ceil_div, next_power_of_two, volume
 from fuser.scheduler.survey import Reduction, Survey
 from fuser.scheduler.tiling import MAX_UNROLL
-from fuser.target import Target
+from fuser.target import WARP, Target
 
-WARP = 32
 THREADS = 128  # in a block, unless one row needs more
 LOADS_IN_FLIGHT = 2  # vectors of a row that each thread has at least, to hide latency
 ROW_REGISTERS = 32  # elements of a row that one thread can keep

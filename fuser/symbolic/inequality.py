@@ -24,7 +24,7 @@ from fuser.symbolic.polynomial import (
 from fuser.symbolic.ranges import bounds
 from fuser.symbolic.table import BOUNDED, Op
 
-_MOST_ELIMINATIONS = 24
+_MOST_ELIMINATIONS = 24  # along one branch of a proof, which bounds its time
 _BRANCH_COST = 4  # MIN and MAX split a proof in two, so fewer of them are allowed
 
 

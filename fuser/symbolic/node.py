@@ -23,8 +23,8 @@ from fuser.symbolic.table import Kind, Op
 
 Number = bool | int | float
 
-_LONGEST_TEXT = 4096
-_MOST_KEPT = 1 << 16
+_LONGEST_TEXT = 4096  # of an operand that `repr` spells out
+_MOST_KEPT = 1 << 16  # nodes that `keeping_nodes` holds
 
 
 class Node:

@@ -19,7 +19,7 @@ from fuser.symbolic.table import Op
 Callback = Callable[..., Node | None]
 
 STEP_LIMIT = 10_000  # rewrites in a row, each of the result of the one before
-_KEYED_OPERANDS = 3
+_KEYED_OPERANDS = 3  # whose ops are part of the key under which candidate rules are kept
 
 _op = attrgetter("op")
 

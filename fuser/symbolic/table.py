@@ -87,7 +87,8 @@ class Op(Enum):
     POW = ("pow", Kind.APPROXIMATE, 2, np.power)
     ATAN2 = ("atan2", Kind.APPROXIMATE, 2, np.arctan2)
     RSQRT = ("rsqrt", Kind.APPROXIMATE, 1, lambda x: 1 / np.sqrt(x))
-    # An arg (low, high) allows it to clamp its operand to those, or to count on a `high` of 0.
+    # An arg (low, high) says that operands below `low` may be raised to it, and that none is above
+    # `high`. See `scheduler/exponentials.py`.
     EXP = ("exp", Kind.APPROXIMATE, 1, np.exp)
     EXP2 = ("exp2", Kind.APPROXIMATE, 1, np.exp2)
     EXPM1 = ("expm1", Kind.APPROXIMATE, 1, np.expm1)

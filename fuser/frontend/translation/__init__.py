@@ -1,6 +1,7 @@
 """PyTorch's operations in terms of `fuser.ops`, under PyTorch's names, signatures and rules.
 
 Each function takes the Fusion first. Tensors are `Typed`, and scalars are nodes or numbers.
+Each module lists its own in `FUNCTIONS`, and `jit` and the torch.compile backend both call these.
 """
 
 from collections.abc import Callable

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import ml_dtypes
-
 from fuser import ops
 from fuser.errors import DefinitionError
 from fuser.frontend.translation.aliasing import unshared
@@ -76,7 +74,7 @@ def _is_device(target: Any) -> bool:
 
 
 def _promoted(fusion: Fusion, *arguments: Any) -> list[Any]:
-    """The tensors among `arguments` in the type of all together, which pairs need not reach."""
+    """The tensors among `arguments` in the common type of all: two at a time may give another."""
     dtype = result_type(as_operand(x) for x in arguments if x is not None)
     return [
         to(fusion, x, dtype) if isinstance(x, Typed) and x.dtype is not dtype else x
@@ -168,7 +166,7 @@ def nan_to_num(
 ) -> Typed:
     if not input.dtype.is_float:
         return input
-    largest = float(ml_dtypes.finfo(input.dtype.numpy).max)  # type: ignore[no-untyped-call]
+    largest = float(input.dtype.finfo.max)
     result = input = to(fusion, input, input.dtype)  # what overflows its type is infinite
     cases = ("isnan", nan, 0.0), ("isposinf", posinf, largest), ("isneginf", neginf, -largest)
     for test, given, usual in cases:

@@ -15,7 +15,7 @@ from fuser.symbolic import ONE, ZERO, Node
 
 
 def integer(fusion: Fusion, value: Size) -> int:
-    """For a number that shapes the graph itself."""
+    """The value of a number that shapes the graph, such as an axis. A symbol gets a guard."""
     return int(fusion.sizes.specialize(as_index(fusion, value)).arg)
 
 
@@ -86,7 +86,7 @@ def contiguous(fusion: Fusion, input: Typed) -> Typed:
 
 
 def _same(fusion: Fusion, input: Typed) -> Typed:
-    return input  # `aliasing.fresh` copies a clone, if anyone could tell
+    return input  # for a clone, `aliasing.fresh` adds a copy where the memory would be shared
 
 
 def expand(fusion: Fusion, input: Typed, *sizes: Any, size: Sequence[Size] = ()) -> Typed:

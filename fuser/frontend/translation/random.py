@@ -61,7 +61,10 @@ def exponential(fusion: Fusion, input: Typed, lambd: Operand = 1) -> Typed:
 def multinomial(
     fusion: Fusion, input: Typed, num_samples: Size, replacement: bool = False
 ) -> Typed:
-    """A race: each class arrives after an exponential time, at the rate of its weight."""
+    """The classes whose weights, each divided by an exponential draw, are the largest.
+
+    That is a race in which each arrives at the rate of its weight, and the first is a fair sample.
+    """
     is_single = as_index(fusion, num_samples) is ONE
     if replacement and not is_single:
         raise DefinitionError("multinomial with replacement is not supported: draw one at a time")

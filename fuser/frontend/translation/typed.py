@@ -39,6 +39,7 @@ class Typed:
     dtype: DataType  # `tv.dtype`, or a narrower float where that is Float
 
     def moved(self, tv: TensorView) -> Typed:
+        """`tv`, showing the same type as this tensor."""
         return Typed(tv, self.dtype)
 
 

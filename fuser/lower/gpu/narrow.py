@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from fuser.ir import Sizes
 from fuser.lower.kernel import Kernel, roots
-from fuser.symbolic import DataType, Node, bounds, var, walk
+from fuser.symbolic import DataType, Node, capped_bounds, walk
 
 GROWTHS = (1 << 20, 4096, 256, 32)  # tried in turn; less room would mean many recompiles
 
@@ -30,8 +30,5 @@ def narrow_indices(kernel: Kernel, sizes: Sizes) -> Kernel:
 
 def _all_fit(indices: Sequence[Node], limits: Mapping[Node, int]) -> bool:
     """Whether `indices`, listed operands first, need 32 bits at most within these limits."""
-    limited = {x: var(x.arg[0], low=x.arg[1], high=limit) for x, limit in limits.items()}
-    for x in indices if limits else ():
-        limited.setdefault(x, x.with_operands(limited.get(y, y) for y in x.operands))
-    ranges = (bounds(limited.get(x, x)) for x in indices)
+    ranges = capped_bounds(indices, limits)
     return all(low >= -(2**31) and high < 2**31 for low, high in ranges)
