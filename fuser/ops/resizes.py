@@ -6,6 +6,7 @@ with size 1 is squeezed and broadcast again, so that it stretches.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from fuser.errors import DefinitionError
@@ -28,6 +29,11 @@ from fuser.ops.promotion import Operand, as_scalar, cast_scalar, category
 from fuser.symbolic import ONE, ZERO, DataType, Node, const, simplify
 
 Widths = dict[int, tuple[Node, Node]]  # by axis, what to add before and after
+
+# Each element of a cat chooses among all the pieces. More are joined in runs, which are stored.
+MAX_PIECES = 64
+_PIECES_IN_A_RUN = 16
+CAT_OF_SOME = "cat_of_some"
 
 
 def slice(
@@ -167,14 +173,27 @@ def cat(
     shape = [ZERO if ZERO in sizes else sizes[0] for sizes in zip(*(x.shape for x in pieces))]
     if manual_padding and ZERO not in shape:
         pieces = _unpadded(fusion, pieces, dim)
-    ends = [ZERO]
     pieces = [piece for piece in pieces if piece.shape[dim] is not ZERO]
-    for piece in pieces:
-        ends.append(simplify(ends[-1] + piece.shape[dim]))
     if not manual_padding:
-        shape[dim] = ends[-1]
+        shape[dim] = _ends(pieces, dim)[-1]
     if ZERO in shape:
         return views.empty(fusion, shape, dtype)
+    while len(pieces) > MAX_PIECES:
+        runs = (
+            pieces[at : at + _PIECES_IN_A_RUN] for at in range(0, len(pieces), _PIECES_IN_A_RUN)
+        )
+        pieces = [_joined(fusion, CAT_OF_SOME, run, dim) for run in runs]
+    return _joined(fusion, "cat", pieces, dim)
+
+
+def _ends(pieces: Sequence[TensorView], dim: int) -> list[Node]:
+    """Zero, and then where each piece ends."""
+    sizes = (piece.shape[dim] for piece in pieces)
+    return list(itertools.accumulate(sizes, lambda end, size: simplify(end + size), initial=ZERO))
+
+
+def _joined(fusion: Fusion, name: str, pieces: Sequence[TensorView], dim: int) -> TensorView:
+    dtype, ends = pieces[0].dtype, _ends(pieces, dim)
     if len(pieces) == 1:
         return views.copy(fusion, "set", pieces[0])
     padded = [
@@ -182,7 +201,7 @@ def cat(
         for piece, start, end in zip(pieces, ends, ends[1:])
     ]
     root = common_root(fusion, "cat", padded)
-    return define(Cat("cat", fusion.tensor(dtype, root), tuple(padded), dim, tuple(ends[1:])))
+    return define(Cat(name, fusion.tensor(dtype, root), tuple(padded), dim, tuple(ends[1:])))
 
 
 def _check_pieces(fusion: Fusion, pieces: Sequence[TensorView], free: int | None) -> None:

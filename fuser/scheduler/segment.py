@@ -3,9 +3,9 @@
 A tensor that is *cut* is stored by one kernel, and read by later ones as an input. One pass over
 the whole graph makes the cuts that are plain from its shape; in particular, resize propagation
 copies a tensor once for each way in which it is read, and k stacked rotations read their input in
-3^k ways. That leaves parts of bounded depth. Each is offered to the scheduler, and cut again where
-that declines, so the time taken is near linear in the graph. A delegated operation is cut off on
-both sides, and becomes a library call between the kernels.
+3^k ways. That leaves parts of bounded depth, and `slabs` bounds their breadth. Each is offered to
+the scheduler, and cut again where that declines, so the time taken is near linear in the graph. A
+delegated operation is cut off on both sides, and becomes a library call between the kernels.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ from fuser.ir import (
     producers,
     replace_operand,
 )
+from fuser.ops.resizes import CAT_OF_SOME, MAX_PIECES
 from fuser.ops.strides import View, view_behind
 from fuser.scheduler.algebra.automatic import use_integer_sums
 from fuser.scheduler.automatic import MAX_COPIES, Declined, schedule
@@ -40,6 +41,7 @@ from fuser.scheduler.delegation import LibraryCall, plan_calls
 from fuser.scheduler.inline import MaxPosCalculator
 from fuser.scheduler.reductions import divide_long_reductions, narrow_accumulators
 from fuser.scheduler.size_classes import choose_size_classes
+from fuser.scheduler.slabs import find_slabs
 from fuser.stages import report
 from fuser.symbolic import ZERO, Op
 from fuser.target import Target
@@ -70,18 +72,21 @@ def partition(fusion: Fusion, target: Target, algebra: bool = True) -> Segments:
     segments = Segments()
     names = {tv.name for tv in fusion.outputs}
 
-    def cut(whole: Fusion, cuts: dict[TensorView, str]) -> list[Fusion | TensorView]:
+    def store(whole: Fusion, cuts: dict[TensorView, str]) -> None:
+        outputs = set(whole.outputs)
         for tv, reason in cuts.items():
-            if tv not in whole.outputs:
+            if tv not in outputs:
                 while tv.name in names:  # another part has its own copy
                     tv.name += "_again"
                 names.add(tv.name)
                 tv.layout = tv.layout or Layout.dense(tv.shape, range(tv.ndim))
                 segments.temporaries.append(tv)
             segments.cuts[tv.name] = reason
-        parts = _split(whole, cuts, tables)[::-1]
         report("segment", {tv.name: reason for tv, reason in cuts.items()}, _explain_cuts)
-        return parts
+
+    def cut(whole: Fusion, cuts: dict[TensorView, str]) -> list[Fusion | TensorView]:
+        store(whole, cuts)
+        return _split(whole, cuts, tables)[::-1]
 
     choose_size_classes(fusion, target)
     if algebra:
@@ -96,6 +101,14 @@ def partition(fusion: Fusion, target: Target, algebra: bool = True) -> Segments:
         part = pending.pop()
         if isinstance(part, TensorView):
             segments.steps.append(calls[part])
+            continue
+        if len(slabs := find_slabs(part)) > 1:
+            ends = dict.fromkeys(itertools.chain(*slabs[:-1]), "its part is too large for a kernel")
+            store(part, ends)
+            for outputs in reversed(slabs):
+                for tv in outputs:
+                    ends.pop(tv, None)
+                pending.append(_extract(part, outputs, ends))
             continue
         try:
             if not (cuts := divide_long_reductions(part, target)):
@@ -149,22 +162,34 @@ def _split(
         if ZERO not in tv.shape:
             by_stage[stage[tv]].append(tv)
 
-    # Tensors of a stage share a kernel if they read one input, or what one kernel wrote.
     parts: list[Fusion | TensorView] = []
     writer: dict[TensorView, int] = {}
     for _, stored in sorted(by_stage.items()):
         # Library calls go first, so that a kernel may then overwrite what they read.
         parts += (tv for tv in stored if isinstance(tv.definition, Delegated))
         stored = [tv for tv in stored if not isinstance(tv.definition, Delegated)]
-        sharing: nx.Graph[Hashable] = nx.Graph()
-        for tv in stored:
-            read = (x for x in ancestors([tv], cuts)[:-1] if x in cuts or not x.definition)
-            nx.add_star(sharing, [tv, *(writer.get(x, x) for x in read)])
-        for component in nx.connected_components(sharing):
-            outputs = [tv for tv in stored if tv in component]
+        for outputs in _sharers(stored, cuts, writer):
             writer.update(dict.fromkeys(outputs, len(parts)))
             parts.append(_extract(fusion, outputs, cuts, tables))
     return parts
+
+
+def _sharers(
+    stored: list[TensorView], cuts: Collection[TensorView], writer: Mapping[TensorView, int]
+) -> list[list[TensorView]]:
+    """Tensors of a stage share a kernel if they read one input, or what one kernel wrote."""
+    sets, own = nx.utils.UnionFind(), set(stored)
+    source: dict[TensorView, Hashable] = {}  # one of the things in memory that a tensor reads
+    for tv in ancestors(stored, cuts):
+        if tv not in own and (tv in cuts or not tv.definition):
+            source[tv] = writer.get(tv, tv)
+        elif read := [source[x] for x in producers(tv) if x in source]:
+            sets.union(*read)
+            source[tv] = read[0]
+    groups = defaultdict(list)
+    for tv in stored:
+        groups[sets[source.get(tv, tv)]].append(tv)
+    return list(groups.values())
 
 
 def _find_tables(fusion: Fusion) -> Tables:
@@ -219,6 +244,8 @@ def _choose_cuts(fusion: Fusion, tables: Tables) -> dict[TensorView, str]:
             cuts[tv] = f"the delegated {handed_over[tv]} reads it"
         elif tv.definition and tv.definition.name == "segment_set" and tv in read:
             cuts[tv] = "segment_set asks for it"
+        elif tv.definition and tv.definition.name == CAT_OF_SOME:
+            cuts[tv] = f"it joins some of a cat's pieces, of which there are over {MAX_PIECES}"
         elif tv.definition and tv in gathered:
             cuts[tv] = "a gather reads it by value, which only memory allows"
         elif tv in summaries:
@@ -283,10 +310,10 @@ def _extract(
     tables: Tables | None = None,
 ) -> Fusion:
     """A fusion of its own that computes `outputs` from inputs and earlier cuts."""
-    part = Fusion(fusion.sizes)
+    part, stored = Fusion(fusion.sizes), set(outputs)
     twins: dict[TensorView, TensorView] = {}
     for tv in ancestors(outputs, cuts):
-        if tv in outputs or (tv.definition and tv not in cuts):
+        if tv in stored or (tv.definition and tv not in cuts):
             twin = clone_tensor(tv, tv.name)
             if isinstance(tv.definition, Gather) and tables:
                 table = tv.definition.producers[0]
@@ -298,7 +325,7 @@ def _extract(
         else:
             axes = [x.clone() for x in tv.axes]
             part.inputs.append(twin := TensorView(tv.name, tv.dtype, axes, axes))
-        twin.layout = tv.layout if tv in outputs or twin.definition is None else None
+        twin.layout = tv.layout if tv in stored or twin.definition is None else None
         twins[tv] = twin
     part.outputs = [twins[tv] for tv in outputs]
     read = set(ancestors(part.outputs))

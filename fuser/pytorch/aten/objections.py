@@ -10,11 +10,10 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from fuser.ops.resizes import MAX_PIECES
 from fuser.pytorch.aten.signatures import named, overload_name, row_of
 
 Arguments = dict[str, Any]  # by the schema's names, with example values in place of nodes
-
-MAX_PIECES = 64  # each element of a fused cat chooses among all the pieces
 
 _INDICES = (torch.int32, torch.int64)
 _HALVES = (torch.float16, torch.bfloat16)

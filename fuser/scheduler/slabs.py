@@ -1,0 +1,55 @@
+"""Divide a part that is too large for one kernel into *slabs*: runs of its tensors, in order.
+
+A slab stores whatever a later one reads, so nothing is computed twice, however the graph is woven.
+Views are the exception: each slab that reads one repeats it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from fuser.ir import Copy, Fusion, Pad, TensorView, producers
+
+MAX_OPS = 4096  # beyond this, compile time grows faster than a kernel does
+MAX_STORED = 64  # each may have a loop nest of its own
+MAX_LOADED = 400  # with those, their addresses fit the 4 KiB of arguments that every GPU takes
+
+
+def find_slabs(part: Fusion) -> list[list[TensorView]]:
+    """What each slab stores. A part of ordinary size is one slab."""
+    tvs, outputs = part.tvs, set(part.outputs)
+    if len(tvs) <= MAX_OPS and len(outputs) <= MAX_STORED and len(part.inputs) <= MAX_LOADED:
+        return [part.outputs]
+
+    reads: dict[
+        TensorView, set[TensorView]
+    ] = {}  # for all but inputs and views, looking past views
+    behind: dict[TensorView, set[TensorView]] = {}
+    for tv in tvs:
+        sources = {x for operand in producers(tv) for x in behind[operand]}
+        is_view = isinstance(tv.definition, Copy | Pad) and tv not in outputs
+        behind[tv] = sources if is_view else {tv}
+        if tv.definition and not is_view:
+            reads[tv] = sources
+    readers_left = Counter(x for sources in reads.values() for x in sources)
+
+    slabs: list[list[TensorView]] = []
+    stored: dict[TensorView, None] = {}  # what the open slab must store, were it to end here
+    loaded: set[TensorView] = set()
+    size = 0
+    for tv in tvs:
+        size += tv.definition is not None
+        if tv not in reads:
+            continue
+        outside = {x for x in reads[tv] if x not in stored}
+        is_full = size > MAX_OPS or len(stored) >= MAX_STORED or len(loaded | outside) > MAX_LOADED
+        if is_full and stored:
+            slabs.append(list(stored))
+            stored, loaded, outside, size = {}, set(), reads[tv], 0
+        loaded |= outside
+        stored[tv] = None
+        readers_left.subtract(reads[tv])
+        for x in reads[tv]:
+            if not readers_left[x] and x not in outputs:
+                stored.pop(x, None)
+    return [*slabs, list(stored)]
