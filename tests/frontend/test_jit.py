@@ -114,6 +114,16 @@ def test_activations(ours, theirs):
     assert_close(interpret(fuser.jit(ours), x), [theirs(x)], rtol=1e-12, atol=1e-14)
 
 
+def test_hardtanh_keeps_an_integer_type():
+    check(
+        lambda x: (functional.hardtanh(x), functional.hardtanh(x, -2.5, 1.5)), torch.arange(-4, 5)
+    )
+
+
+def test_movedim_takes_several_axes():
+    check(lambda x: (x.movedim((0, 1), (2, 0)), x.movedim([-1, 0], [0, 1])), noise(2, 3, 4))
+
+
 def test_half_intermediates_round_only_when_stored_or_cast():
     x = noise(40, dtype=BF16)
     kept = fuser.jit(lambda x: fuser.cat([(x + 256)[:9], x]) - 256)

@@ -13,6 +13,7 @@ from fuser.frontend.translation.movement import chunk
 from fuser.frontend.translation.typed import Operand, Typed
 from fuser.ir import Fusion
 from fuser.ops.extents import Size
+from fuser.ops.promotion import as_scalar, cast_scalar
 
 
 def gelu(fusion: Fusion, input: Typed, approximate: str = "none") -> Typed:
@@ -56,6 +57,11 @@ def elu(fusion: Fusion, input: Typed, alpha: Operand = 1.0) -> Typed:
 
 
 def hardtanh(fusion: Fusion, input: Typed, min_val: Operand = -1, max_val: Operand = 1) -> Typed:
+    """Unlike `clamp`, this keeps an integer type, whatever the type of the bounds."""
+    if not input.dtype.is_float:
+        min_val, max_val = (
+            cast_scalar(as_scalar("hardtanh", x), input.dtype) for x in (min_val, max_val)
+        )
     return clamp(fusion, input, min_val, max_val)
 
 

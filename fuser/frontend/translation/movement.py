@@ -10,7 +10,16 @@ from fuser import ops
 from fuser.errors import DefinitionError
 from fuser.frontend.translation.typed import Typed, alike, as_operand, converted, result_type
 from fuser.ir import Fusion
-from fuser.ops.extents import Size, as_index, axis_number, equal, if_less, less, product
+from fuser.ops.extents import (
+    Size,
+    as_index,
+    axis_number,
+    axis_numbers,
+    equal,
+    if_less,
+    less,
+    product,
+)
 from fuser.symbolic import ONE, ZERO, Node
 
 
@@ -68,11 +77,21 @@ def transpose(fusion: Fusion, input: Typed, dim0: Size, dim1: Size) -> Typed:
     return permute(fusion, input, order[: input.tv.ndim])
 
 
-def movedim(fusion: Fusion, input: Typed, source: Size, destination: Size) -> Typed:
-    order = list(range(input.tv.ndim))
-    old, new = (_axis(fusion, "movedim", dim, len(order)) for dim in (source, destination))
-    order.insert(new, order.pop(old))
-    return permute(fusion, input, order)
+def movedim(fusion: Fusion, input: Typed, source: Any, destination: Any) -> Typed:
+    """Move one axis, or each of a sequence. The others keep their order."""
+    rank = input.tv.ndim
+    old, new = (
+        axis_numbers("movedim", [integer(fusion, x) for x in listed((dims,))], rank)
+        for dims in (source, destination)
+    )
+    if len(old) != len(new):
+        raise DefinitionError(
+            f"movedim: give one destination for each of {source}, not {destination}"
+        )
+    moved, others = dict(zip(new, old)), (axis for axis in range(rank) if axis not in old)
+    return permute(
+        fusion, input, [moved[at] if at in moved else next(others) for at in range(rank)]
+    )
 
 
 def t(fusion: Fusion, input: Typed) -> Typed:

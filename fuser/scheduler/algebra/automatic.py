@@ -206,8 +206,8 @@ def _one_access(tv: TensorView, block: Block, access_bytes: int, fusion: Fusion)
     """Cut a short block of whole bytes, so that neighbouring threads load neighbouring bytes."""
     last = [x.extent for x in tv.logical if x.is_reduction][-1]
     length = block[-1] or (last.arg if last.is_const else 0)
-    is_short = any(block) and set(block[:-1]) <= {1} and access_bytes < length <= SHORTEST_CHUNK
-    if not is_short or length % access_bytes:
+    is_one_run = any(block) and all(x == 1 for x in block[:-1])  # and only part of the sum
+    if not (is_one_run and access_bytes < length <= SHORTEST_CHUNK) or length % access_bytes:
         return block
     shorter = (*block[:-1], access_bytes)
     bodies = list(_addends(_Dequantised(_rfactor(clone_tensor(tv, tv.name), shorter), fusion)))
@@ -234,7 +234,7 @@ def _blocks(term: Term) -> Iterator[Block]:
 
 
 def _run(read: Read, variable: Node) -> int:
-    """The length of the aligned runs of `variable` that read one element."""
+    """How many neighbouring values of `variable` read one element: 32 for `scale[k // 32]`."""
     indices = [x.at for x in read.subscripts if variable in x.at.free]
     if not indices:
         return WHOLE
