@@ -42,9 +42,16 @@ _MARKS: dict[str, dict[str, Any]] = {
     "cycle": {"color": _RED, "penwidth": 2.5},
 }
 _BOXES: dict[str, dict[str, Any]] = {
-    "cycle": {"color": _RED, "fontcolor": _RED, "bgcolor": "#fdeceb"},
-    "part": {"color": "#78828c", "style": "rounded"},
+    "cycle": {
+        "color": _RED,
+        "fontcolor": _RED,
+        "bgcolor": "#fdeceb",
+        "labeljust": "l",
+        "class": "cycle",
+    },
+    "part": {"color": "#78828c", "style": "rounded", "labeljust": "l", "class": "part"},
 }
+_ON_CYCLE: dict[str, Any] = {**_MARKS["cycle"], "class": "cycle"}
 
 
 class NotDrawn(FuserError):
@@ -76,15 +83,15 @@ def to_dot(graph: nx.MultiDiGraph[str]) -> str:
         node = pydot.Node(name, label=html_label(data["label"], *shown(data)), **_style(data))
         key = next((key for key in _BOXES if key in data), None)
         if key and data[key] not in boxes:
-            style = _BOXES[key] | {"label": html_label(data[key]), "labeljust": "l", "class": key}
-            boxes[data[key]] = pydot.Subgraph(f"cluster_{len(boxes)}", **style)
+            heading = html_label(data[key])
+            boxes[data[key]] = pydot.Subgraph(f"cluster_{len(boxes)}", label=heading, **_BOXES[key])
             dot.add_subgraph(boxes[data[key]])
         (boxes[data[key]] if key else dot).add_node(node)
 
     for source, target, data in graph.edges(data=True):
         cycle = graph.nodes[source].get("cycle")
         on_cycle = cycle and cycle == graph.nodes[target].get("cycle")
-        style = _MARKS["cycle"] | {"class": "cycle"} if on_cycle else {}
+        style = dict(_ON_CYCLE) if on_cycle else {}
         if data["label"]:
             style["label"] = data["label"]
         dot.add_edge(pydot.Edge(source, target, **style))

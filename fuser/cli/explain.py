@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import runpy
 import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from fuser import drawing
 from fuser.errors import FuserError
@@ -59,12 +59,15 @@ def _check_paths(script: Path, page: Path) -> None:
 
 def _run(script: str, arguments: Sequence[str]) -> tuple[int, str]:
     """The exit status, and words on any but a normal end."""
-    saved = sys.argv, sys.path[:]
+    saved = sys.argv, sys.path[:], sys.modules["__main__"]
+    # Not by runpy, which cannot give an absolute `__file__` and leave `argv[0]` as it was typed.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = file = os.path.abspath(script)
     sys.argv = [script, *arguments]
     # `python -m` has put the current directory there, unless it was told not to.
     sys.path[: not sys.flags.safe_path] = [str(Path(script).resolve().parent)]
     try:
-        runpy.run_path(script, run_name="__main__")
+        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             status = int(request.code or 0)
@@ -73,7 +76,7 @@ def _run(script: str, arguments: Sequence[str]) -> tuple[int, str]:
         return 1, f"The script exited with a message.\n{request.code}"
     except BaseException as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != script:
+        while frames and frames.tb_frame.f_code.co_filename != file:
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
         print(text, end="", file=sys.stderr)
@@ -81,5 +84,5 @@ def _run(script: str, arguments: Sequence[str]) -> tuple[int, str]:
             return _INTERRUPTED, "The script was interrupted."
         return 1, f"The script failed with {type(error).__name__}.\n\n{text.rstrip()}"
     finally:
-        sys.argv, sys.path[:] = saved
+        sys.argv, sys.path[:], sys.modules["__main__"] = saved
     return 0, ""

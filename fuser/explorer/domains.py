@@ -60,7 +60,7 @@ def logical_domains(scope: Scope) -> Element:
 
 
 def loop_domains(scope: Scope) -> Element:
-    tvs = scope.model.tvs
+    tvs = sorted(scope.model.tvs, key=lambda tv: tv.definition is None)
     rows = ([tag("b", tv.name), _loop(scope, tv), _logical(scope, tv)] for tv in tvs[:MAX_ROWS])
     domains = table("domains", ["tensor", "loop", "root → logical"], rows)
     return panel("Loop domains", domains, left_out(len(tvs), "tensor"))

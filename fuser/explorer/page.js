@@ -62,10 +62,9 @@ function reveal(source) {
 function choose(name) {
   mode = name;
   for (const button of modeButtons) button.setAttribute("aria-pressed", button.value === name);
-  const showsAll = document.getElementById("all-graphs").checked;
-  document.body.classList.toggle("all-graphs", showsAll);
+  document.body.className = document.getElementById("all-graphs").checked ? "" : "one-graph";
   for (const figure of all("[data-graph]")) {
-    figure.hidden = !showsAll && figure.dataset.graph !== name;
+    figure.classList.toggle("chosen", figure.dataset.graph === name);
   }
   light();
 }

@@ -11,7 +11,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from fuser import drawing
@@ -56,8 +57,8 @@ class Pictures:
         self._has_dot = drawing.has_dot()
         self._pending: dict[str, list[_Pending]] = defaultdict(list)  # by their Graphviz text
 
-    def id_graphs(self, scope: Scope) -> list[Element]:
-        return [self._id_graph(scope, mode) for mode in IdMappingMode]
+    def id_graphs(self, scope: Scope) -> Element:
+        return tag("div.graphs", (self._id_graph(scope, mode) for mode in IdMappingMode))
 
     def fusion_graph(self, graph: nx.MultiDiGraph[str], scope: Scope) -> Element:
         canvas = tag("div.canvas")
@@ -68,6 +69,8 @@ class Pictures:
                 for node, tv in tvs.items()
             }
             self._pending[dot].append(_Pending(canvas, axes=axes))
+        boxes = (_box(data, {}, with_details=True) for data in graph.nodes.values())
+        append(canvas, [tag("div.boxes", islice(boxes, MAX_ROWS)), left_out(len(graph), "tensor")])
         return _figure("Graph", counted(len(graph), "tensor"), canvas)
 
     def plain(self, title: str, caption: str, dot: str) -> Element:
@@ -110,11 +113,10 @@ class Pictures:
             graph = scope.model.to_networkx(mode)
             if mode is IdMappingMode.loop and len(groups) > MAX_UNFOLDED:
                 graph = fold_private_groups(graph, scope.model.exact)
-            kinds = graph.nodes(data="kind")
             marks = {
-                node: scope.attributes(graph.nodes[node]["members"])
-                for node, kind in kinds
-                if kind == "group"
+                node: scope.attributes(data["members"])
+                for node, data in graph.nodes.items()
+                if data["kind"] == "group"
             }
             if dot := self._dot(graph, canvas):
                 self._pending[dot].append(_Pending(canvas, groups=marks))
@@ -142,14 +144,18 @@ def _not_drawn(reason: str) -> Element:
     return note(f"Not drawn: {reason}.")
 
 
+def _box(node: Mapping[str, Any], attributes: Attributes, with_details: bool) -> Element:
+    around = [node[key] for key in ("cycle", "part") if key in node]
+    details = (tag("small", line) for line in [*drawing.shown(node), *around] if with_details)
+    kind = ".".join(["span.box", *drawing.classes(node).split()])
+    return tag(kind, node["label"], details, **attributes)
+
+
 def _as_list(graph: nx.MultiDiGraph[str], marks: Mapping[str, Attributes]) -> Content:
     """An ID graph's groups, and then a line for each transform between them."""
 
     def box(node: str, with_details: bool = False) -> Element:
-        data = graph.nodes[node]
-        details = [*drawing.shown(data), data.get("cycle", "")] if with_details else []
-        kind = ".".join(["span.box", *drawing.classes(data).split()])
-        return tag(kind, data["label"], (tag("small", x) for x in details), **marks.get(node, {}))
+        return _box(graph.nodes[node], marks.get(node, {}), with_details)
 
     transforms = [node for node in graph if node not in marks]
     return [

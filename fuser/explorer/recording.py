@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import linecache
 import threading
 import traceback
 from collections.abc import Callable
@@ -26,7 +27,7 @@ _FRONT_ENDS = {
     "fuser.frontend.tracing": "jit",
     "fuser.pytorch.programs": "torch.compile",
 }
-_MACHINERY = ("fuser", "torch", "contextlib", "runpy", "threading")
+_MACHINERY = ("fuser", "torch", "contextlib")
 
 
 class Entry(NamedTuple):
@@ -140,7 +141,8 @@ def _origin() -> Origin:
         front_end = _FRONT_ENDS.get(module, front_end)
         if _FRONT_ENDS.get(module) == "jit":
             function = str(getattr(frame.f_locals.get("self"), "__name__", function))
-        if module.partition(".")[0] not in _MACHINERY and not file.startswith("<"):
-            code = traceback.FrameSummary(file, line, "").line or ""
+        # Generated functions have no line to show, or a file name in angle brackets.
+        is_own = module.partition(".")[0] not in _MACHINERY and not file.startswith("<")
+        if is_own and (code := linecache.getline(file, line).strip()):
             return Origin(front_end, function, f"{Path(file).name}:{line}", code)
     return Origin(front_end, function, "", "")

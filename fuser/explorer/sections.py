@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 LISTED_BYTES = 4 << 20  # of a page, past which stages have only their times
 DETAILED_BYTES = 12 << 20  # past which a kernel has only its figures and source
-MAX_BYTES = 16 << 20  # and past which it has only its row of the steps
+MAX_BYTES = 16 << 20  # and past which it has only its figures
 MAX_SOURCE_LINES = 4000
 
 
@@ -97,7 +97,7 @@ class Sections:
 
     def _streams(self, program: Program, anchor: str) -> Element | None:
         plan = program.stream_plan
-        if not plan.labels or self._bytes > MAX_BYTES:
+        if not plan.labels:
             return None
         caption = "a colour for each stream, and a dashed arrow for each wait"
         drawn = len(plan.labels) <= MAX_NODES
@@ -106,11 +106,13 @@ class Sections:
         halves = tag("div.halves.streams", picture, text)
         return tag("section", tag("h3", "Stream plan"), halves, id=f"{anchor}-streams")
 
-    def _kernel(self, record: Compile, kernel: CompiledKernel, anchor: str) -> Element | None:
-        if self._bytes > MAX_BYTES:
-            return None
+    def _kernel(self, record: Compile, kernel: CompiledKernel, anchor: str) -> Element:
         name, target = kernel.ir.name, record.device.target
         section = tag("section.scope", tag("h3", f"Kernel {name}"), id=f"{anchor}-{name}")
+        section.append(tag("p.facts", (tag("span.badge", x) for x in _figures(kernel))))
+        if self._bytes > MAX_BYTES:
+            section.append(note(_FULL))
+            return section
         lines = counted(len(kernel.source.splitlines()), "line")
         source = tag(
             "details.source",
@@ -119,7 +121,6 @@ class Sections:
             data_language="cuda" if target.simt else "llvm",
             open="",
         )
-        section.append(tag("p.facts", (tag("span.badge", x) for x in _figures(kernel))))
         if self._bytes > DETAILED_BYTES:
             section.extend([note(_FULL), source])
         else:
@@ -194,7 +195,7 @@ def _steps(program: Program, sizes: Sizes, anchor: str) -> Content:
     examples = ", ".join(f"{name} = {x}" for name, x in sizes.examples.items())
     guards = _names(map(repr, program.plan.guards), most=24)
     return [
-        tag("div.scroll", table("steps", headings, map(row, steps[:MAX_ROWS])))
+        tag("div.scroll.short", table("steps", headings, map(row, steps[:MAX_ROWS])))
         if steps
         else note("No kernels: every result is empty, or a view of an input."),
         left_out(len(steps), "step"),

@@ -134,9 +134,9 @@ class IdModel:
         return to_dot(self.to_networkx(mode))
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
-        """The LOOP graph is left out until some tensors share a loop."""
-        is_inlined = any(tv.loop_pairs for tv in self.tvs)
-        modes = [mode for mode in IdMappingMode if is_inlined or mode is not IdMappingMode.loop]
+        """The LOOP graph is left out until something is scheduled."""
+        has_loops = any(tv.loop_pairs or tv.loop != tv.logical for tv in self.tvs)
+        modes = [mode for mode in IdMappingMode if has_loops or mode is not IdMappingMode.loop]
         text = "\n".join(f"{mode.value} graph:\n{self.graph(mode)}" for mode in modes)
         return for_notebook(text, lambda: [drawable(self.to_networkx(mode)) for mode in modes])
 

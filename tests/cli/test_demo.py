@@ -39,7 +39,7 @@ def test_a_bad_count_is_refused(capsys):
     assert "positive" in capsys.readouterr().err
 
 
-def test_the_demo_runs_from_a_wheel_with_no_extras(tmp_path):
+def test_the_commands_run_from_a_wheel_with_no_extras(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "fuser", source / "fuser", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
@@ -54,3 +54,11 @@ def test_the_demo_runs_from_a_wheel_with_no_extras(tmp_path):
 
     assert done.returncode == 0, done.stderr
     assert "equal NumPy's" in done.stdout
+
+    # The explorer's style and script are in the wheel, and it prints CUDA without NVRTC.
+    command[-2:] = ["explain", "--cuda", str(ROOT / "examples/schedule_through_broadcast.py")]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    page = (tmp_path / "schedule_through_broadcast.fuser.html").read_text(encoding="utf-8")
+    assert all(words in page for words in ("__global__", "color-scheme", "addEventListener"))

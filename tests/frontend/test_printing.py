@@ -189,3 +189,24 @@ def test_torch_types_are_translated():
         torch_dtype_to_nvfuser_dtype(torch.complex64)
     with pytest.raises(TypeError):
         torch_dtype_to_nvfuser_dtype("float32")
+
+
+def test_print_kernel_follows_the_schedule_so_far_and_needs_no_inputs():
+    with FusionDefinition() as fd:
+        fd.add_output(y := -fd.define_tensor([-1, 96], [False, True]))
+        automatic = fd.fusion.print_kernel()
+        fd.sched.parallelize(y, 0, fuser.ParallelType.grid_y)
+        fd.sched.parallelize(y, 1, fuser.ParallelType.block_x)
+        manual = fd.fusion.print_kernel()
+    assert "blockIdx.x" in automatic and "blockIdx.y" not in automatic
+    assert "blockIdx.y" in manual and "__launch_bounds__(96)" in manual
+    assert "in0_stride0" in manual and "in0_stride1" not in manual
+    x = np.arange(3 * 96, dtype=np.float32).reshape(3, 96)
+    np.testing.assert_array_equal(fd.execute([x])[0], -x)
+
+
+def test_print_kernel_asks_for_inputs_where_a_reshape_depends_on_them():
+    with FusionDefinition() as fd:
+        fd.add_output(-fd.ops.reshape(fd.define_tensor([-1, -1], True), [3, 5]))
+    with pytest.raises(FuserError, match=r"cuda_code_for\(inputs\)"):
+        fd.fusion.print_kernel()

@@ -11,6 +11,7 @@ import pytest
 from fuser import ops
 from fuser.errors import ScheduleError
 from fuser.idmodel import IdMappingMode, IdModel, fusion_to_dot, fusion_to_networkx
+from fuser.idmodel.export import fold_private_groups
 from tests.idmodel.fusions import inputs, llama3_rope, row_bias, shifted_sum, update_and_inline
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
@@ -77,6 +78,25 @@ def test_the_loop_graph_marks_promotions():
     assert len(loops) == 4  # the shared one, and an inner loop for each tensor
     assert shared["promotion"] is y.loop[0]
     assert shared["details"][0] == "loop over {5}"
+
+
+def test_the_inner_loops_of_several_tensors_fold_into_one_node():
+    f, x = inputs([8])
+    y = ops.output(f, ops.neg(f, ops.neg(f, ops.neg(f, x))))
+    update_and_inline(f, y.split(0, 4), 1)
+    model = IdModel(f)
+    graph = fold_private_groups(model.to_networkx("loop"), model.exact)
+    (inner,) = (node for node in nodes(graph) if "copies" in node)
+    assert inner["details"] == ["loop over {4}", "3 groups: T1-3"]
+    assert set(inner["members"]) == {tv.loop[1] for tv in f.tvs[1:]}
+    assert sorted(node["label"] for node in nodes(graph)) == [
+        "split(4)",
+        "{2}",
+        "{4}",
+        "{8}",
+        "{8}",
+    ]
+    assert graph.number_of_edges() == 3
 
 
 def test_a_fusion_has_a_node_for_each_tensor_and_an_edge_for_each_operand():
