@@ -1,4 +1,4 @@
-"""nvFuser's helper of the same name. It does not import PyTorch."""
+"""What scripts for nvFuser import from `nvfuser.pytorch_utils`. It does not import PyTorch."""
 
 from fuser.errors import DefinitionError
 from fuser.symbolic import ELEMENT_TYPES, DataType

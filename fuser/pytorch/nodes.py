@@ -25,7 +25,7 @@ _VIEWS = frozenset(
     }
 )  # fmt: skip
 _COLLECTIVES = frozenset({"_c10d_functional", "_c10d_functional_autograd", "_dtensor", "c10d"})
-_UNKNOWN_SIZE = 1024
+_UNKNOWN_SIZE = 1024  # stands in for a size that depends on data
 
 
 def value(node: fx.Node) -> Any:
@@ -52,6 +52,11 @@ def is_strided(x: object) -> bool:
 def is_item(node: fx.Node) -> bool:
     """Whether `node` picks one of another's results."""
     return node.target is operator.getitem and isinstance(value(node.args[0]), tuple | list)
+
+
+def maker(node: fx.Node) -> fx.Node:
+    """The op that computes `node`: itself, unless it is an item."""
+    return node.args[0] if is_item(node) else node
 
 
 def viewed(node: fx.Node) -> fx.Node | None:

@@ -43,8 +43,8 @@ class Partition:
         self.position = {node: at for at, node in enumerate(graph.nodes)}
         self.reasons: dict[fx.Node, str] = {}
         self.inlinable: set[fx.Node] = set()  # views, items and cheap producers that fuser takes
-        self._fused: set[fx.Node] = set()
-        self._transparent: set[fx.Node] = set()
+        self._fused: set[fx.Node] = set()  # the ops that fuser takes
+        self._transparent: set[fx.Node] = set()  # all views and items, which compute nothing
         self._elements = functools.cache(nodes.elements)
         self._classify(graph)
         self._edges = self._live(self._dependencies(graph))
@@ -56,6 +56,7 @@ class Partition:
         self.steps = self._ordered(self._groups(self._levels()))
 
     def _classify(self, graph: fx.Graph) -> None:
+        """Sort the nodes into the transparent, the fused, and those with a reason to be left."""
         cost: dict[fx.Node, int] = {}  # of the cheap producers, and views of them
         for node in graph.nodes:
             if node.op != "call_function" or nodes.is_size(node):
@@ -64,9 +65,11 @@ class Partition:
             behind = sum(cost.get(x, _MAX_CHEAP) for x in operands)
             if nodes.is_item(node) or nodes.viewed(node):
                 self._transparent.add(node)
-                source = node.args[0] if nodes.is_item(node) else None
-                taken = source in self._fused or source in self.inlinable
-                if taken if source else aten.objection(node) is None:
+                if nodes.is_item(node):
+                    is_taken = node.args[0] in self._fused or node.args[0] in self.inlinable
+                else:
+                    is_taken = aten.objection(node) is None
+                if is_taken:
                     self.inlinable.add(node)
                     cost[node] = behind
             elif reason := self._objection(node):
@@ -95,7 +98,10 @@ class Partition:
         return None
 
     def _can_overwrite(self, target: fx.Node, source: fx.Node) -> bool:
-        """Fuser orders reads before the store only if it sees them all as reads of `target`."""
+        """Whether a region may do `target.copy_(source)` as it computes `source`.
+
+        Fuser orders reads before the store only if it sees them all as reads of `target`.
+        """
         old, new = value(target), value(source)
         if target.op != "placeholder" or not nodes.is_strided(old) or not nodes.is_strided(new):
             return False
@@ -106,11 +112,9 @@ class Partition:
             aliases += (
                 x for x in alias.users if nodes.aliased(x) is alias and not nodes.written(x)
             )
-        computed = nodes.base(source)
-        computed = computed.args[0] if nodes.is_item(computed) else computed
         writers = [x for alias in aliases for x in alias.users if alias in nodes.written(x)]
         seen = self.inlinable.issuperset(aliases[1:]) and len(writers) == 1
-        return seen and computed in self._fused
+        return seen and nodes.maker(nodes.base(source)) in self._fused
 
     def _sources(self, node: fx.Node) -> Iterator[tuple[fx.Node, bool]]:
         """The units and inputs behind a node, and whether fuser can follow the way there."""
@@ -152,7 +156,7 @@ class Partition:
         return found
 
     def _live(self, found: dict[fx.Node, Edges]) -> dict[fx.Node, Edges]:
-        """Without the cheap producers that nobody stores. Inputs are units that wait for none."""
+        """`found` less the cheap producers that nobody stores, and with the inputs as units."""
         live = {x for x in found if x.op == "output" or nodes.has_effect(x)}
         for unit in reversed(found):
             if unit in live:
@@ -165,7 +169,10 @@ class Partition:
         return source in self.reasons
 
     def _levels(self) -> dict[fx.Node, int]:
-        """As early as can be. But what needs only inputs, as recomputed values do, waits."""
+        """Each unit's lowest level. But one that needs only inputs waits for its first user.
+
+        So a value that the backward pass recomputes joins the group that reads it.
+        """
         level: dict[fx.Node, int] = {}
         for unit, edges in self._edges.items():
             level[unit] = max((level[x] + self._is_cut(x, unit) for x in edges), default=0)
@@ -176,7 +183,10 @@ class Partition:
         return level
 
     def _cut_shared(self, level: dict[fx.Node, int]) -> None:
-        """A table that many layers broadcast, such as RoPE's, is no part of the first of them."""
+        """Cut after a small tensor that several levels broadcast, such as RoPE's table.
+
+        It would otherwise join the first layer, whose region would then differ from the others.
+        """
         for unit in self._fused.intersection(level):
             users = [x for x in self._users[unit] if x in self._fused]
             if len({level[x] for x in users}) > 1:
@@ -229,18 +239,22 @@ class Partition:
         ]
 
     def _stored(self, last: dict[fx.Node, fx.Node]) -> dict[fx.Node, list[fx.Node]]:
-        """For each fused unit, those of its tensors that are read outside its group."""
+        """For each fused unit, those of its tensors that are read outside its group.
+
+        `last` names each fused unit's group, by its last member.
+        """
         read: set[fx.Node] = set()
         for unit in self._edges:
             for tensor in map(nodes.base, unit.all_input_nodes):
-                source = tensor.args[0] if nodes.is_item(tensor) else tensor
+                source = nodes.maker(tensor)
                 if source in last and last[source] is not last.get(unit):
                     repeated = source in self.inlinable and self._edges[unit].get(source, True)
-                    read.update(() if repeated and unit in last else [tensor])
+                    if not (repeated and unit in last):
+                        read.add(tensor)
         stored = defaultdict(list)
         for tensor in sorted(read, key=self.position.__getitem__):
             if tensor.target is not _COPY:
-                stored[tensor.args[0] if nodes.is_item(tensor) else tensor].append(tensor)
+                stored[nodes.maker(tensor)].append(tensor)
         return stored
 
 

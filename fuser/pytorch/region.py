@@ -132,7 +132,7 @@ def _body(group: Group, partition: Partition, targets: set[fx.Node]) -> list[fx.
                 if not is_result or operand.args[0] in inside:
                     inside.add(operand)
                     order.append(operand)
-    inside.update(x for x in group.outputs)
+    inside.update(group.outputs)
     for node in sorted(inside, key=partition.position.__getitem__):
         operand = nodes.viewed(node)
         if operand is None or operand in inside or operand in targets:

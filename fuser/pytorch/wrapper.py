@@ -56,7 +56,7 @@ _VARIABLE = re.compile(r"\bt\d+\b")
 
 
 def conform(tensor: Any, shape: Any, strides: Any, dtype: Any, source: str) -> Any:
-    """`tensor`, or a copy of it that has these strides and holds its values in its memory."""
+    """`tensor` if its memory holds its values at these strides, and else a copy whose does."""
     if tensor.shape != shape or tensor.dtype != dtype:
         raise InputError(
             f"{source} gave {tensor.dtype}{list(tensor.shape)}, but was traced as giving "
@@ -169,7 +169,10 @@ class Wrapper:
         return str(self._numbers[expr].name)
 
     def _conform(self, node: fx.Node) -> None:
-        """Fake strides are only a guess at an op's, and hooks may change a saved tensor's."""
+        """Make a tensor have its traced strides, if a view or a region counts on them.
+
+        Tracing only guesses an op's strides, and hooks may change those of a saved tensor.
+        """
         x, name = value(node), self._names[node]
         is_written = any(node in nodes.written(user) for user in node.users)
         if not nodes.is_strided(x) or (is_written and nodes.owner(node).op == "placeholder"):
@@ -180,7 +183,7 @@ class Wrapper:
         if all(for_pytorch) or (node.op == "placeholder" and _only_returned(node)):
             return
         layout = self._layout(x)
-        source = node.args[0] if nodes.is_item(node) else node
+        source = nodes.maker(node)
         described = nodes.name_of(source) if source.op == "call_function" else "an input"
         fix = f"{name} = conform({name}, {layout}, {x.dtype}, {described!r})"
         is_foreign = source.op == "call_function" and not described.startswith("aten.")

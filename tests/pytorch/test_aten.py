@@ -9,7 +9,6 @@ import torch._inductor.inductor_prims  # registers prims.fma
 from torch.nn import functional
 from torch.testing import assert_close
 
-from fuser.pytorch.aten import is_view
 from fuser.pytorch.aten.table import ROWS
 from tests.pytorch.aten_graphs import compiled, flat, interpreted, objections, traced, translated
 
@@ -272,8 +271,3 @@ def test_dropout_follows_the_seed_and_its_mask():
 )
 def test_objections(function, reason):
     assert reason in " ".join(objections(traced(function, [torch.ones(2, 2)], True)).values())
-
-
-def test_views_are_told_from_copies():
-    module = traced(lambda x: x.t().split(1)[0].clone(), [torch.ones(2, 2)])
-    assert [is_view(node) for node in module.graph.nodes] == [False, True, True, True, False, False]

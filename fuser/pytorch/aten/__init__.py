@@ -20,15 +20,7 @@ from fuser.pytorch.aten.composites import decompositions
 from fuser.pytorch.aten.objections import objection
 from fuser.pytorch.aten.signatures import laid_out, named, overload_name, row_of
 
-__all__ = ["decompositions", "is_view", "objection", "translate"]
-
-
-def is_view(node: fx.Node) -> bool:
-    """Whether PyTorch's result shares the memory of the first operand."""
-    if node.target is operator.getitem and isinstance(source := node.args[0], fx.Node):
-        return is_view(source)
-    name = overload_name(node.target)
-    return name == "aten._unsafe_view.default" or bool(getattr(node.target, "is_view", False))
+__all__ = ["decompositions", "objection", "translate"]
 
 
 def translate(fusion: Fusion, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

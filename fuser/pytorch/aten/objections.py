@@ -38,7 +38,7 @@ def objection(node: fx.Node) -> str | None:
     operands = list(_leaves([args, list(kwargs.values())]))
     values = [*operands, *_leaves([result])]
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
-    if reason := next(filter(None, map(_to_value, values)), None):
+    if reason := next(filter(None, map(_objection_to, values)), None):
         return reason
     name = overload_name(node.target)
     if name is None:
@@ -64,7 +64,7 @@ def _leaves(values: Iterable[Any]) -> Iterator[Any]:
             yield value
 
 
-def _to_value(value: Any) -> str | None:
+def _objection_to(value: Any) -> str | None:
     """The objection to one argument or result."""
     if isinstance(value, torch.Tensor):
         if value.dtype not in _DTYPES:
@@ -73,7 +73,7 @@ def _to_value(value: Any) -> str | None:
             return "not a plain strided tensor"
         if value.device.type not in ("cpu", "cuda"):
             return f"device {value.device.type}"
-        return next(filter(None, map(_to_value, value.shape)), None)
+        return next(filter(None, map(_objection_to, value.shape)), None)
     if isinstance(value, torch.SymInt):
         return "a size that depends on data" if free_unbacked_symbols(value) else None
     if isinstance(value, torch.Generator):
