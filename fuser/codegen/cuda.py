@@ -20,7 +20,7 @@ from fuser.codegen.names import Names
 from fuser.errors import InternalError
 from fuser.lower.kernel import Block, For, If, Kernel, buffer_of, inputs_of, is_leaf
 from fuser.symbolic import TRUE, DataType, Node, Op
-from fuser.target import Target
+from fuser.target import WARP, Target
 
 _LONGEST_INLINED = 56  # characters
 
@@ -74,6 +74,7 @@ def _fill(row: str, *operands: str) -> str:
 
 @functools.cache
 def _loose_operands(row: str) -> frozenset[int]:
+    """Those that appear anywhere but as a whole argument or subscript."""
     delimited = re.sub(r"(?:^|(?<=[(\[])|(?<=, ))\{\d\}(?=[,)\]]|$)", "", row)
     return frozenset(map(int, re.findall(r"\{(\d)\}", delimited)))
 
@@ -214,11 +215,12 @@ class _Printer:
         self.values = outer | totals
 
     def define(self, node: Node) -> None:
+        """Give `node` a variable, unless its text can stand at its uses."""
         text = self.compute(node)
-        free = node.op is Op.LANE or text.isidentifier()
+        is_trivial = node.op is Op.LANE or text.isidentifier()
         rounds = _rounds_a_float(node)  # left at its use, where it may pair up with another
         short = node.lanes == 1 and (rounds or len(text) <= _LONGEST_INLINED)
-        if not (free or (short and node in self.inlinable)):
+        if not (is_trivial or (short and node in self.inlinable)):
             name = self.names.numbered(self.prefix(node))
             self.line(f"{self.type(node)} {name} = {text};")
             text = name
@@ -285,7 +287,7 @@ class _Printer:
         elif node.op is Op.DOT:
             row = f"dp4a_{''.join('us'[signed] for signed in node.arg)}({{1}}, {{2}}, {{0}})"
         elif node.op is Op.BUTTERFLY:
-            lanes = min(math.prod(self.kernel.block), 32)
+            lanes = min(math.prod(self.kernel.block), WARP)
             row = f"__shfl_xor_sync(0x{(1 << lanes) - 1:x}u, {{0}}, {node.arg})"
         elif node.op is Op.EXCHANGE:
             cells, repeated = next(self.cell_sets), "true" if self.loops else "false"
@@ -314,7 +316,7 @@ class _Printer:
         return self.from_stored(text, dtype)
 
     def widened(self, half: Node) -> str | None:
-        """A BFloat16 is the upper half of a Float, so it need not pass through a short."""
+        """A BFloat16 as a Float, straight from the upper or lower half of a word, if it is one."""
         if _rounds_a_float(half) and half in self.inlinable:
             return f"__uint_as_float(to_bf16x2(0.0f, {self.value(half.operands[0])}))"
         if half.op is not Op.LANE or (vector := half.operands[0]).lanes == 1:
@@ -367,7 +369,7 @@ class _Printer:
         if any(x.dtype is not dtype or x not in self.values for x in halves):
             return None
         pairs = halves[0::2], halves[1::2]
-        for pair in pairs:
+        for pair in pairs:  # each operand must be a word already, or become one for free
             are_rounded = all(_rounds_a_float(x) and x in self.inlinable for x in pair)
             if not (are_rounded or self.moved_bytes(pair)):
                 return None

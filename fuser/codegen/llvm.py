@@ -60,7 +60,8 @@ def emit_llvm(kernel: Kernel, target: Target) -> str:
     return _Printer(kernel, target).module()
 
 
-def _fills(x: Value, lanes: int) -> bool:
+def _fills_floats(x: Value, lanes: int) -> bool:
+    """Whether `x` is whole registers of so many Floats."""
     return x.type.element == "float" and fills(x.type.lanes, lanes)
 
 
@@ -116,6 +117,7 @@ class _Printer:
         return Value(type, f"%{self.b.names.like(hint)}")
 
     def narrow(self, slot: Value, dtype: DataType) -> Value:
+        """A scalar argument, from the 8 bytes in which it travels."""
         if dtype.is_reduced:
             return llvm_ops.reduced_bits(self.b, slot, dtype)
         wide = DataType.Double if dtype.is_float else DataType.Int
@@ -216,7 +218,7 @@ class _Printer:
 
     def cast(self, x: Value, source: DataType, dtype: DataType) -> Value:
         b, native, shuffled = self.b, self.target.bfloat16_lanes, self.target.shuffle_lanes
-        if dtype is DataType.BFloat16 and _fills(x, native):
+        if dtype is DataType.BFloat16 and _fills_floats(x, native):
             return b.in_pieces(native, partial(llvm_avx512.to_bfloat16, b), x)
         if (source, dtype) == (DataType.BFloat16, DataType.Float) and fills(x.type.lanes, shuffled):
             return b.in_pieces(shuffled, partial(llvm_avx2.from_bfloat16, b), x)
@@ -227,10 +229,10 @@ class _Printer:
     def pointwise(self, op: Op, dtype: DataType, xs: Sequence[Value]) -> Value:
         b, lanes = self.b, self.target.scale_lanes
         if op in (Op.MIN, Op.MAX) and dtype.is_float:
-            if _fills(xs[0], lanes):
+            if _fills_floats(xs[0], lanes):
                 return b.in_pieces(lanes, partial(llvm_avx512.extreme, b, op), *xs)
-            # With a constant, LLVM knows which cases cannot arise.
-            if not self.target.has_extremes and all(x.name.startswith("%") for x in xs):
+            # Given a constant, LLVM's own recipe is shorter: it knows which cases cannot arise.
+            if not (self.target.has_extremes or any(x.is_constant for x in xs)):
                 return llvm_ops.extreme_by_bits(b, op, *xs)
         return llvm_ops.pointwise(b, op, dtype, xs)
 
@@ -291,9 +293,10 @@ class _Printer:
             b.call(VOID, function, stored, address, b.splat(self.value(gate), value.lanes))
 
     def stream(self, value: Value, address: Value, itemsize: int) -> None:
-        """Volatile, so that LLVM keeps the order: a core can gather only a few lines at a time.
+        """A non-temporal store, a register at a time.
 
-        The locked add that claims the next blocks makes these stores visible to all cores.
+        Each is volatile, so that LLVM keeps their order: a core can fill only a few lines at once.
+        The fence is the locked add with which a thread claims its next blocks, or finds none left.
         """
         b, width = self.b, value.type.lanes
         lanes = min(width, self.target.vector_bytes // itemsize)
@@ -304,7 +307,8 @@ class _Printer:
 
     def prefetch(self, node: Node) -> None:
         addresses = self.address(*node.operands)
-        locality, data = 2 if node.arg == Hint.read_later else 3, 1
-        hints = [constant(I32, hint) for hint in (node.arg == Hint.write, locality, data)]
+        locality = 2 if node.arg == Hint.read_later else 3  # 3 is the nearest cache
+        is_write, is_data = node.arg == Hint.write, True
+        hints = [constant(I32, hint) for hint in (is_write, locality, is_data)]
         for which in range(addresses.type.lanes):
             self.b.call(VOID, "llvm.prefetch.p0", self.b.lane(addresses, which), *hints)

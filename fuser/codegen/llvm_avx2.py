@@ -12,7 +12,7 @@ _PICKS = ", ".join(f"i8 -1, i8 -1, i8 {2 * k}, i8 {2 * k + 1}" for k in range(FL
 
 
 def load_bfloat16(b: Builder, address: Value, lanes: int) -> Value:
-    """A load for each register of Floats: it can then fill both halves, at no cost."""
+    """One load for each register of Floats, which LLVM merges with `from_bfloat16`'s broadcast."""
     piece = FLOATS.of("i16")
     places = (b.advance(address, piece.element, first) for first in range(0, lanes, piece.lanes))
     return b.join([b.let(piece, f"load {piece}, {at}, align 1") for at in places])

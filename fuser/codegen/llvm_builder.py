@@ -39,6 +39,10 @@ class Value(NamedTuple):
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
+    @property
+    def is_constant(self) -> bool:
+        return not self.name.startswith("%")
+
 
 VOID, BIT, I32, I64, POINTER = map(Type, ("void", "i1", "i32", "i64", "ptr"))
 

@@ -40,7 +40,11 @@ def _sdot(b: Builder, total: Value, x: Value, y: Value, signed: Signs) -> Value:
 
 
 def _pmaddwd(b: Builder, total: Value, x: Value, y: Value, signed: Signs) -> Value:
-    """Products of 16 bits. Without AVX2, those of the even bytes and then of the odd ones."""
+    """Pairs of 16-bit products, added into 32 bits.
+
+    With AVX2 and a signed `y`, pmaddubsw makes the products. Otherwise the even bytes and the odd
+    ones are widened in turn.
+    """
 
     def halves(word: Value, is_signed: bool) -> list[Value]:
         pairs = reinterpret(b, word, 16)
@@ -54,9 +58,8 @@ def _pmaddwd(b: Builder, total: Value, x: Value, y: Value, signed: Signs) -> Val
         # The negated sum of two signed products fits 16 bits, which the sum itself may not.
         terms = [(b.binary("sub", top, low), -1)] if signed[0] else [(low, 1), (top, 1)]
         for pairs, sign in terms:
-            total = b.binary(
-                "add", total, b.call(total.type, name, pairs, constant(low.type, sign))
-            )
+            widened = b.call(total.type, name, pairs, constant(low.type, sign))
+            total = b.binary("add", total, widened)
         return total
     for pair in zip(halves(x, signed[0]), halves(y, signed[1])):
         total = b.binary("add", total, b.call(total.type, name, *pair))
@@ -66,7 +69,7 @@ def _pmaddwd(b: Builder, total: Value, x: Value, y: Value, signed: Signs) -> Val
 def _split_products(b: Builder, x: Value, y: Value) -> list[Value]:
     """Sums of two products of `y`'s signed bytes: with `x`'s low seven bits, and with its top one.
 
-    The instruction saturates, but neither of these sums is large enough.
+    pmaddubsw saturates at 16 bits, which a whole `x` could exceed. Neither of these parts can.
     """
     name, pairs = f"llvm.x86.{_PMADDUBSW[x.type.lanes]}", Type("i16", 2 * x.type.lanes)
     x, y = reinterpret(b, x, 8), reinterpret(b, y, 8)
