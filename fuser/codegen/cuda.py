@@ -172,12 +172,7 @@ class _Printer:
             if isinstance(stmt, For):
                 self.loop(stmt)
             elif isinstance(stmt, If):
-                self.line(f"if ({self.value(stmt.condition)}) {{")
-                self.nested(stmt.body)
-                if stmt.otherwise:
-                    self.line("} else {")
-                    self.nested(stmt.otherwise)
-                self.line("}")
+                self.branch(stmt)
             elif stmt.op is Op.STORE:
                 self.store(*stmt.operands)
             elif stmt.op is Op.VERSION:
@@ -195,6 +190,17 @@ class _Printer:
         self.depth += 1
         self.block(body)
         self.depth -= 1
+
+    def branch(self, stmt: If) -> None:
+        self.line(f"if ({self.value(stmt.condition)}) {{")
+        outer = dict(self.values)  # an arm may restate a value, which must not outlast it
+        self.nested(stmt.body)
+        if stmt.otherwise:
+            self.line("} else {")
+            self.values = dict(outer)
+            self.nested(stmt.otherwise)
+        self.line("}")
+        self.values = outer
 
     def loop(self, stmt: For) -> None:
         totals = {reduction: self.names.numbered("acc") for reduction in stmt.reductions}

@@ -144,8 +144,14 @@ class _Printer:
                 self.values[stmt] = self.compute(stmt)
 
     def branch(self, stmt: If) -> None:
-        condition = self.value(stmt.condition)
-        self.b.branch(condition, lambda: self.block(stmt.body), lambda: self.block(stmt.otherwise))
+        condition, outer = self.value(stmt.condition), self.values
+
+        def arm(body: Block) -> None:
+            self.values = dict(outer)  # it may restate a value, which must not outlast it
+            self.block(body)
+
+        self.b.branch(condition, partial(arm, stmt.body), partial(arm, stmt.otherwise))
+        self.values = outer
 
     def loop(self, stmt: For) -> None:
         def trip(index: Value, accumulators: Sequence[Value]) -> list[Value]:

@@ -6,6 +6,7 @@ import pytest
 from fuser.codegen import emit_cuda, emit_llvm
 from fuser.errors import InternalError
 from fuser.lower.kernel import For, If
+from fuser.lower.verify import verify
 from fuser.runtime.llvm import host_target
 from fuser.symbolic import TRUE, ZERO, DataType, Op, buffer, const, load, loop, node, store, var
 from fuser.target import H100
@@ -119,3 +120,21 @@ def test_a_printer_refuses_what_lowering_should_have_removed(emit, target):
         emit(kernel, target)
     with pytest.raises(InternalError, match="FLOORDIV of Index"):
         emit(finish(kernel), target)
+
+
+@pytest.mark.parametrize("run", [run_llvm, run_cuda])
+@pytest.mark.parametrize("taken", [False, True])
+def test_a_value_restated_in_a_branch_is_still_known_after_it(run, taken):
+    """A prefetch pass may restate an offset that an enclosing scope has computed."""
+    launch = Launch(run)
+    out, n = launch.output(4, Int32), var("n", low=0, high=1)
+    at, test = n + 2, n > 0
+    first, second, last = (store(out, at, const(x, Int32), TRUE) for x in (3, 4, 6))
+    arm = (at, first, second, store(out, n, const(5, Int32), TRUE))
+    body = (at, test, If(test, arm), last)
+    kernel = make_kernel(body, {out: 4}, [n])
+    verify(kernel)
+
+    run(kernel, [launch[out]], [int(taken)])
+
+    assert launch[out].tolist() == ([77, 5, 77, 6] if taken else [77, 77, 6, 77])
