@@ -16,6 +16,8 @@ from tests.fuzz.mixed import check, check_seed, draw
 from tests.fuzz.shrink import shrink
 from tests.fuzz.worker import Failure, Worker
 
+MAX_REPEATS = 10  # failures of one kind in a row that are shown; later ones are only listed
+
 
 def shrunk(attempt, seed, device, failure, seconds):
     """The smallest case found that fails as `seed` did, or None if it cannot even be drawn."""
@@ -45,6 +47,7 @@ def main(arguments=None):
     seeds = {x: iter(options.seeds or itertools.count(options.start)) for x in options.device}
     seconds, kinds = dict.fromkeys(seeds, 0.0), {x: Counter() for x in seeds}
     failed, limit = {x: [] for x in seeds}, math.inf if options.seeds else 60 * options.minutes
+    latest, repeats = None, 0
     with closing(Worker(options.timeout)) as worker:
         while seeds and sum(seconds.values()) < limit:
             device = min(seeds, key=seconds.get)
@@ -59,6 +62,9 @@ def main(arguments=None):
                 kinds[device].update(outcome)
                 continue
             failed[device].append(seed)
+            if (repeats := repeats + 1 if outcome.kind == latest else 0) >= MAX_REPEATS:
+                continue
+            latest = outcome.kind
             print(f"seed {seed} failed on {device}: {outcome.kind}\n{outcome.report}", flush=True)
             if case := shrunk(worker.attempt, seed, device, outcome, options.shrink):
                 options.repros.mkdir(parents=True, exist_ok=True)

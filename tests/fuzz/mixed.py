@@ -34,12 +34,16 @@ CPU_THRESHOLDS = [
         "runtime.threads.BYTES_FOR_A_TEAM": [0],
         "runtime.threads._BYTES_PER_HELPER": [1],
     },
-    {"scheduler.on_cores.BLOCK": [256, 1024, 4096], "scheduler.on_cores.PARALLEL_WORK": [1024]},
+    {
+        "scheduler.on_cores.BLOCK_WORK": [256, 1024, 4096],
+        "scheduler.on_cores.PARALLEL_WORK": [1024],
+    },
 ]
 GPU_THRESHOLDS = [{"scheduler.on_threads.PARALLEL_WORK": [1024]}]
 CUT_THRESHOLDS = [
     {"scheduler.automatic.NEGLIGIBLE": [64], "scheduler.segment.MUCH_WORK": [1024]},
     {"scheduler.segment.MAX_TRANSFORMS": [2, 48], "scheduler.segment.MAX_DEPTH": [5, 1000]},
+    {"scheduler.slabs.MAX_OPS": [6, 20], "scheduler.slabs.MAX_STORED": [2, 64]},
 ]
 
 

@@ -91,6 +91,7 @@ def _as_input(case, name):
     return replace(
         case,
         lines=tuple(declared if x.startswith(f"{name} = ") else x for x in case.lines),
+        tolerances=case.tolerances | {name: 0},
         symbolic=(*case.symbolic, *((name, at) for at, size in enumerate(shape) if size == -1)),
     )
 

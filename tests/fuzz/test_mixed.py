@@ -1,5 +1,7 @@
 """The mixed fuzzer: a few cases, and that it draws everything and notices what is planted."""
 
+import itertools
+import pkgutil
 import re
 import subprocess
 import sys
@@ -16,7 +18,14 @@ from fuser.runtime.cpu import CpuExecutable
 from fuser.symbolic.dtype import ELEMENT_TYPES
 from tests.fuzz.__main__ import main, shrunk
 from tests.fuzz.guards import Guards
-from tests.fuzz.mixed import MixedGraph, check_seed, draw
+from tests.fuzz.mixed import (
+    CPU_THRESHOLDS,
+    CUT_THRESHOLDS,
+    GPU_THRESHOLDS,
+    MixedGraph,
+    check_seed,
+    draw,
+)
 from tests.fuzz.worker import Worker, attempt
 
 CPU_FEATURES = {"streaming stores", "prefetch", "wide vectors", "threads", "manual schedule"}
@@ -30,6 +39,11 @@ def test_mixed_cases_on_the_cpu():
 @pytest.mark.parametrize("seed", range(30))
 def test_mixed_cases_on_a_gpu(seed, cuda_device):
     check_seed(seed, cuda_device)
+
+
+def test_every_threshold_exists():
+    for name in itertools.chain(*CPU_THRESHOLDS, *GPU_THRESHOLDS, *CUT_THRESHOLDS):
+        assert pkgutil.resolve_name(f"fuser.{name}") > 0
 
 
 def test_every_operation_and_type_is_drawn():
@@ -81,7 +95,7 @@ def test_a_planted_fault_shrinks_to_a_script_that_shows_it(tmp_path):
         seed, failure = next(x for x in outcomes if not isinstance(x[1], set))
         case = shrunk(attempt, seed, "cpu", failure, seconds=600)
         script = case.save(path := tmp_path / "repro.py")
-        with pytest.raises(AssertionError, match="not equal"):
+        with pytest.raises(AssertionError, match="(?i)not equal"):
             exec(script, {"__file__": path})
 
     assert len(case.lines) <= 4 and len(script.splitlines()) < 50
