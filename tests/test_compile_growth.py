@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fuser
-from fuser.scheduler import segment
+from fuser.scheduler import cuts
 from tools.compile_growth import calls, compile_stack, use_chain
 
 
@@ -15,7 +15,7 @@ from tools.compile_growth import calls, compile_stack, use_chain
     ("graph", "layers"), [("rotate_and_add", 5), ("shuffle", 5), ("pointwise", 30)]
 )
 def test_ten_times_the_layers_take_at_most_fifteen_times_the_calls(graph, layers, monkeypatch):
-    monkeypatch.setattr(segment, "MAX_TRANSFORMS", 8)  # so that a few layers fill a kernel
+    monkeypatch.setattr(cuts, "MAX_TRANSFORMS", 8)  # so that a few layers fill a kernel
     compile_stack(graph, 1, "cpu")
     few, many = (calls(compile_stack, graph, n, "cpu") for n in (layers, 10 * layers))
     assert many <= 15 * few
@@ -38,7 +38,7 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_depth(device, monkeypatch):
             x = x * y + 1
         return x
 
-    monkeypatch.setattr(segment, "MAX_DEPTH", 10)
+    monkeypatch.setattr(cuts, "MAX_DEPTH", 10)
     x, y = np.arange(64, dtype=np.int32), np.full(64, -3, np.int32)
     program = fuser.jit(chain).compile(x, y, device=device)
 

@@ -4,7 +4,7 @@
 kernel of each.
 
     primitives   loop_domain, replay, propagate, reshapes, rfactor, caches, inline, edge, algebra
-    cutting      segment, cuts, partials, delegation
+    cutting      segment, cuts, slabs, partials, parts, delegation
     one kernel   automatic, nests, reductions, size_classes, exponentials
     heuristics   axes, survey, tiling, machine; on_cores; on_threads, thread_blocks
     nvFuser's    manual, kinds

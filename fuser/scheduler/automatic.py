@@ -21,6 +21,7 @@ from fuser.ir import (
 )
 from fuser.scheduler.axes import volume
 from fuser.scheduler.caches import cache_inputs, materialize_outputs
+from fuser.scheduler.cuts import MAX_COPIES
 from fuser.scheduler.exponentials import narrow_exponentials
 from fuser.scheduler.inline import MaxPosCalculator, inline_most
 from fuser.scheduler.loop_domain import LoopDomainScheduler
@@ -35,7 +36,6 @@ from fuser.scheduler.survey import CHEAP, Survey
 from fuser.symbolic import ONE, DataType
 from fuser.target import Target
 
-MAX_COPIES = 12  # of one computed tensor; this fits three stacked rotations in a kernel
 MAX_RECOMPUTED = 16  # terms of a reduction for each use of its result, if it is not shared
 NEGLIGIBLE = 1 << 15  # terms that cost less to recompute than a launch does
 MAX_ARRAY = 1 << 15  # elements of an intermediate that a CPU block keeps on its stack
@@ -54,11 +54,11 @@ class Declined(Exception):
         self.cuts, self.apart = cuts, apart
 
 
-def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalculator:
+def schedule(fusion: Fusion, target: Target, share_work: bool = True) -> MaxPosCalculator:
     """Schedule and inline `fusion` in place, as one kernel. Returns the graphs, for lowering.
 
-    Unless `modest`, the passes over a row share staged tensors, and take column sums on their
-    way. That ties their loops together, so a fusion that is declined may fit if modest.
+    With `share_work`, the passes over a row share staged tensors, and take column sums on their
+    way. That ties their loops together, so a fusion that is declined with it may fit without.
     """
     cuttable = {tv for tv, readers in fusion.consumers().items() if readers}
     if not target.simt:
@@ -70,7 +70,7 @@ def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalc
     nests = find_nests(fusion, graph)
     surveys = [nest.survey for nest in nests]
     machine: Machine = Threads(target, fusion.sizes, surveys) if target.simt else Cores(target)
-    nests = adopt_followers(nests, graph, fusion, machine, not modest)
+    nests = adopt_followers(nests, graph, fusion, machine, share_work)
     for nest in nests:
         _decline_if_starved(nest.survey, machine, cuttable)
         if len(nests) > 1 and machine.wastes_threads(nest.survey):
@@ -78,7 +78,7 @@ def schedule(fusion: Fusion, target: Target, modest: bool = False) -> MaxPosCalc
             raise Declined(dict.fromkeys(names, "its rows need a narrower block"), apart=True)
         _schedule_outputs(fusion, nest, machine, graph)
 
-    staged = set() if modest else {tv for nest in nests for tv in machine.staged(nest.survey)}
+    staged = {tv for nest in nests for tv in machine.staged(nest.survey)} if share_work else set()
     # Column sums meet the rows' own passes only where both read one cache of an input.
     has_column_sums = any(nest.column_sums for nest in nests)
     caches = cache_inputs(fusion, fusion.tvs if has_column_sums else staged)

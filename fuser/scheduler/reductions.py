@@ -18,8 +18,6 @@ from dataclasses import replace
 from fuser.ir import GRID, TILE, IterDomain, ParallelType, Sizes, TensorView
 from fuser.scheduler.axes import Axis, next_power_of_two, volume
 from fuser.scheduler.machine import Machine
-from fuser.scheduler.partials import divide_long_reductions as divide_long_reductions
-from fuser.scheduler.partials import narrow_accumulators as narrow_accumulators
 from fuser.scheduler.propagate import outer_and_tile
 from fuser.scheduler.rfactor import rfactor
 from fuser.scheduler.survey import Reduction, Survey

@@ -41,8 +41,8 @@ CPU_THRESHOLDS = [
 ]
 GPU_THRESHOLDS = [{"scheduler.on_threads.PARALLEL_WORK": [1024]}]
 CUT_THRESHOLDS = [
-    {"scheduler.automatic.NEGLIGIBLE": [64], "scheduler.segment.MUCH_WORK": [1024]},
-    {"scheduler.segment.MAX_TRANSFORMS": [2, 48], "scheduler.segment.MAX_DEPTH": [5, 1000]},
+    {"scheduler.automatic.NEGLIGIBLE": [64], "scheduler.cuts.MUCH_WORK": [1024]},
+    {"scheduler.cuts.MAX_TRANSFORMS": [2, 48], "scheduler.cuts.MAX_DEPTH": [5, 1000]},
     {"scheduler.slabs.MAX_OPS": [6, 20], "scheduler.slabs.MAX_STORED": [2, 64]},
 ]
 

@@ -1,0 +1,137 @@
+"""The cuts that are plain from a graph's shape, before any of it is scheduled.
+
+Some are required: around a library call, before a gather, at a `segment_set`. The others keep the
+time of a compile near linear in the graph. The sweep of `propagate.py` copies a tensor once for
+each *route* by which stored tensors read it, and k stacked rotations read their input by 3^k
+routes. So routes are counted, consumers first, and a tensor is cut where they pass a budget.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+
+from fuser.ir import Copy, Delegated, Fusion, Pad, Pointwise, Reduce, TensorView, producers
+from fuser.ops.resizes import CAT_OF_SOME, MAX_PIECES
+from fuser.symbolic import Op
+
+MAX_COPIES = 12  # of one computed tensor; this fits three stacked rotations in a kernel
+MAX_TRANSFORMS = 48  # on a route: each tensor along it repeats all that follow
+MAX_DEPTH = 1000  # ops in a row: NVRTC's time grows faster than a kernel's length
+MUCH_WORK = 1 << 18  # values to reduce, beside which a second launch costs nothing
+LONG_ROW = 64  # values for each result, beside which storing the results costs nothing
+
+
+@dataclass
+class _Routes:
+    """The ways from one tensor to the stored tensors that read it."""
+
+    distinct: set[int] = field(default_factory=set)  # numbered, so that long ones stay small
+    transforms: int = 0  # the most on any of them
+    depth: int = 0  # the most ops on any of them
+
+
+def choose_cuts(fusion: Fusion, gathered: Collection[TensorView]) -> dict[TensorView, str]:
+    """The tensors to store, producers first, with the reasons. Gathers read `gathered`."""
+    tvs = fusion.tvs
+    required = _summaries(fusion) | _required(tvs, gathered)
+    free = _free_to_reread(tvs)
+    numbers: dict[Hashable, int] = {}
+
+    def number(*route: Hashable) -> int:
+        return numbers.setdefault(route, len(numbers))
+
+    routes: dict[TensorView, _Routes] = defaultdict(_Routes)
+    for tv in fusion.outputs:
+        routes[tv].distinct.add(number(tv.shape))  # outputs of one shape share their loops
+    cuts: dict[TensorView, str] = {}
+    for tv in reversed(tvs):
+        if reason := required.get(tv) or _over_budget(tv, routes[tv], tv in free):
+            cuts[tv], routes[tv] = reason, _Routes({number(tv)})
+        elif isinstance(tv.definition, Reduce):
+            # Most routes differ only along its broadcasts; the scheduler counts the others.
+            routes[tv].distinct = {number(tv)}
+        own, movement = routes[tv], _movement(tv)
+        for longer in (routes[x] for x in producers(tv)):
+            longer.distinct |= {number(x, movement) if movement else x for x in own.distinct}
+            longer.transforms = max(longer.transforms, own.transforms + len(tv.root_to_logical))
+            longer.depth = max(longer.depth, own.depth + 1)
+    return dict(reversed(cuts.items()))
+
+
+def _required(tvs: list[TensorView], gathered: Collection[TensorView]) -> dict[TensorView, str]:
+    read = {x for tv in tvs for x in producers(tv)}
+    delegated = [tv.definition for tv in tvs if isinstance(tv.definition, Delegated)]
+    handed_over = {tv: expr.name for expr in delegated for tv in expr.producers}
+    cuts = {}
+    for tv in tvs:
+        if tv.definition is None:
+            continue
+        if isinstance(tv.definition, Delegated):
+            cuts[tv] = f"the delegated {tv.definition.name} writes it"
+        elif tv in handed_over:
+            cuts[tv] = f"the delegated {handed_over[tv]} reads it"
+        elif tv.definition.name == "segment_set" and tv in read:
+            cuts[tv] = "segment_set asks for it"
+        elif tv.definition.name == CAT_OF_SOME:
+            cuts[tv] = f"it joins some of a cat's pieces, of which there are over {MAX_PIECES}"
+        elif tv in gathered:
+            cuts[tv] = "a gather reads it by value, which only memory allows"
+    return cuts
+
+
+def _over_budget(tv: TensorView, routes: _Routes, is_free: bool) -> str | None:
+    if tv.definition is None or isinstance(tv.definition, Reduce):
+        return None
+    if len(routes.distinct) > MAX_COPIES and not is_free:
+        return f"it is read in {len(routes.distinct)} ways, over the budget of {MAX_COPIES} copies"
+    if isinstance(tv.definition, Pad):  # a piece of a cat has no values to store in its padding
+        return None
+    if routes.transforms > MAX_TRANSFORMS:
+        return f"it is read through over {MAX_TRANSFORMS} splits, merges and resizes"
+    if routes.depth >= MAX_DEPTH and not is_free:
+        return f"{MAX_DEPTH} ops in a row follow it"
+    return None
+
+
+def _free_to_reread(tvs: list[TensorView]) -> set[TensorView]:
+    """The inputs with their views and casts: storing one of these would save no work."""
+    free: set[TensorView] = set()
+    for tv in tvs:
+        expr = tv.definition
+        only_moves = isinstance(expr, Copy) or (isinstance(expr, Pointwise) and expr.op is Op.CAST)
+        if expr is None or (only_moves and free.issuperset(producers(tv))):
+            free.add(tv)
+    return free
+
+
+def _summaries(fusion: Fusion) -> dict[TensorView, str]:
+    """Results of long reductions that are reduced again to one value, as losses are to a mean."""
+
+    def count(tv: TensorView) -> int:
+        return math.prod(map(fusion.sizes.typical, tv.shape))
+
+    reason = "it sums up long rows, which the one block that reduces it would do alone"
+    work: dict[TensorView, int] = {}  # the most values that any reduction behind a tensor reads
+    cuts = {}
+    for tv in fusion.tvs:
+        work[tv] = max((work[x] for x in producers(tv)), default=0)
+        if isinstance(tv.definition, Reduce):
+            for operand in producers(tv):
+                is_long = work[operand] >= max(MUCH_WORK, LONG_ROW * count(operand))
+                if is_long and count(tv) == 1 and count(operand) > 1:
+                    cuts[operand] = reason
+                work[tv] = max(work[tv], count(operand))
+    return cuts
+
+
+def _movement(tv: TensorView) -> Hashable:
+    """How the definition of `tv` moves elements, or None if it keeps them in place."""
+    expr = tv.definition
+    unpaired = (expr.removed, expr.added) if isinstance(expr, Copy) else ((), ())
+    if tv.root == tv.logical and not any(unpaired):
+        return None
+    kept = tuple(tv.root.index(x) if x in tv.root else x.extent for x in tv.logical)
+    return unpaired, kept, tuple(t.key for t in tv.root_to_logical)

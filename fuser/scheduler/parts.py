@@ -1,0 +1,120 @@
+"""The parts of a fusion between its cuts, each as a Fusion of its own.
+
+A part has its own copies of tensors, so scheduling one never changes another. Only a name says
+that one part's output is another's input, and so no two tensors in memory may have the same.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping
+
+from fuser.ir import (
+    Delegated,
+    Fusion,
+    Gather,
+    Layout,
+    TensorView,
+    ancestors,
+    clone_tensor,
+    producers,
+    replace_operand,
+    tensor_like,
+)
+from fuser.ops.strides import View, view_behind
+from fuser.scheduler.disjoint_sets import DisjointSets
+from fuser.symbolic import ZERO
+
+Part = Fusion | TensorView  # the second is the result of a library call
+Tables = Mapping[TensorView, View]  # where in memory the sources of gathers are found
+
+
+def split_at(fusion: Fusion, cuts: Collection[TensorView], tables: Tables) -> list[Part]:
+    """The parts between `cuts`, and the delegated tensors, in an order in which they can run."""
+    # A part's stage is the longest chain of cuts before it.
+    stage: dict[TensorView, int] = {}
+    for tv in fusion.tvs:
+        stage[tv] = max((stage[x] + (x in cuts) for x in producers(tv)), default=0)
+    by_stage: dict[int, list[TensorView]] = defaultdict(list)
+    for tv in dict.fromkeys((*fusion.outputs, *cuts)):
+        if ZERO not in tv.shape:
+            by_stage[stage[tv]].append(tv)
+
+    parts: list[Part] = []
+    writer: dict[TensorView, int] = {}
+    for _, stored in sorted(by_stage.items()):
+        # Library calls go first, so that a kernel may then overwrite what they read.
+        parts += (tv for tv in stored if isinstance(tv.definition, Delegated))
+        stored = [tv for tv in stored if not isinstance(tv.definition, Delegated)]
+        for outputs in _sharers(stored, cuts, writer):
+            writer.update(dict.fromkeys(outputs, len(parts)))
+            parts.append(extract(fusion, outputs, cuts, tables))
+    return parts
+
+
+def _sharers(
+    stored: list[TensorView], cuts: Collection[TensorView], writer: Mapping[TensorView, int]
+) -> list[list[TensorView]]:
+    """Tensors of a stage share a kernel if they read one input, or what one kernel wrote."""
+    sets: DisjointSets[Hashable] = DisjointSets()
+    own = set(stored)
+    source: dict[TensorView, Hashable] = {}  # one of the things in memory that a tensor reads
+    for tv in ancestors(stored, cuts):
+        if tv not in own and (tv in cuts or not tv.definition):
+            source[tv] = writer.get(tv, tv)
+        elif read := [source[x] for x in producers(tv) if x in source]:
+            source[tv] = read[0]
+            for other in read[1:]:
+                sets.join(read[0], other)
+    groups = defaultdict(list)
+    for tv in stored:
+        groups[sets.leader(source.get(tv, tv))].append(tv)
+    return list(groups.values())
+
+
+def find_tables(fusion: Fusion) -> Tables:
+    """A gather reads through strides, so `x[i, j]` needs no copy of the flattened `x`."""
+    tables = {}
+    for expr in fusion.exprs:
+        if isinstance(expr, Gather):
+            view = view_behind(fusion, table := expr.producers[0])
+            tables[table] = view if view.offset is ZERO else View.whole(table)
+    return tables
+
+
+def _as_input(fusion: Fusion, table: TensorView, view: View) -> TensorView:
+    """A tensor of the shape of `table`, in the memory of the one that it views."""
+    assert view.source.layout
+    window = tensor_like(table, view.source.name)
+    order = sorted(range(table.ndim), key=lambda at: -abs(fusion.sizes.estimate(view.strides[at])))
+    window.layout = Layout(tuple(order), view.strides, view.source.layout.alignment)
+    return window
+
+
+def extract(
+    fusion: Fusion,
+    outputs: list[TensorView],
+    cuts: Collection[TensorView] = (),
+    tables: Tables | None = None,
+) -> Fusion:
+    """A fusion of its own that computes `outputs` from inputs and earlier cuts."""
+    part, stored = Fusion(fusion.sizes), set(outputs)
+    twins: dict[TensorView, TensorView] = {}
+    for tv in ancestors(outputs, cuts):
+        if tv in stored or (tv.definition and tv not in cuts):
+            twin = clone_tensor(tv, tv.name)
+            if isinstance(tv.definition, Gather) and tables:
+                table = tv.definition.producers[0]
+                if table in tables and table not in cuts and table.definition:
+                    part.inputs.append(window := _as_input(fusion, table, tables[table]))
+                    replace_operand(twin, table, window)
+            for producer in producers(tv):
+                replace_operand(twin, producer, twins[producer])
+        else:
+            part.inputs.append(twin := tensor_like(tv, tv.name))
+        twin.layout = tv.layout if tv in stored or twin.definition is None else None
+        twins[tv] = twin
+    part.outputs = [twins[tv] for tv in outputs]
+    read = set(ancestors(part.outputs))
+    part.inputs = [x for x in part.inputs if x in read]
+    return part
