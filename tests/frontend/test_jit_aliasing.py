@@ -133,3 +133,38 @@ def stale(x):
 def test_changes_that_are_refused(function, message):
     with pytest.raises(DefinitionError, match=message):
         fuser.jit(function)(noise(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("memory_format", "shape"),
+    [
+        (torch.contiguous_format, (2, 3, 4, 5)),
+        (torch.channels_last, (2, 3, 4, 5)),
+        (torch.channels_last_3d, (2, 3, 4, 5, 2)),
+    ],
+)
+def test_a_memory_format_gives_pytorch_s_strides(memory_format, shape):
+    def function(x):
+        chosen, mixed = {"memory_format": memory_format}, x.transpose(1, 3)
+        return (
+            *(y.clone(**chosen) for y in (x, mixed, mixed + 1)),
+            *(y.contiguous(**chosen) for y in (x, mixed)),
+            torch.clone(mixed, memory_format=torch.preserve_format),
+            mixed.to(torch.float64, **chosen),
+            x.to(**chosen),
+            x.half(**chosen),
+            torch.zeros_like(mixed, **chosen),
+        )
+
+    for x in (noise(*shape), noise(*shape).contiguous(memory_format=memory_format)):
+        results, expected = fuser.jit(function)(x), function(x)
+        assert_close(results, expected)
+        for ours, theirs in zip(results, expected):
+            assert (ours.stride(), shares(ours, x)) == (theirs.stride(), shares(theirs, x))
+
+
+def test_a_memory_format_must_suit_the_rank():
+    with pytest.raises(DefinitionError, match="channels_last needs 4 axes"):
+        fuser.jit(lambda x: x.clone(memory_format=torch.channels_last))(noise(3, 4))
+    with pytest.raises(TypeError, match="memory_format must be one of"):
+        fuser.jit(lambda x: x.clone(memory_format="F"))(noise(3, 4))

@@ -22,6 +22,7 @@ from fuser.frontend.translation import (
     updates,
 )
 from fuser.frontend.translation.aliasing import VIEWS, fresh, shares_storage
+from fuser.frontend.translation.formats import with_format
 from fuser.frontend.translation.typed import Typed, as_dtype, as_operand, example, holds, stored
 
 __all__ = [
@@ -40,8 +41,14 @@ _MODULES = (
     reductions, updates,
 )  # fmt: skip
 
+
+def _completed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    function = with_format(name, function)
+    return function if name in VIEWS else partial(fresh, function)
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    name: function if name in VIEWS else partial(fresh, function)
+    name: _completed(name, function)
     for module in _MODULES
     for name, function in module.FUNCTIONS.items()
 }

@@ -100,10 +100,6 @@ def t(fusion: Fusion, input: Typed) -> Typed:
     return permute(fusion, input, range(input.tv.ndim)[::-1])
 
 
-def contiguous(fusion: Fusion, input: Typed) -> Typed:
-    return input.moved(ops.stride_order(fusion, input.tv, []))
-
-
 def _same(fusion: Fusion, input: Typed) -> Typed:
     return input  # for a clone, `aliasing.fresh` adds a copy where the memory would be shared
 
@@ -310,14 +306,14 @@ def pad(
 
 
 _FUNCTIONS: tuple[Callable[..., Any], ...] = (
-    cat, chunk, contiguous, expand, expand_as, flatten, movedim, narrow, pad, permute, repeat,
+    cat, chunk, expand, expand_as, flatten, movedim, narrow, pad, permute, repeat,
     repeat_interleave, reshape, reshape_as, roll, select, split, squeeze, stack, t, tile,
     transpose, unbind, unflatten, unsqueeze, view,
 )  # fmt: skip
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _FUNCTIONS},
-    **dict.fromkeys(("clone", "cpu", "detach"), _same),
+    **dict.fromkeys(("clone", "contiguous", "cpu", "detach"), _same),
     **dict.fromkeys(("concat", "concatenate"), cat),
     "broadcast_to": expand,
     "swapaxes": transpose,

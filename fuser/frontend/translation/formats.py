@@ -1,0 +1,52 @@
+"""PyTorch's `memory_format` keyword: the order in memory of a result's axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fuser import ops
+from fuser.errors import DefinitionError
+from fuser.frontend.translation.typed import Typed
+from fuser.ir import Fusion
+
+# As `ops.stride_order` takes them. Row-major order suits any rank, and None keeps the operand's.
+_STRIDE_ORDERS: dict[str, tuple[int, ...] | None] = {
+    "channels_last": (3, 0, 2, 1),
+    "channels_last_3d": (4, 0, 3, 2, 1),
+    "contiguous_format": (),
+    "preserve_format": None,
+}
+
+
+def with_format(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with the keyword if PyTorch's function `name` has it."""
+    if name == "contiguous":
+        return partial(_formatted, function, memory_format="contiguous_format")
+    takes_one = name in ("clone", "cpu", "empty", "to") or name.endswith("_like")
+    return partial(_formatted, function) if takes_one else function
+
+
+def _formatted(
+    function: Callable[..., Typed],
+    fusion: Fusion,
+    /,
+    *args: Any,
+    memory_format: Any = None,
+    **keywords: Any,
+) -> Typed:
+    """Call `function`, and lay out its result. A format is PyTorch's object, or else its name."""
+    result = function(fusion, *args, **keywords)
+    name = "preserve_format" if memory_format is None else str(memory_format).removeprefix("torch.")
+    if name not in _STRIDE_ORDERS:
+        raise TypeError(
+            f"memory_format must be one of {', '.join(_STRIDE_ORDERS)}, not {memory_format!r}"
+        )
+    order = _STRIDE_ORDERS[name]
+    if order and len(order) != result.tv.ndim:
+        raise DefinitionError(
+            f"{name} needs {len(order)} axes, but the tensor has {result.tv.ndim}: use "
+            "contiguous_format, or permute it"
+        )
+    return result if order is None else result.moved(ops.stride_order(fusion, result.tv, order))
