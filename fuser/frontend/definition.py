@@ -75,7 +75,7 @@ class FusionDefinition:
     """
 
     def __init__(self, *, max_length: int | None = None) -> None:
-        """`max_length` is nvFuser's limit on the number of calls; fuser needs none."""
+        """`max_length` is nvFuser's limit on the number of calls; fuser's are in `ir.limits`."""
         self._log = Log(self._print_kernel)
         self._lock = Lock()  # held while a subclass's methods run
         self._programs: dict[bool, ProgramCache] = {}  # by `algebra`

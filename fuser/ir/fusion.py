@@ -9,6 +9,7 @@ from fuser.drawing import drawable, for_notebook
 from fuser.ir.domain import IterDomain
 from fuser.ir.export import fusion_to_networkx
 from fuser.ir.exprs import TensorExpr, Value
+from fuser.ir.limits import check_tensor
 from fuser.ir.sizes import Sizes
 from fuser.ir.tensor import TensorView
 from fuser.symbolic import DataType, Node
@@ -25,6 +26,7 @@ class Fusion:
         self.sizes = sizes or Sizes()
         self._results: list[TensorView] = []
         self._numbers = itertools.count()
+        self._is_derived = sizes is not None  # by the compiler, to which the limits do not apply
 
     @property
     def results(self) -> list[TensorView]:
@@ -44,7 +46,10 @@ class Fusion:
         logical: Sequence[IterDomain] | None = None,
     ) -> TensorView:
         """A new tensor that owns the given IDs, with no definition yet."""
-        return TensorView(f"T{next(self._numbers)}", dtype, root, logical)
+        number = next(self._numbers)
+        if not self._is_derived:
+            check_tensor(number, root if logical is None else logical)
+        return TensorView(f"T{number}", dtype, root, logical)
 
     @property
     def tvs(self) -> list[TensorView]:

@@ -23,6 +23,7 @@ from fuser.ir import (
     ancestors,
     define,
 )
+from fuser.ir.limits import check_room
 from fuser.ops import views
 from fuser.ops.extents import (
     Size,
@@ -53,6 +54,7 @@ def input(
     An axis of size 1 is a broadcast, and stretches. The `expanded` axes are broadcasts with
     stride 0 that have been stretched already, if only to size 1.
     """
+    check_room("inputs", fusion.inputs)
     axes = []
     for position, entry in enumerate(shape):
         extent = settle(fusion, "an input", as_index(fusion, entry))
@@ -68,6 +70,7 @@ def input(
 
 
 def scalar_input(fusion: Fusion, dtype: DataType = DataType.Double) -> Node:
+    check_room("inputs", fusion.inputs)
     scalar = var(f"s{len(fusion.inputs)}", element_type(dtype))
     fusion.inputs.append(scalar)
     return scalar
@@ -85,7 +88,8 @@ def output(fusion: Fusion, tv: TensorView, alias_input: TensorView | None = None
     the input's memory.
     """
     tensor_operand("an output", tv)
-    earlier = [x for x in fusion.outputs if x is tv or _is_stored_copy(x, tv)]
+    candidates = fusion.outputs if _needs_a_copy(tv) else []  # or else it is stored nowhere yet
+    earlier = [x for x in candidates if x is tv or _is_stored_copy(x, tv)]
     if alias_input is None:
         unreturned = [x for x in earlier if x in fusion.aliases and x not in fusion.results]
         stored = unreturned[0] if unreturned else _store(fusion, tv)
@@ -103,10 +107,16 @@ def _is_stored_copy(stored: TensorView, tv: TensorView) -> bool:
     return isinstance(stored.definition, _Stored) and stored.definition.operands[0] is tv
 
 
+def _needs_a_copy(tv: TensorView) -> bool:
+    """Whether `tv` is in memory already, or has expanded axes to fill in."""
+    return tv.layout is not None or any(axis.size is not axis.extent for axis in tv.axes)
+
+
 def _store(fusion: Fusion, tv: TensorView) -> TensorView:
-    """A dense output: a copy if `tv` is in memory already, or has expanded axes to fill in."""
+    """A dense output: `tv`, or a copy of it."""
+    check_room("outputs", fusion.outputs)
     order = _memory_order(tv, set(fusion.outputs).difference(fusion.aliases))
-    if tv.layout or any(axis.size is not axis.extent for axis in tv.axes):
+    if _needs_a_copy(tv):
         if ZERO in tv.shape:
             tv = views.empty(fusion, tv.shape, tv.dtype)
         else:

@@ -24,6 +24,7 @@ from fuser.symbolic.table import Kind, Op
 Number = bool | int | float
 
 _LONGEST_TEXT = 4096  # of an operand that `repr` spells out
+_MOST_SPELLED = 256  # distinct nodes, in one `repr`
 _MOST_KEPT = 1 << 16  # nodes that `keeping_nodes` holds
 
 
@@ -76,12 +77,20 @@ class Node:
         return scalar if self.lanes == 1 else splat(scalar, self.lanes)
 
     def __repr__(self) -> str:
+        """The top of the graph: all of it could be deep, and exponentially long as a tree."""
+        if not self.operands:
+            return self._format([])
+        nearest, seen = [self], {self}
+        for each in nearest:
+            for operand in each.operands if len(nearest) < _MOST_SPELLED else ():
+                if operand not in seen:
+                    seen.add(operand)
+                    nearest.append(operand)
         texts: dict[Node, str] = {}
-        for each in walk([self]):
-            # Spelled as a tree, a shared graph can be exponentially long.
-            shown = [texts[x] if len(texts[x]) < _LONGEST_TEXT else "..." for x in each.operands]
-            texts[each] = each._format(shown)
-        return texts[self]
+        for each in sorted(nearest, key=lambda x: x.order):  # operands first
+            text = each._format([texts.get(x, "...") for x in each.operands])
+            texts[each] = text if len(text) < _LONGEST_TEXT else "..."
+        return text
 
     def _format(self, shown: list[str]) -> str:
         match self.op:

@@ -10,10 +10,15 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from fuser.ir.limits import MAX_RANK
 from fuser.ops.resizes import MAX_PIECES
 from fuser.pytorch.aten.signatures import named, overload_name, row_of
 
 Arguments = dict[str, Any]  # by the schema's names, with example values in place of nodes
+
+# With these, and the bound on a group, a region stays well within the limits of a fusion.
+MAX_AXES = MAX_RANK // 2  # a translation may add some
+MAX_RESULTS = 256  # of one op, such as unbind
 
 _INDICES = (torch.int32, torch.int64)
 _HALVES = (torch.float16, torch.bfloat16)
@@ -34,6 +39,8 @@ def objection(node: fx.Node) -> str | None:
     if any(x.meta.get("val") is None for x in (node, *node.all_input_nodes)):
         return "no example value"
     result = node.meta["val"]
+    if isinstance(result, list | tuple) and len(result) > MAX_RESULTS:
+        return f"over {MAX_RESULTS} results"
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
     operands = list(_leaves([args, list(kwargs.values())]))
     values = [*operands, *_leaves([result])]
@@ -71,6 +78,8 @@ def _objection_to(value: Any) -> str | None:
             return f"dtype {value.dtype}"
         if value.layout is not torch.strided or value.is_nested or value.is_neg():
             return "not a plain strided tensor"
+        if value.ndim > MAX_AXES:
+            return f"over {MAX_AXES} axes"
         if value.device.type not in ("cpu", "cuda"):
             return f"device {value.device.type}"
         return next(filter(None, map(_objection_to, value.shape)), None)
