@@ -75,7 +75,7 @@ class Sections:
         section = tag(
             "section.scope",
             tag("h3", "The fusion"),
-            note("As it was written, with its inputs bound and before any scheduling."),
+            note(_UNSCHEDULED if record.is_manual else _BOUND),
             _cuts(record.cuts) if record.program and not record.is_manual else None,
             id=f"{anchor}-fusion",
         )
@@ -138,6 +138,8 @@ class Sections:
         return element
 
 
+_BOUND = "As it was written, with its inputs bound and before any scheduling."
+_UNSCHEDULED = "With any tensors that its schedule added, but without the loops."
 _COPIES = "T1_0, T1_1 and so on are copies of T1, one for each way in which it is read. "
 _INPUTS = "Inputs map to nothing here, as each use reads its own."
 _FULL = "The page is full, so the details are left out. Explain a smaller script to see them."

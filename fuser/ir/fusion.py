@@ -133,6 +133,10 @@ def clone_tensor(tv: TensorView, name: str) -> TensorView:
     """An unscheduled twin of `tv` that reads the same operands."""
     twins = {x: x.clone() for x in tv.root}
     for transform in tv.root_to_logical:
+        for x in transform.inputs:
+            if x not in twins:  # rfactor may put a schedule's extra IDs ahead of logical
+                twins[x] = x.clone()
+                twins[x].stands_for = x.stands_for
         twins.update((x, x.clone()) for x in transform.outputs)
         transform.link([twins[x] for x in transform.inputs], [twins[x] for x in transform.outputs])
     twin = TensorView(name, tv.dtype, [twins[x] for x in tv.root], [twins[x] for x in tv.logical])

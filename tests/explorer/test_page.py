@@ -8,9 +8,13 @@ import numpy as np
 import pytest
 
 import fuser
-from fuser import explorer, stages
+from fuser import explorer, ops, stages
 from fuser.explorer import Page, sections
 from fuser.explorer.pictures import Pictures
+from fuser.ir import Fusion, IterDomain
+from fuser.pipeline import compile_scheduled
+from fuser.runtime import resolve_device
+from fuser.scheduler.rfactor import rfactor
 from tests.explorer.scenes import cuts, having, ones, page_of, parse, promoted, rope, text
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
@@ -111,6 +115,16 @@ def test_a_schedule_that_only_a_cpu_takes_shows_both_the_refusal_and_its_kernel(
     refused, taken = read(lambda: fd.execute([ones(2048)]), cuda=True).findall(".//article")
     assert "The compile failed. ScheduleError" in text(having(refused, "alert")[0])
     assert "LLVM IR" in text(taken) and "FusionDefinition" in text(having(taken, "facts")[0])
+
+
+def test_a_partial_sum_over_a_placeholder_is_shown(no_dot):
+    fusion = Fusion()
+    total = ops.sum(fusion, ops.input(fusion, [8], fuser.DataType.Float), [0])
+    ops.output(fusion, ops.neg(fusion, total))
+    total.loop = [IterDomain.broadcast(), *total.loop]
+    rfactor(total.merge(0).split(0, 4), [1], "partial")
+    root = read(lambda: compile_scheduled(fusion, resolve_device("cpu")))
+    assert "partial = sum(T0)" in text(section(root, "f1-fusion"))
 
 
 def test_views_and_empty_results_have_no_kernel(no_dot):
