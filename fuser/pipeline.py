@@ -16,8 +16,8 @@ from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel
 from fuser.ir import Fusion, Sizes
 from fuser.locks import delays_forks
-from fuser.lower.inplace import lower_program
 from fuser.lower.kernel import Kernel
+from fuser.lower.program import lower_program
 from fuser.ops.strides import explain_views, find_views
 from fuser.runtime import CompiledKernel, Device, Program
 from fuser.runtime.collector import collector_paused

@@ -1,6 +1,7 @@
 """From a scheduled Fusion to the kernel IR that back ends print.
 
-Start with `kernel`, which defines that IR, and `passes`, which lists the stages. In their order:
+Start with `kernel`, which defines that IR, and `passes`, which lists the stages that `program`
+runs on each kernel of a fusion. In their order:
 
     statements              the first kernel, from `loops`, `index`, `arrays` and `legality`
     tails, unswitch         move guards out of inner loops

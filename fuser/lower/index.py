@@ -2,6 +2,13 @@
 
 Indices are keyed by ID, never by group, and travel only along a tensor's own transforms and
 across one producer-consumer edge. So no cycle or rival resize elsewhere can interfere.
+
+For each tensor, `point` starts with the variables of its loops and solves its transforms for the
+logical and root IDs. A loop that is *promoted* ranges over an ID of some other tensor, so its
+variable is first carried back, along the ALMOSTEXACT graph, to IDs that this tensor has.
+
+A read of a tensor in memory needs an `offset`: indices times strides. A read of an intermediate
+needs `subscripts`: for each of the producer's own loops, the trip that made the element.
 """
 
 from __future__ import annotations
@@ -186,6 +193,7 @@ class Indexer:
         return None
 
     def _is_promoted(self, x: IterDomain, loop: Loop) -> bool:
+        """Whether the loop of `x` ranges over something other than `x` does."""
         same = x is loop.promotion or x.extent is loop.promotion.extent is ONE
         return not (same or self.model.exact.mapped(x, loop.promotion))
 
@@ -259,6 +267,7 @@ class Indexer:
         return steps
 
     def _step(self, transform: Transform, direction: Direction, indices: list[Node]) -> list[Node]:
+        """The indices on the far side of `transform`, given those on the near side."""
         forward = direction is Direction.forward
         key = (transform.key, transform.inputs[-1].extent, forward, *indices)
         if key not in self._crossed:
@@ -298,7 +307,7 @@ def _needed(steps: list[Step], targets: Sequence[IterDomain]) -> list[Step]:
 
 
 def _overhung(loop: Sequence[IterDomain]) -> Iterator[IterDomain]:
-    """The inputs of the non-divisible splits behind `loop`, but for those of mere clones."""
+    """The inputs of the non-divisible splits behind `loop`, if not all clones and broadcasts."""
     real: dict[IterDomain, bool] = {}
     for transform in history(loop):
         inputs = (real.get(x, not (x.stands_for or x.is_broadcast)) for x in transform.inputs)

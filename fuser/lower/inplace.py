@@ -6,130 +6,31 @@ A kernel stores straight into the input only where that is proved safe:
 - each element is stored by one trip of one thread;
 - only that trip loads it: every load has the offset and guards of a store in its own scope.
 
-The two buffers then become one, and the linearizer puts a scope's loads ahead of its stores. Any
-other such output is *staged*: it goes to a temporary, which one last kernel copies to the input.
+The two buffers then become one, and the linearizer puts a scope's loads ahead of its stores.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from fuser.idmodel import IdModel
-from fuser.ir import CheckIndex, Copy, Delegated, Fusion, Layout, ParallelType, TensorView, define
+from fuser.ir import CheckIndex, ParallelType, TensorView
 from fuser.lower.kernel import Block, For, If, Kernel, gate_of, map_nodes
-from fuser.lower.passes import lower
-from fuser.ops.extents import new_axis
-from fuser.scheduler import MaxPosCalculator, Segments, schedule
+from fuser.scheduler import MaxPosCalculator
 from fuser.scheduler.delegation import LibraryCall
 from fuser.scheduler.segment import Step
 from fuser.symbolic import ONE, Node, Op, Substitution, buffer, conjuncts, walk
-from fuser.target import Target
 
 
-@dataclass(frozen=True)
-class Lowered:
-    segments: Segments
-    steps: list[Kernel | LibraryCall]  # in launch order
-    temporaries: list[TensorView]
-    notes: list[str]  # what was decided for each alias, and why
+def merge_buffers(kernel: Kernel, aliases: Mapping[TensorView, TensorView]) -> Kernel:
+    """`kernel`, reading each of these inputs through the buffer of the output that replaces it."""
+    merged = {_memory(old): _memory(new) for old, new in aliases.items()}
+    buffers = tuple(x for x in kernel.buffers if x.node not in merged)
+    return replace(kernel, buffers=buffers, body=map_nodes(kernel.body, Substitution(merged)))
 
 
-def lower_program(fusion: Fusion, segment: Callable[[], Segments], target: Target) -> Lowered:
-    """Lower the steps that `segment` makes of `fusion`.
-
-    Only lowering tells which outputs must be staged. Staging may change an output's layout,
-    on which its schedule depends, so the work is then redone: at most once for each alias.
-    """
-    overwrites = _Overwrites(fusion)
-    steps = overwrites.lower(segments := segment(), target)
-    while overwrites.compact():
-        steps = overwrites.lower(segments := segment(), target)
-    steps += overwrites.copy_back(target)
-    temporaries = [*segments.temporaries, *overwrites.staged]
-    return Lowered(segments, steps, temporaries, overwrites.explain())
-
-
-class _Overwrites:
-    """Lowers the kernels of `fusion`, and keeps what was decided for each of its aliases.
-
-    Kernels hold copies of the fusion's tensors, so those are matched by name.
-    """
-
-    def __init__(self, fusion: Fusion) -> None:
-        self._fusion = fusion
-        self._reasons: dict[TensorView, str] = {}  # why each staged output is staged
-        for tv in fusion.aliases:
-            if isinstance(tv.definition, Delegated):
-                tv.layout = Layout.dense(tv.shape, range(tv.ndim))
-                self._reasons[tv] = "a library call writes only fresh memory"
-
-    @property
-    def staged(self) -> list[TensorView]:
-        return [tv for tv in self._fusion.aliases if tv in self._reasons]
-
-    def lower(self, segments: Segments, target: Target) -> list[Kernel | LibraryCall]:
-        lowered: list[Kernel | LibraryCall] = []
-        names = (f"fused{number}" for number in itertools.count())
-        for at, step in enumerate(segments.steps):
-            if isinstance(step, LibraryCall):
-                lowered.append(step)
-            else:
-                in_place = partial(self._write_in_place, step, segments.steps[at + 1 :])
-                lowered.append(lower(step, target, next(names), in_place))
-        return lowered
-
-    def compact(self) -> bool:
-        """Make the temporaries dense. If that changes any, their kernels must be lowered again."""
-        changed = False
-        for tv in self.staged:
-            assert tv.layout
-            dense = Layout.dense(tv.shape, tv.layout.order)
-            steps = zip(tv.shape, tv.layout.strides, dense.strides)
-            if any(size is not ONE and old is not new for size, old, new in steps):
-                tv.layout, changed = dense, True
-        return changed
-
-    def copy_back(self, target: Target) -> list[Kernel]:
-        """The kernel that copies all staged outputs, if there are any."""
-        copies = Fusion(self._fusion.sizes)
-        for tv in self.staged:
-            source, destination = _placed_as(tv), _placed_as(self._fusion.aliases[tv])
-            copies.inputs.append(source)
-            copies.outputs.append(define(Copy("set", destination, (source,))))
-        return [lower(schedule(copies, target), target, "copy_back")] if copies.outputs else []
-
-    def explain(self) -> list[str]:
-        return [
-            f"{tv.name} goes to a temporary, which the last kernel copies to {old.name}, because "
-            f"{self._reasons[tv]}"
-            if tv in self._reasons
-            else f"{tv.name} overwrites {old.name} in place, because no read of an element can "
-            "follow its store"
-            for tv, old in self._fusion.aliases.items()
-        ]
-
-    def _write_in_place(
-        self, calc: MaxPosCalculator, later: Sequence[Step], kernel: Kernel
-    ) -> Kernel:
-        """`kernel`, which `calc` schedules, storing into all the inputs that it safely can."""
-        stored = {tv.name: tv for tv in calc.model.fusion.outputs}
-        merged = {}
-        for tv, old in self._fusion.aliases.items():
-            if tv.name in stored and tv not in self._reasons:
-                if reason := _hazard(stored[tv.name], old, kernel, calc.model, later):
-                    self._reasons[tv] = reason
-                else:
-                    merged[_memory(old)] = _memory(tv)
-        if not merged:
-            return kernel
-        buffers = tuple(x for x in kernel.buffers if x.node not in merged)
-        return replace(kernel, buffers=buffers, body=map_nodes(kernel.body, Substitution(merged)))
-
-
-def _hazard(
+def hazard(
     new: TensorView, old: TensorView, kernel: Kernel, model: IdModel, later: Sequence[Step]
 ) -> str | None:
     """Why `kernel` may not store `new` in the memory of `old`, or None if it may."""
@@ -204,11 +105,3 @@ def _visits_once(tv: TensorView, model: IdModel) -> bool:
                 known.update(transform.inputs, transform.outputs)
     # A promoted loop also runs over axes that only other tensors have.
     return all(x in known and model.promotion(x).extent is x.extent for x in tv.loop)
-
-
-def _placed_as(tv: TensorView) -> TensorView:
-    """A tensor with no definition, in the memory of `tv`."""
-    axes = [new_axis(size) for size in tv.shape]
-    twin = TensorView(tv.name, tv.dtype, axes, axes)
-    twin.layout = tv.layout
-    return twin

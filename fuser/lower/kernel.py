@@ -18,7 +18,6 @@ from fuser.symbolic import FALSE, NOTHING, ONE, TRUE, DataType, Node, Op, buffer
 # One element, zero before a call, to which any thread that meets a bad gather index writes 1.
 BAD_INDEX = buffer("bad_index", DataType.Int32)
 
-DIVISIONS = frozenset({Op.TRUNCDIV, Op.TRUNCMOD, Op.FLOORDIV, Op.FLOORMOD})
 _LEAVES = frozenset({Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER})
 _T = TypeVar("_T")
 

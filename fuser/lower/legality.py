@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from fuser.errors import ScheduleError
 from fuser.idmodel import Direction
@@ -11,7 +11,7 @@ from fuser.ir import BLOCK, GRID, ParallelType, Reduce, Resize, TensorView
 from fuser.lower.index import Point
 from fuser.lower.loops import Loop
 from fuser.scheduler import MaxPosCalculator
-from fuser.symbolic import ZERO, proves
+from fuser.symbolic import ZERO, Node, Op, proves, walk
 from fuser.target import Target
 
 # CUDA's limits on the minor axes, the same on every GPU.
@@ -106,3 +106,44 @@ def check_coverage(tv: TensorView, point: Point, calc: MaxPosCalculator) -> None
                     f"the loops of {tv} visit only {trimmed}, but {consumer} reads other "
                     "elements: give that use its own copy, as propagate_to_inputs does"
                 )
+
+
+def check_owner(
+    tv: TensorView,
+    reader: TensorView,
+    loops: Sequence[Loop],
+    subscripts: Mapping[Loop, Node],
+    private: Container[ParallelType],
+) -> None:
+    """Along its `private` loops, `tv` can be read only by its owner. `loops` are the reader's."""
+    own = {x.parallel: x.index for x in loops if x.index is not ZERO}
+    for loop, index in subscripts.items():
+        if loop.parallel in private and own.get(loop.parallel) is not index:
+            by_threads = loop.parallel in BLOCK
+            raise ScheduleError(
+                f"{reader} reads {tv} at {index} along its {loop.parallel.name} loop "
+                f"{loop.promotion}, which another {'thread' if by_threads else 'block'} keeps "
+                f"in its own memory: parallelize the two alike"
+                f"{', or use shared memory' * by_threads}"
+            )
+
+
+def check_shuffles(
+    tv: TensorView,
+    reader: TensorView,
+    loops: Sequence[Loop],
+    value: Node,
+    moved: Mapping[Node, Node],
+    folded: Mapping[Node, ParallelType],
+) -> None:
+    """Threads that reduce `value` together must all put the same `moved` indices into it."""
+    threads = {x.index for x in loops if x.parallel is ParallelType.block_x}
+    varying = {old for old, new in moved.items() if not threads.isdisjoint(new.free)}
+    for x in walk([value]) if varying and folded else ():
+        shuffles = x.op is Op.REDUCE and folded.get(x.operands[2]) in BLOCK
+        if shuffles and not varying.isdisjoint(x.free):
+            raise ScheduleError(
+                f"each block_x thread of {reader} reads another element of {tv}, which all "
+                "those threads reduce together: parallelize the two alike, or keep it in "
+                "shared memory"
+            )

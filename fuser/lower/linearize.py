@@ -17,7 +17,6 @@ from dataclasses import dataclass, field, replace
 
 from fuser.errors import InternalError
 from fuser.lower.kernel import (
-    DIVISIONS,
     Block,
     For,
     If,
@@ -28,7 +27,7 @@ from fuser.lower.kernel import (
     loops_in,
     postorder,
 )
-from fuser.symbolic import Node, Op, bounds
+from fuser.symbolic import DIVISIONS, Node, Op, bounds
 
 # Loads are issued together to overlap their latency, but each holds a register until its use.
 LOADS_IN_FLIGHT = 8

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
@@ -9,7 +11,7 @@ from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel, ValGroup
 from fuser.ir import BLOCK, GRID, IterDomain, ParallelType, TensorView, producers
 from fuser.symbolic import ONE, ZERO, Node, loop
-from fuser.target import Target
+from fuser.target import WARP, Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +77,23 @@ def build_nests(
         Nest(x, build_nests(members[x], loops, depth + 1), members[x]) if isinstance(x, Loop) else x
         for x in items
     ]
+
+
+def can_shuffle(reduced: Loop, loops: dict[TensorView, list[Loop]]) -> bool:
+    """Whether `reduced` is a power of two that fills the x axis, in a block of whole warps."""
+    extents = {parallel: {1} for parallel in BLOCK}
+    for x in itertools.chain(*loops.values()):
+        if x.parallel in BLOCK:
+            extents[x.parallel].add(x.promotion.extent.arg)
+    widths, heights, depths = extents.values()
+    width = reduced.promotion.extent.arg
+    blocks = map(math.prod, itertools.product([width], heights, depths))
+    return (
+        reduced.parallel is ParallelType.block_x
+        and width == max(widths)
+        and width.bit_count() == 1
+        and all(threads < WARP or threads % WARP == 0 for threads in blocks)
+    )
 
 
 def _parallel_type(group: ValGroup, target: Target) -> ParallelType:

@@ -13,7 +13,6 @@ each leaves its part in shared memory, and after a barrier each folds them all.
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
 
 from fuser.errors import ScheduleError
@@ -38,8 +37,14 @@ from fuser.lower.arrays import Array, allocate, check_sizes
 from fuser.lower.cpu.dots import dots_first
 from fuser.lower.index import Indexer, Point
 from fuser.lower.kernel import BAD_INDEX, Block, Buffer, For, Kernel, Stmt, roots
-from fuser.lower.legality import check_coverage, check_launch, check_reduction
-from fuser.lower.loops import Loop, Nest, build_nests, find_loops
+from fuser.lower.legality import (
+    check_coverage,
+    check_launch,
+    check_owner,
+    check_reduction,
+    check_shuffles,
+)
+from fuser.lower.loops import Loop, Nest, build_nests, can_shuffle, find_loops
 from fuser.lower.reductions import identity
 from fuser.scheduler import MaxPosCalculator
 from fuser.symbolic import (
@@ -62,7 +67,7 @@ from fuser.symbolic import (
     where,
 )
 from fuser.symbolic import loop as loop_variable
-from fuser.target import WARP, Target
+from fuser.target import Target
 
 _IN_TURN = (ParallelType.serial, ParallelType.unroll)
 # Within one tensor, the cheapest kind of reduction loop is folded first.
@@ -129,8 +134,9 @@ class _Builder:
         own = self._own_loops(tv, tv.position)
         reduced = [loop for x, loop in right if loop.index is not ZERO and x.is_reduction]
         lifetime = max((self.lifetime.get(x, 0) for x in producers(tv)), default=0)
-        expands = all(loop.parallel is not ParallelType.serial for loop in own)
-        if expands and lifetime <= tv.position and not self._is_shared(tv):
+        is_expanded = all(loop.parallel is not ParallelType.serial for loop in own)
+        # A node is evaluated where it is read, so the arrays behind it must last until then.
+        if is_expanded and lifetime <= tv.position and not self._is_shared(tv):
             self.bound_to[tv].update(*(self.bound_to[x] for x in producers(tv)))
             self.lifetime[tv] = lifetime
             self.registers[tv] = self._fold(tv, value, point.guard, reduced, tv.position)
@@ -141,6 +147,7 @@ class _Builder:
         return self.target.simt and tv.memory is MemoryType.shared
 
     def block(self, items: list[Nest | TensorView], depth: int) -> Block:
+        """The statements that `compute` made, inside the loops of their nests."""
         body: list[Stmt] = []
         for item in items:
             inside = item.tvs if isinstance(item, Nest) else [item]
@@ -192,13 +199,14 @@ class _Builder:
         return load(buffer(source.name, source.dtype), offset, point.guard)
 
     def _read(self, operand: Value, reader: TensorView, point: Point, gate: Node) -> Node:
+        """What `reader` takes from `operand`: a scalar, a load, or a node at other indices."""
         if isinstance(operand, Node):
             return operand
         if operand.definition is None:
             offset = self.indexer.offset(operand, reader, point)
             return load(buffer(operand.name, operand.dtype), offset, gate)
         subscripts = self.indexer.subscripts(self.calc.edge(operand, reader), point)
-        self._check_owner(operand, reader, subscripts)
+        check_owner(operand, reader, self.loops[reader], subscripts, self.bound_to[operand])
         if array := self.arrays.get(operand):
             return load(self.contents[operand], array.offset(subscripts), gate)
         # The value's own guards assume that its variables are in range.
@@ -209,7 +217,9 @@ class _Builder:
         }
         if not moved:
             return self.registers[operand]
-        self._check_shuffles(operand, reader, moved)
+        check_shuffles(
+            operand, reader, self.loops[reader], self.registers[operand], moved, self.folded
+        )
         return substitute(self.registers[operand], moved)
 
     def _fold(
@@ -225,7 +235,7 @@ class _Builder:
             op, value = Op.MIN, -value
         nothing = identity(op, tv.dtype)
         value = where(guard, value, nothing)
-        staged = [x for x in reduced if x.parallel in BLOCK and not self._can_shuffle(x)]
+        staged = [x for x in reduced if x.parallel in BLOCK and not can_shuffle(x, self.loops)]
         inner_first = [x for x in reversed(reduced) if x not in staged]
         ordered = sorted(inner_first, key=lambda x: _FOLDING.index(x.parallel))
         folds = [(x.index, x.parallel) for x in ordered]
@@ -242,22 +252,6 @@ class _Builder:
         readers = (x.definition for x in self.calc.consumers[tv])
         is_last = not all(isinstance(x, Reduce) and x.op is op for x in readers)
         return value + 0 if op is Op.ADD and is_last else value
-
-    def _can_shuffle(self, loop: Loop) -> bool:
-        """Whether `loop` is a power of two that fills the x axis, in a block of whole warps."""
-        extents = {parallel: {1} for parallel in BLOCK}
-        for x in itertools.chain(*self.loops.values()):
-            if x.parallel in BLOCK:
-                extents[x.parallel].add(x.promotion.extent.arg)
-        widths, heights, depths = extents.values()
-        width = loop.promotion.extent.arg
-        blocks = map(math.prod, itertools.product([width], heights, depths))
-        return (
-            loop.parallel is ParallelType.block_x
-            and width == max(widths)
-            and width.bit_count() == 1
-            and all(threads < WARP or threads % WARP == 0 for threads in blocks)
-        )
 
     def _fold_in_shared_memory(
         self, tv: TensorView, op: Op, part: Node, threads: list[Loop], depth: int
@@ -286,6 +280,7 @@ class _Builder:
         reduced: list[Loop],
         lifetime: int,
     ) -> None:
+        """Store `value` in a new array, or for a reduction fold it over `reduced` into one."""
         shared, loops = self._is_shared(tv), self.loops[tv]
         array = self.arrays[tv] = self._allocate(tv, tv.position, own, shared)
         memory, offset = array.buffer.node, array.offset({})
@@ -354,34 +349,6 @@ class _Builder:
 
     def _version(self, array: Array, tv: TensorView, depth: int) -> Node:
         return array.version(self.loops[tv][:depth], next(self.versions))
-
-    def _check_owner(
-        self, tv: TensorView, reader: TensorView, subscripts: dict[Loop, Node]
-    ) -> None:
-        """A thread or block may read only its own part of a private tensor."""
-        own = {x.parallel: x.index for x in self.loops[reader] if x.index is not ZERO}
-        for loop, index in subscripts.items():
-            if loop.parallel in self.bound_to[tv] and own.get(loop.parallel) is not index:
-                by_threads = loop.parallel in BLOCK
-                raise ScheduleError(
-                    f"{reader} reads {tv} at {index} along its {loop.parallel.name} loop "
-                    f"{loop.promotion}, which another {'thread' if by_threads else 'block'} keeps "
-                    f"in its own memory: parallelize the two alike"
-                    f"{', or use shared memory' * by_threads}"
-                )
-
-    def _check_shuffles(self, tv: TensorView, reader: TensorView, moved: dict[Node, Node]) -> None:
-        """The threads that shuffle must all be after the same result."""
-        threads = {x.index for x in self.loops[reader] if x.parallel is ParallelType.block_x}
-        varying = {old for old, new in moved.items() if not threads.isdisjoint(new.free)}
-        for x in walk([self.registers[tv]]) if varying and self.folded else ():
-            shuffles = x.op is Op.REDUCE and self.folded.get(x.operands[2]) in BLOCK
-            if shuffles and not varying.isdisjoint(x.free):
-                raise ScheduleError(
-                    f"each block_x thread of {reader} reads another element of {tv}, which all "
-                    "those threads reduce together: parallelize the two alike, or keep it in "
-                    "shared memory"
-                )
 
 
 def _in_loops(loops: list[Loop], body: Block) -> Block:

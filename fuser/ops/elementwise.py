@@ -24,9 +24,7 @@ from fuser.ops.promotion import (
     priority,
     promote,
 )
-from fuser.symbolic import ZERO, DataType, Node, Op, apply, simplify, var, walk
-
-_DIVISIONS = (Op.TRUNCDIV, Op.TRUNCMOD, Op.FLOORDIV, Op.FLOORMOD)
+from fuser.symbolic import DIVISIONS, ZERO, DataType, Node, Op, apply, simplify, var, walk
 
 
 def pointwise(name: str, fusion: Fusion, *operands: Operand) -> Value:
@@ -38,7 +36,7 @@ def pointwise(name: str, fusion: Fusion, *operands: Operand) -> Value:
     if row.on_sizes and (sizes := _as_sizes(values)):
         result = row.formula(*sizes)
         # Kernels trust an Index divisor to be positive. Others divide as Int, which cannot trap.
-        if result.op not in _DIVISIONS or fusion.sizes.decide(sizes[1] > 0) is not False:
+        if result.op not in DIVISIONS or fusion.sizes.decide(sizes[1] > 0) is not False:
             return simplify(result)
     working, dtype = _types(name, row.rule, promote((x.dtype, priority(x)) for x in values))
     return cast(fusion, _spell_out(fusion, name, row.formula, values, working), dtype)

@@ -48,10 +48,11 @@ from fuser.symbolic.ranges import bounds, capped_bounds
 from fuser.symbolic.rewrite import Rewriter, Rule, RuleSet, rewrite, rule
 from fuser.symbolic.rules import SIMPLIFY
 from fuser.symbolic.simplify import Substitution, simplify, substitute
-from fuser.symbolic.table import APPROXIMATE, RING, Kind, Op
+from fuser.symbolic.table import APPROXIMATE, DIVISIONS, RING, Kind, Op
 
 __all__ = [
     "APPROXIMATE",
+    "DIVISIONS",
     "ELEMENT_TYPES",
     "FALSE",
     "NOTHING",

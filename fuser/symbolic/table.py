@@ -174,6 +174,7 @@ class Op(Enum):
 
 RING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG})  # what polynomials are made of
 COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.EQ, Op.NE, Op.AND, Op.OR, Op.XOR})
+DIVISIONS = frozenset({Op.TRUNCDIV, Op.TRUNCMOD, Op.FLOORDIV, Op.FLOORMOD})
 POINTWISE = frozenset(op for op in Op if op.reference) | {Op.CAST, Op.BITCAST}
 BOUNDED = frozenset({Op.LOOP, Op.HARDWARE, Op.WITHIN})  # in [0, first operand)
 APPROXIMATE = frozenset(op for op in Op if op.kind is Kind.APPROXIMATE)

@@ -13,7 +13,6 @@ from dataclasses import replace
 
 from fuser.lower.cpu.streams import AHEAD, Stream, start_of, streams_in, worth_prefetching
 from fuser.lower.kernel import (
-    DIVISIONS,
     Block,
     For,
     Hint,
@@ -27,7 +26,7 @@ from fuser.lower.kernel import (
     postorder,
     roots,
 )
-from fuser.symbolic import DataType, Node, Op, node, simplify, substitute, walk
+from fuser.symbolic import DIVISIONS, DataType, Node, Op, node, simplify, substitute, walk
 
 # A run or a loop is long if it spans so many prefetch distances: most of its hints fall inside it.
 LONG = 4

@@ -27,6 +27,7 @@ from fuser.ir import (
 from fuser.ops.extents import product
 from fuser.scheduler.algebra.ranges import Range, fits_in, integer_range
 from fuser.symbolic import (
+    DIVISIONS,
     ONE,
     ZERO,
     DataType,
@@ -45,7 +46,6 @@ from fuser.symbolic import (
 from fuser.symbolic.ranges import may_wrap
 
 _POLYNOMIAL = (Op.ADD, Op.SUB, Op.MUL)
-_DIVISIONS = (Op.FLOORDIV, Op.TRUNCDIV, Op.FLOORMOD, Op.TRUNCMOD)
 
 
 class Subscript(NamedTuple):
@@ -217,7 +217,7 @@ class Term:
                 done[x] = operands[0]
             elif x.op is Op.SHR and operands[1].is_const and 0 <= operands[1].arg < x.dtype.bits:
                 done[x] = simplify(operands[0] // (1 << operands[1].arg))
-            elif x.op in _POLYNOMIAL or (x.op in _DIVISIONS and proves(operands[1] > 0)):
+            elif x.op in _POLYNOMIAL or (x.op in DIVISIONS and proves(operands[1] > 0)):
                 done[x] = None if may_wrap(x) else simplify(node(x.op, DataType.Index, operands))
         return done[value]
 
