@@ -61,14 +61,14 @@ def edge_graph(producer: TensorView, consumer: TensorView, mode: IdMappingMode) 
             f"{producer.name} is not an operand of {consumer.name}, so no edge joins them: "
             "use an IdModel to relate distant tensors"
         )
-    pairs = consumer.definition.pairs(producer) + links([producer], [consumer])
+    pairs = consumer.definition.pairs(producer) + stand_in_pairs([producer], [consumer])
     if mode is IdMappingMode.exact:
         return build_graph((producer, consumer), filter(is_exact, pairs))
     return build_graph((producer, consumer), pairs)
 
 
-def links(tvs: Iterable[TensorView], others: Iterable[TensorView]) -> list[Pair]:
-    """Each extra ID of `tvs`, with the IDs of `others` that it stands for."""
+def stand_in_pairs(tvs: Iterable[TensorView], others: Iterable[TensorView]) -> list[Pair]:
+    """Each clone or placeholder in `tvs`, with the IDs of `others` that it stands for."""
     found = [(x, y) for tv in tvs for x in tv.ids if x.stands_for for y in x.stands_for]
     if not found:
         return found

@@ -19,7 +19,7 @@ from fuser.idmodel.build import (
     domains,
     find_self_mapping,
     is_exact,
-    links,
+    stand_in_pairs,
     unit_pairs,
 )
 from fuser.idmodel.export import graph_to_networkx
@@ -162,7 +162,7 @@ class IdModel:
         if mode is IdMappingMode.loop:
             inlined = (pair for tv in self.tvs for pair in tv.loop_pairs)
             return build_graph(self.tvs, inlined, closure=False)
-        pairs = self._op_pairs + links(self.tvs, self.tvs)
+        pairs = self._op_pairs + stand_in_pairs(self.tvs, self.tvs)
         if mode is not IdMappingMode.broadcast:
             pairs = list(filter(is_exact, pairs))
         graph = build_graph(self.tvs, pairs)

@@ -21,16 +21,7 @@ def find_slabs(part: Fusion) -> list[list[TensorView]]:
     if len(tvs) <= MAX_OPS and len(outputs) <= MAX_STORED and len(part.inputs) <= MAX_LOADED:
         return [part.outputs]
 
-    reads: dict[
-        TensorView, set[TensorView]
-    ] = {}  # for all but inputs and views, looking past views
-    behind: dict[TensorView, set[TensorView]] = {}
-    for tv in tvs:
-        sources = {x for operand in producers(tv) for x in behind[operand]}
-        is_view = isinstance(tv.definition, Copy | Pad) and tv not in outputs
-        behind[tv] = sources if is_view else {tv}
-        if tv.definition and not is_view:
-            reads[tv] = sources
+    reads = _reads_past_views(tvs, outputs)
     readers_left = Counter(x for sources in reads.values() for x in sources)
 
     slabs: list[list[TensorView]] = []
@@ -53,3 +44,18 @@ def find_slabs(part: Fusion) -> list[list[TensorView]]:
             if not readers_left[x] and x not in outputs:
                 stored.pop(x, None)
     return [*slabs, list(stored)]
+
+
+def _reads_past_views(
+    tvs: list[TensorView], outputs: set[TensorView]
+) -> dict[TensorView, set[TensorView]]:
+    """For each tensor that a slab could store, those of its kind, and the inputs, that it reads."""
+    reads: dict[TensorView, set[TensorView]] = {}
+    behind: dict[TensorView, set[TensorView]] = {}
+    for tv in tvs:
+        sources = {x for operand in producers(tv) for x in behind[operand]}
+        is_view = isinstance(tv.definition, Copy | Pad) and tv not in outputs
+        behind[tv] = sources if is_view else {tv}
+        if tv.definition and not is_view:
+            reads[tv] = sources
+    return reads
