@@ -95,7 +95,9 @@ class Wrapper:
             self._run_group(step) if isinstance(step, Group) else self._run_node(step)
         results = module.graph.output_node().args[0]
         self._lines.append(f"return [{', '.join(map(self._result, results))}]")
-        self.source = "\n    ".join(["def graph(arguments):", *_with_deletions(self._lines)])
+        self.source = "\n    ".join(
+            ["def graph(arguments):", *_with_deletions(self._lines, set(self._names.values()))]
+        )
         defined: dict[str, Callable[[list[Any]], list[Any]]] = {}
         exec(compile(self.source, "<fuser graph>", "exec"), self._globals, defined)
         self.function = defined["graph"]
@@ -246,7 +248,7 @@ class Wrapper:
 
     def _refer(self, x: object, stem: str = "constant") -> str:
         if id(x) not in self._referred:
-            stem = re.sub(r"\W", "_", stem)
+            stem = re.sub(r"\W|^\d", "_", stem, flags=re.ASCII)
             name = self._referred[id(x)] = f"{stem}_{len(self._globals)}"
             self._globals[name] = x
         return self._referred[id(x)]
@@ -264,12 +266,13 @@ def _only_returned(node: fx.Node) -> bool:
     return all(user.op == "output" for user in node.users)
 
 
-def _with_deletions(lines: list[str]) -> list[str]:
+def _with_deletions(lines: list[str], variables: set[str]) -> list[str]:
     """Each variable is deleted after the last line that mentions it."""
     last = {name: at for at, line in enumerate(lines) for name in _VARIABLE.findall(line)}
     dead: list[list[str]] = [[] for _ in lines]
     for name, at in last.items():
-        dead[at].append(name)
+        if name in variables:  # and not just a word in a custom op's name or keywords
+            dead[at].append(name)
     result = []
     for line, names in zip(lines[:-1], dead):
         result += [line, f"del {', '.join(names)}"] if names else [line]
