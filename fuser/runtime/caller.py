@@ -33,10 +33,10 @@ from fuser.runtime.device import Device
 from fuser.runtime.gpu.device import GpuDevice
 from fuser.runtime.gpu.steps import Opener, write_gpu_steps
 from fuser.runtime.libraries import gpu_library, host_view, like
+from fuser.runtime.libraries.host import VIEWERS, is_foreign_on_host
 from fuser.runtime.misfits import Misfit
 from fuser.runtime.plan import Plan, ViewSpec
 from fuser.runtime.script import Script
-from fuser.runtime.sharing import VIEWERS, is_foreign_on_host
 
 Caller = Callable[..., list[Any] | Misfit]
 

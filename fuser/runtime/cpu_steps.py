@@ -12,11 +12,12 @@ import numpy as np
 from fuser.lower.kernel import BAD_INDEX
 from fuser.runtime.arrays import Array, Library, numpy_address, numpy_window
 from fuser.runtime.checks import filled, separate_arguments
+from fuser.runtime.libraries.host import VIEWERS, host_libraries, host_routine
 from fuser.runtime.memory import POOLED_BYTES, host_allocator, small_tensor_maker
 from fuser.runtime.misfits import bad_index, cannot_allocate
 from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, accesses
 from fuser.runtime.script import Script, tuple_of
-from fuser.runtime.sharing import VIEWERS, host_libraries, host_routine, host_snapshot
+from fuser.runtime.sharing import host_snapshot
 from fuser.scheduler.delegation import LibraryCall, Window
 
 

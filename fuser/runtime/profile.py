@@ -25,12 +25,12 @@ from fuser.runtime.device import Device
 from fuser.runtime.gpu.device import GpuDevice
 from fuser.runtime.gpu.driver import ALIGNMENT, Driver
 from fuser.runtime.libraries import gpu_library, host_view
+from fuser.runtime.libraries.host import host_window
 from fuser.runtime.measures import KernelCounts, KernelTime, Profile
 from fuser.runtime.memory import NumpyBlock
 from fuser.runtime.misfits import Misfit, check_kinds
 from fuser.runtime.occupancy import occupancy
 from fuser.runtime.plan import CompiledKernel, Plan
-from fuser.runtime.sharing import host_window
 from fuser.runtime.simulator import SimDevice
 
 _RUNS = 9  # after one that warms up

@@ -22,10 +22,10 @@ from fuser.runtime.gpu.calls import CopiedCall, Operand
 from fuser.runtime.gpu.device import GpuDevice, GpuExecutable, Resources
 from fuser.runtime.gpu.driver import ALIGNMENT
 from fuser.runtime.gpu.simulated import SimDriver
+from fuser.runtime.libraries.host import host_window
 from fuser.runtime.memory import Allocation, NumpyBlock
 from fuser.runtime.misfits import bad_index
 from fuser.runtime.plan import TensorSpec
-from fuser.runtime.sharing import host_window
 from fuser.target import H100, Target
 
 # Bytes that make a NaN of every float type, and an unlikely integer or an invalid Bool.

@@ -20,11 +20,12 @@ from fuser.errors import DeviceError
 from fuser.runtime.arrays import Array, Ints, Library, describe, numpy_address, numpy_window
 from fuser.runtime.gpu.device import Flag, GpuDevice, StreamSet
 from fuser.runtime.gpu.driver import ALIGNMENT, OutOfMemoryError
+from fuser.runtime.libraries.host import host_window
 from fuser.runtime.libraries.protocol import GpuLibrary
 from fuser.runtime.memory import Allocation, host_allocator
 from fuser.runtime.misfits import bad_index, cannot_allocate
 from fuser.runtime.plan import TensorSpec
-from fuser.runtime.sharing import host_snapshot, host_window
+from fuser.runtime.sharing import host_snapshot
 from fuser.runtime.timetable import Planner, Timetable
 from fuser.symbolic import DataType
 

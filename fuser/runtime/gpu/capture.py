@@ -17,9 +17,9 @@ from fuser.runtime.gpu.calls import Call, ResidentCall, uncapturable
 from fuser.runtime.gpu.device import GpuDevice, StreamSet
 from fuser.runtime.gpu.driver import Graph
 from fuser.runtime.gpu.steps import classify
+from fuser.runtime.libraries.host import host_libraries
 from fuser.runtime.misfits import Misfit, bad_index, check_kinds
 from fuser.runtime.plan import Plan
-from fuser.runtime.sharing import host_libraries
 from fuser.runtime.simulator import SimCall, SimDevice
 from fuser.scheduler.delegation import LibraryCall
 

@@ -21,9 +21,9 @@ from fuser.runtime.gpu.calls import Arguments, Call, CopiedCall, Operand, Reside
 from fuser.runtime.gpu.device import GpuDevice
 from fuser.runtime.gpu.driver import Region
 from fuser.runtime.libraries import gpu_library
+from fuser.runtime.libraries.host import host_libraries, host_routine
 from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec
 from fuser.runtime.script import Script, tuple_of
-from fuser.runtime.sharing import host_libraries, host_routine
 from fuser.runtime.simulator import SimCall, SimDevice
 from fuser.runtime.timetable import planner
 from fuser.scheduler.delegation import Window

@@ -1,5 +1,7 @@
 """The libraries whose arrays a Program takes and returns.
 
+On the `host` those are NumPy and PyTorch.
+
 On a GPU, `choice` picks the `protocol` object for a call's arrays: `torch`, `cupy`, `pycuda`, or
 `foreign`, whose results are fuser's `own` arrays. A call asks for `current_stream` first, then
 borrows each input, and allocates and runs routines on that stream. `exchange` carries foreign
