@@ -1,6 +1,6 @@
 """Random graphs, built through the public builder with their expected values alongside.
 
-A graph is computed in one *world*, or in two that differ in the size of a symbolic axis. So
+A graph is computed in one *world*, or in two that differ in the sizes of symbolic axes. So
 every value holds an array for each world, and every size is a tuple with an entry for each.
 """
 
@@ -71,6 +71,7 @@ class Graph:
     def __init__(self, seed):
         self.rng, self.noise = random.Random(seed), np.random.default_rng(seed)
         dims, most_steps, weights = self.plan()
+        self.symbols = {dim for dim in dims if len(set(dim)) > 1}
         self.inputs = [[] for _ in self.worlds]
         self.free_axes = []  # all that are declared with any size
         self.symbolic_axes = []
@@ -175,21 +176,21 @@ class Graph:
         return Value(number, [np.array(number) for _ in self.worlds], is_scalar=True)
 
     def tensor(self, dims, dtype=None, data=None):
-        """A new input. Of `dims`, only the outer size itself may be symbolic."""
-        steps.require(all(len(set(dim)) == 1 or dim == self.outer for dim in dims))
+        """A new input. Of `dims`, only those of the first input may be symbolic."""
+        steps.require(all(len(set(dim)) == 1 or dim in self.symbols for dim in dims))
         steps.require(math.prod(map(max, dims)) <= self.max_elements)
         dtype = self.rng.choice(self.dtypes) if dtype is None else dtype
         layout = Layout(self.rng, len(dims), self.plain_layouts)
         arrays = [layout.array(shape, dtype, data or self._data) for shape in self._shapes(dims)]
         any_size = self.rng.random() < self.any_sizes
         declared = [
-            -1 if dim == self.outer or (any_size and dim[0] != 1) else dim[0] for dim in dims
+            -1 if dim in self.symbols or (any_size and dim[0] != 1) else dim[0] for dim in dims
         ]
         expanded = [None if axis == layout.expanded else False for axis in range(len(dims))]
         contiguity = True if layout.is_plain else self.rng.choice([False, expanded])
         handle = self.fd.define_tensor(declared, contiguity, self.data_type(dtype))
         position = len(self.inputs[0])
-        self.symbolic_axes += [(position, at) for at, dim in enumerate(dims) if dim == self.outer]
+        self.symbolic_axes += [(position, at) for at, dim in enumerate(dims) if dim in self.symbols]
         self.free_axes += [(position, at) for at, size in enumerate(declared) if size == -1]
         for inputs, array in zip(self.inputs, arrays):
             inputs.append(array)

@@ -22,6 +22,9 @@ from tests.fuzz.manual import draw_schedule
 from tests.fuzz.numerics import BFLOAT16, FLOAT, HALF, INT8
 
 ALL_WEIGHTS = steps.WEIGHTS | steps.FURTHER_WEIGHTS
+# These draw from long tables.
+ALL_WEIGHTS |= {steps.unary: 14, steps.compare: 6, steps.transcendental: 6, steps.bitwise: 5}
+ALL_WEIGHTS |= {rare.rare_function: 6}
 SCHEDULED_ELEMENTS = 600  # since a manual schedule may leave everything to one simulated thread
 LONG_SYMBOLS = [8, 24, 32, 33, 64, 70, 128, 131, 256, 300, 1024, 1100]
 
@@ -66,11 +69,12 @@ class MixedGraph(Graph):
         self.any_sizes = 0.1 if self.is_manual else 0.6
         self.is_whole = rng.random() < 0.5
         if rng.random() < (0.15 if is_typical else 0.4) and math.prod(sizes) < 100_000:
-            at = rng.randrange(len(sizes))
-            near = [n for n in LONG_SYMBOLS if n <= 2 * sizes[at]]
-            self.outer = sizes[at] = tuple(rng.sample(near if len(near) > 2 else SYMBOLIC_SIZES, 2))
+            for at in sorted(set(rng.choices(range(len(sizes)), k=rng.choice([1, 1, 2, 3])))):
+                near = [n for n in LONG_SYMBOLS if n <= 2 * sizes[at]]
+                short = SYMBOLIC_SIZES[: 3 if self.outer else None]
+                self.outer = sizes[at] = tuple(rng.sample(near if len(near) > 2 else short, 2))
         dims = [
-            x if x == self.outer else self.fixed(max(1, x >> halvings))
+            x if isinstance(x, tuple) else self.fixed(max(1, x >> halvings))
             for x, halvings in zip(sizes, [*self.halvings, *[0] * len(sizes)])
         ]
         count = math.prod(map(max, dims))

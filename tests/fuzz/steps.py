@@ -67,7 +67,7 @@ def partner(g, x, dtype=None, exact=True):
     if choice > 0.8:
         return g.scalar(g.rng.choice([x.dtype, x.dtype, FLOAT]) if dtype is None else dtype)
     dims = x.dims[g.rng.randint(0, x.ndim) if g.rng.random() < 0.3 else 0 :]
-    keeps = [(is_fixed(dim) or dim == g.outer) and g.rng.random() < 0.75 for dim in dims]
+    keeps = [(is_fixed(dim) or dim in g.symbols) and g.rng.random() < 0.75 for dim in dims]
     if dtype is None and g.rng.random() < 0.6:
         dtype = x.dtype
     return g.tensor([dim if keep else g.fixed(1) for dim, keep in zip(dims, keeps)], dtype)

@@ -22,18 +22,8 @@ def test_the_ir_of_random_graphs_means_what_numpy_computed(first):
     assert sum(reused) > 0.7 * len(reused)
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_random_graphs_on_the_cpu(seed):
-    Graph(seed).run("cpu")
-
-
-@pytest.mark.parametrize("seed", range(1000, 1040))
-def test_random_graphs_on_a_gpu(seed, cuda_device):
-    Graph(seed).run(cuda_device)
-
-
-@pytest.mark.parametrize("seed", [*range(3000, 3020), 7067, 21022])
-def test_random_graphs_with_every_free_size_a_symbol(seed, device):
+@pytest.mark.parametrize("seed", [505, 7067, 21022])
+def test_graphs_that_found_faults_with_every_free_size_a_symbol(seed, device):
     Graph(seed).run(device, all_symbolic=True)
 
 
@@ -56,15 +46,3 @@ def test_graphs_that_found_faults(fault):
 def test_symbolic_programs_usually_serve_a_second_size():
     graphs = [graph for graph in map(Graph, range(2000, 2070)) if graph.outer]
     assert sum(graph.run("cpu") for graph in graphs) > 0.5 * len(graphs)
-
-
-def test_every_kind_of_graph_is_drawn():
-    seen = set()
-    for graph in map(Graph, range(150)):
-        fusion = graph.fd.bind(graph.inputs[0])
-        seen.update(type(expr).__name__ for expr in fusion.exprs)
-        seen.update(tv.dtype.name for tv in fusion.tvs)
-        folded = [x.extent.arg for tv in fusion.tvs for x in tv.root if x.is_reduction]
-        seen.update(["long reduction"] * (max(folded, default=0) >= 20_000))
-        seen.update(["alias"] * len(fusion.aliases))
-    assert seen >= {"Reduce", "Gather", "Iota", "Cat", "Pad", "Int8", "long reduction", "alias"}

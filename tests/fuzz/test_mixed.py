@@ -19,6 +19,7 @@ from fuser.symbolic.dtype import ELEMENT_TYPES
 from tests.fuzz.__main__ import main, shrunk
 from tests.fuzz.guards import Guards
 from tests.fuzz.mixed import (
+    ALL_WEIGHTS,
     CPU_THRESHOLDS,
     CUT_THRESHOLDS,
     GPU_THRESHOLDS,
@@ -26,6 +27,7 @@ from tests.fuzz.mixed import (
     check_seed,
     draw,
 )
+from tests.fuzz.numerics import NAMES
 from tests.fuzz.worker import Worker, attempt
 
 CPU_FEATURES = {"streaming stores", "prefetch", "wide vectors", "threads", "manual schedule"}
@@ -46,11 +48,20 @@ def test_every_threshold_exists():
         assert pkgutil.resolve_name(f"fuser.{name}") > 0
 
 
+class LongGraph(MixedGraph):
+    """The same steps and types, but many of them on a tiny tensor."""
+
+    def plan(self):
+        super().plan()
+        self.outer, self.dtypes, self.cast_types = None, list(NAMES), list(NAMES)
+        return [(2,), (4,)], 60, ALL_WEIGHTS
+
+
 def test_every_operation_and_type_is_drawn():
     wanted = {f"ops.{x}" for x in ops.OPERATIONS.keys() - {"imag", *HARDWARE_SPECIFIC}}  # refused
     wanted |= {f"DataType.{x.name}" for x in ELEMENT_TYPES}
-    for seed in range(5000):
-        source = repr(MixedGraph(seed, is_cpu=False, halvings=[2] * 4).fd)
+    for seed in range(500):
+        source = repr(LongGraph(seed, is_cpu=False).fd)
         wanted -= set(re.findall(r"(?:ops|DataType)\.\w+", source))
         if not wanted:
             break
@@ -86,8 +97,9 @@ def test_a_stray_access_faults_and_ends_only_the_worker():
 
 def test_a_planted_fault_shrinks_to_a_script_that_shows_it(tmp_path):
     def is_large(seed):
-        lines = draw(seed, "cpu").lines
-        return len(lines) > 20 and any("ops.sub(" in x for x in lines)
+        case = draw(seed, "cpu")
+        is_quick = case.arrays[case.inputs[0]][0].size < 10_000
+        return is_quick and len(case.lines) > 20 and "ops.sub(" in case.definition()
 
     emit = pipeline.emit_llvm
     with patch.object(pipeline, "emit_llvm", lambda *x: emit(*x).replace(" fsub ", " fadd ")):
@@ -95,12 +107,11 @@ def test_a_planted_fault_shrinks_to_a_script_that_shows_it(tmp_path):
         seed, failure = next(x for x in outcomes if not isinstance(x[1], set))
         case = shrunk(attempt, seed, "cpu", failure, seconds=600)
         script = case.save(path := tmp_path / "repro.py")
-        with pytest.raises(AssertionError, match="(?i)not equal"):
+        with pytest.raises(AssertionError, match=r"(?i)not equal"):
             exec(script, {"__file__": path})
 
-    assert len(case.lines) <= 4 and len(script.splitlines()) < 50
-    assert not (case.thresholds or case.sides or case.layouts)
-    assert "tests" not in script
+    assert len(re.findall(r"fd\.ops\.(?!size)", script)) == 1 and len(script.splitlines()) < 50
+    assert not re.search("tests|patch|Guards|strided|CpuDevice", script)
     exec(script, {"__file__": path})
 
 
