@@ -119,6 +119,8 @@ class Threads:
 
     def stage_input(self, cache: TensorView) -> None:
         """Turn the tile of `cache` round, so that threads and lanes follow its own memory."""
+        if [x.parallel for x in cache.loop[1:3]] != [_Y, _X]:
+            return  # a read for a zero-dim tensor, as in `x.T * x[0, 0]`, has no tile
         blocks, y, x, _, _, *units = cache.loop
         if y.is_broadcast or x.is_broadcast or not (y.definition and x.definition):
             return

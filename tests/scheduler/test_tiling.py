@@ -69,6 +69,13 @@ def test_outputs_of_one_shape_share_their_loads():
     assert program.kernels[0].executable.counts.total.bytes_loaded == x.nbytes
 
 
+@pytest.mark.parametrize("part", [np.s_[0, 0], np.s_[:, 0], np.s_[0, :, None]], ids=str)
+def test_a_transposed_input_may_also_be_read_in_part(part, device):
+    x = np.arange(1, 37 * 49 + 1, dtype=np.float32).reshape(37, 49)
+    function = fuser.jit(lambda x: (x.T * x[part]).contiguous(), device=device)
+    np.testing.assert_array_equal(function(x), x.T * x[part])
+
+
 @pytest.mark.parametrize("size", [4, 33])
 def test_a_tensor_plus_its_own_transpose(size, device):
     x = np.arange(size * size, dtype=np.float32).reshape(size, size)
