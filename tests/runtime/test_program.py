@@ -119,7 +119,7 @@ def test_outputs_have_their_layouts(wrap):
 
 
 @both_libraries
-@pytest.mark.parametrize("columns", [1 << 50, 1 << 62])
+@pytest.mark.parametrize("columns", [1 << 50, 1 << 60])
 def test_an_output_too_large_to_allocate(wrap, columns):
     fusion = Fusion()
     fusion.inputs, fusion.outputs = [tensor(fusion, [N])], [tensor(fusion, [N, columns])]
