@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fuser import FusionDefinition
+from fuser import FusionDefinition, ParallelType
 from fuser.errors import ScheduleError
 from fuser.scheduler import segment
 
@@ -56,3 +56,17 @@ def test_a_schedule_cannot_propagate_through_a_reshape_of_unknown_sizes():
 
     with pytest.raises(ScheduleError, match="declare the sizes"):
         fd.sched.propagate_to_inputs()
+
+
+@pytest.mark.parametrize("position", [0, 1])
+@pytest.mark.parametrize("length", [3, 32])
+def test_threads_add_the_integers_in_their_own_arrays(length, position, device):
+    x = counting(length, dtype=np.int64)
+    with FusionDefinition() as fd:
+        terms = -fd.from_pytorch(x, static_sizes=True)
+        fd.add_output(total := fd.ops.sum(terms))
+    for tensor in (terms, total):
+        fd.sched.parallelize(tensor.outer_split(0, 16), 0, ParallelType.block_x)
+    fd.sched.inline_at(terms, position, selected_tensors=[terms])
+
+    assert fd.execute([x], device=device)[0] == -x.sum()

@@ -93,8 +93,10 @@ def sum_invariant_addend(root: Node) -> Node | None:
         rest = root.with_operands((initial, varying, loop))
     else:
         return None
-    # A load may be safe only because the loop runs.
-    if bounds(extent)[0] < 1 and any(x.op is Op.LOAD for x in walk([invariant])):
+    ops = {x.op for x in walk([invariant])}
+    # A load may be safe only because the loop runs. And if the loop is over threads, each has
+    # its own version of a local array, though no subscript says so.
+    if (Op.LOAD in ops and bounds(extent)[0] < 1) or Op.VERSION in ops:
         return None
     trips = cast(apply(Op.MAX, extent, ZERO), root.dtype)
     return rest + invariant * splat(trips, root.lanes)
