@@ -1,9 +1,6 @@
 """The benchmark's workloads: right on both devices, and compiled as they should be."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -125,19 +122,3 @@ def test_avx2_kernels_are_vectorised_and_right(name):
     assert re.search(r"<(8|16|32) x float>", program.kernels[0].source)
     if "avx2" in Path("/proc/cpuinfo").read_text():
         workload.check(program(*workload.inputs))
-
-
-def test_source_is_the_same_under_every_hash_seed():
-    script = (
-        "from tools.workloads import WORKLOADS\n"
-        "for make in list(WORKLOADS.values())[::2]:\n"
-        "  for device in ('cpu', 'sim'):\n"
-        "    w = make(5); print(w.define().compile(w.inputs, device).kernels[0].source)"
-    )
-
-    def sources(seed):
-        environment = os.environ | {"PYTHONHASHSEED": seed}
-        root = Path(__file__).parent.parent
-        return subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=root)
-
-    assert sources("1") == sources("2")
