@@ -9,6 +9,7 @@ import torch
 
 import fuser
 from fuser import DataType, FusionDefinition
+from fuser.lower.gpu import grid
 from fuser.runtime.loading import AbsentDevice
 from tests.ops.test_random import textbook_philox
 
@@ -140,3 +141,28 @@ def test_a_gpu_can_launch_the_grids_of_huge_tensors(shape):
             blocks, *others = (extent.arg for extent in kernel.ir.grid)
             assert blocks < 2**31 and others == [1, 1]
             assert kernel.ir.index_bits == 64 or max(x.size.arg for x in kernel.ir.buffers) < 2**31
+
+
+def distances(a, b):
+    return ((a[:, None] - b) ** 2).sum(-1)
+
+
+def test_more_blocks_than_the_x_axis_takes_go_on_the_y_axis():
+    points = np.lib.stride_tricks.as_strided(np.zeros(1, np.float32), (50_000, 4096), (16384, 4))
+    (kernel,) = fuser.jit(distances).compile(points, points, device=AbsentDevice()).kernels
+
+    width, rows, _ = (extent.arg for extent in kernel.ir.grid)
+    assert width < 2**31 and rows < 2**16 and width * rows >= 50_000**2
+
+
+def test_a_folded_grid_visits_each_block_once(monkeypatch):
+    monkeypatch.setattr(grid, "MAX_BLOCKS", 7)
+    function, shapes = fuser.jit(distances, device="sim"), []
+
+    for count in (5, 2, 3, 7):
+        points = np.random.default_rng(count).integers(-3, 4, (count, 4096)).astype(np.float32)
+        np.testing.assert_array_equal(function(points, points), distances(points, points))
+        (kernel,) = function.compile(points, points).kernels
+        shapes.append([extent.arg for extent in kernel.ir.grid])
+
+    assert shapes == [[4, 7, 1], [4, 1, 1], [4, 3, 1], [4, 13, 1]]

@@ -16,6 +16,7 @@ from fuser.lower.cpu.prefetch import prefetch
 from fuser.lower.dump import dump
 from fuser.lower.gpu.coalesce import coalesce
 from fuser.lower.gpu.dots import group_products
+from fuser.lower.gpu.grid import fold_grid
 from fuser.lower.gpu.narrow import narrow_indices
 from fuser.lower.kernel import Buffer, Kernel, map_nodes, roots
 from fuser.lower.launch import assign_hardware
@@ -50,6 +51,7 @@ def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[s
         ("vectorize", always, partial(vectorize, target=target)),
         ("coalesce", gpu, coalesce),
         ("group products", gpu, group_products),
+        ("fold grid", gpu, partial(fold_grid, sizes=sizes)),
         ("legalize", always, _on_nodes(legalize)),
         ("narrow indices", gpu, partial(narrow_indices, sizes=sizes)),
         ("linearize", always, lambda kernel: replace(kernel, body=linearize(kernel.body))),
