@@ -16,6 +16,7 @@ from fuser.ir import (
     Merge,
     ParallelType,
     Reduce,
+    Resize,
     TensorView,
     producers,
 )
@@ -115,7 +116,10 @@ def _schedule_outputs(fusion: Fusion, nest: Nest, machine: Machine, graph: ValGr
     for tv in others:
         # In the whole fusion's graph, a part of one axis may be mapped to another axis.
         pairs = [(axes[graph.group(x)], x) for x in tv.loop if not x.is_broadcast]
+        # A replay drops an axis that was sliced to one element, and the sweep needs its slice.
+        units = [x for x in tv.loop if x.extent is ONE and isinstance(x.definition, Resize)]
         LoopDomainScheduler(reference, build_graph((reference, tv), pairs)).replay(tv)
+        tv.loop = [*tv.loop, *units]
     if nest.followers:
         scheduler = LoopDomainScheduler(reference, IdModel(fusion, allow_self_mapping=True).exact)
         for tv in nest.followers:
