@@ -118,10 +118,12 @@ def _schedule_outputs(fusion: Fusion, nest: Nest, machine: Machine, graph: ValGr
         pairs = [(axes[graph.group(x)], x) for x in tv.loop if not x.is_broadcast]
         # A replay drops an axis that was sliced to one element, and the sweep needs its slice.
         units = [x for x in tv.loop if x.extent is ONE and isinstance(x.definition, Resize)]
-        LoopDomainScheduler(reference, build_graph((reference, tv), pairs)).replay(tv)
+        own = build_graph((reference, tv), pairs)
+        LoopDomainScheduler(reference, own, equal_extents=True).replay(tv)
         tv.loop = [*tv.loop, *units]
     if nest.followers:
-        scheduler = LoopDomainScheduler(reference, IdModel(fusion, allow_self_mapping=True).exact)
+        exact = IdModel(fusion, allow_self_mapping=True).exact
+        scheduler = LoopDomainScheduler(reference, exact, equal_extents=True)
         for tv in nest.followers:
             scheduler.update(tv, concrete=True)
     # These loops may be mapped only through a producer, of which the sweep will make two copies.

@@ -28,8 +28,12 @@ MAX_ATTEMPTS = 64  # searches in `_route`, whose choices can grow exponentially
 class LoopDomainScheduler:
     """Schedules tensors like `reference`, as far as `graph` relates them."""
 
-    def __init__(self, reference: TensorView, graph: ValGraph) -> None:
-        self.reference, self.graph = reference, graph
+    def __init__(self, reference: TensorView, graph: ValGraph, equal_extents: bool = False) -> None:
+        """With `equal_extents`, the caller vouches that mapped loops are equally long.
+
+        A whole fusion's BROADCAST graph does not: it maps all the axes that one broadcast meets.
+        """
+        self.reference, self.graph, self.equal_extents = reference, graph, equal_extents
         self.groups = [graph.group(x) for x in reference.loop]
 
     def replay(self, tv: TensorView) -> None:
@@ -196,7 +200,8 @@ class LoopDomainScheduler:
         for x, model in zip(loop, self.reference.loop):
             x.parallel = model.parallel
             # Only a guard may say that a symbolic extent equals the reference's constant one.
-            if x.extent.free and model.extent.is_const and not model.is_broadcast:
+            is_fixed = model.extent.is_const and not model.is_broadcast
+            if self.equal_extents and x.extent.free and is_fixed:
                 x.extent = model.extent
         while any(x.is_reduction for x in rest) and loop and loop[-1].is_broadcast:
             loop.pop()

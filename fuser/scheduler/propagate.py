@@ -76,7 +76,8 @@ def propagate_to_inputs(
             replace_operand(reader, tv, copy)
             if copy.logical:
                 graph = edge_graph(copy, reader, IdMappingMode.broadcast)
-                LoopDomainScheduler(reader, graph).update(copy, concrete=concrete)
+                scheduler = LoopDomainScheduler(reader, graph, equal_extents=concrete)
+                scheduler.update(copy, concrete=concrete)
             key = (place.nest if reduces or tv in shared else place, _chain(copy))
             replace_operand(reader, copy, copies.setdefault(key, copy))
             if copies[key] is copy:

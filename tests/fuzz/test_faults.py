@@ -70,3 +70,21 @@ def test_threads_add_the_integers_in_their_own_arrays(length, position, device):
     fd.sched.inline_at(terms, position, selected_tensors=[terms])
 
     assert fd.execute([x], device=device)[0] == -x.sum()
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_symbol_keeps_its_size_when_it_follows_a_constant_through_a_broadcast(whole, device):
+    inputs = one, x, y = counting(1) + 3, counting(7), counting(5)
+    with FusionDefinition() as fd:
+        shared, long, short = (fd.define_tensor([size]) for size in (1, -1, 5))
+        fd.add_output(follower := shared + long)
+        fd.add_output(reference := shared + short)
+    if whole:
+        fd.sched.transform_like(reference)
+    else:
+        fd.sched.schedule_like(reference, [follower], update_loop_domain_only=True)
+
+    results = fd.compile(inputs, device, symbolic_axes=[(1, 0)])(*inputs)
+
+    for result, expected in zip(results, [one + x, one + y], strict=True):
+        np.testing.assert_array_equal(result, expected)
