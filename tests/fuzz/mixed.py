@@ -152,7 +152,7 @@ def draw(seed, device, halvings=()):
         symbolic=(),
         calls=len(graph.worlds),
         schedule=(),
-        device=_machine(rng, device),
+        device=_machine(rng, device, max(x.size for value in graph.values for x in value.arrays)),
         thresholds={
             f"fuser.{name}": rng.choice(x) for group in groups for name, x in group.items()
         },
@@ -171,10 +171,11 @@ def draw(seed, device, halvings=()):
     return replace(case, schedule=draw_schedule(rng, case)) if graph.is_manual else case
 
 
-def _machine(rng, device):
+def _machine(rng, device, elements):
     """A device as source: the host or a lesser CPU, or a GPU that small tensors fill."""
     if device != "cpu":
-        processors = rng.choice([1, 2, 8, 132])
+        # A tiny GPU would leave a large tensor to one block, which takes minutes to simulate.
+        processors = rng.choice([1, 2, 8, 132] if elements < 50_000 else [132])
         return (
             f"SimDevice(replace(H100, processors={processors}))"
             if device == "sim"
