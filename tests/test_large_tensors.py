@@ -1,5 +1,6 @@
 """Tensors of more than 2^31 elements, of which only the pages that are touched exist."""
 
+import math
 import mmap
 import tempfile
 
@@ -17,11 +18,15 @@ ROW = 2**30 + 64  # so that rows start on both sides of 2^31, and of 2^32
 EDGE = 48
 
 
+def zeros(shape, dtype=np.uint8):
+    with tempfile.TemporaryFile() as sparse:
+        sparse.truncate(math.prod(shape) * np.dtype(dtype).itemsize)
+        return np.frombuffer(mmap.mmap(sparse.fileno(), 0), dtype).reshape(shape)
+
+
 def matrix(row):
     """Six rows of bytes that are zero but for their ends."""
-    with tempfile.TemporaryFile() as sparse:
-        sparse.truncate(6 * row)
-        x = np.frombuffer(mmap.mmap(sparse.fileno(), 0), np.uint8).reshape(6, row)
+    x = zeros((6, row))
     ends = np.random.default_rng(row).integers(1, 200, (2, 6, EDGE))
     x[:, :EDGE], x[:, -EDGE:] = ends
     return x
@@ -128,7 +133,7 @@ def test_a_reduction_counts_and_finds_past_31_bits():
 @pytest.mark.parametrize("shape", [(2**36,), (2**33, 3), (3, 2**33), (2**18, 2**18)])
 def test_a_gpu_can_launch_the_grids_of_huge_tensors(shape):
     """They are too large to simulate, so this only looks at the launches."""
-    x = np.lib.stride_tricks.as_strided(np.zeros(64, np.uint8), shape, [*shape[1:], 1])
+    x = zeros(shape)
     functions = [
         lambda x: x + 1,
         lambda x: x.amax(0),
@@ -148,7 +153,7 @@ def distances(a, b):
 
 
 def test_more_blocks_than_the_x_axis_takes_go_on_the_y_axis():
-    points = np.lib.stride_tricks.as_strided(np.zeros(1, np.float32), (50_000, 4096), (16384, 4))
+    points = zeros((50_000, 4096), np.float32)
     (kernel,) = fuser.jit(distances).compile(points, points, device=AbsentDevice()).kernels
 
     width, rows, _ = (extent.arg for extent in kernel.ir.grid)

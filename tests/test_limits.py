@@ -10,7 +10,7 @@ from fuser.errors import DefinitionError
 from fuser.ir import limits
 from fuser.ops import resizes
 from fuser.pytorch import report
-from fuser.scheduler import slabs
+from fuser.scheduler import parts, slabs
 from tests.fuzz.graphs import Graph
 from tools.compile_growth import calls
 
@@ -121,15 +121,12 @@ def test_random_graphs_may_be_divided_anywhere(budgets, monkeypatch):
         Graph(sum(budgets) + seed).run("cpu")
 
 
-def test_work_grows_with_the_outputs_and_not_with_their_square():
-    def taps(x, count):
-        return [x := x * 3 for _ in range(count)]
+def test_grouping_outputs_grows_with_their_number_and_not_with_its_square():
+    def grouping(count):
+        fusion = fuser.jit(lambda x: [x := x * 3 for _ in range(count)]).bind([X])
+        return calls(parts.split_at, fusion, {}, {})
 
-    def compile_taps(count):
-        fuser.jit(lambda x: taps(x, count)).compile(X)
-
-    compile_taps(1)
-    assert calls(compile_taps, 320) <= 5.5 * calls(compile_taps, 64)
+    assert grouping(500) <= 11 * grouping(50)
 
 
 def test_printing_a_chain_of_unbound_slices_grows_with_its_length():
