@@ -9,7 +9,7 @@ import math
 import sys
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from tests.fuzz.mixed import check, check_seed, draw
@@ -48,7 +48,7 @@ def main(arguments=None):
     seconds, kinds = dict.fromkeys(seeds, 0.0), {x: Counter() for x in seeds}
     failed, limit = {x: [] for x in seeds}, math.inf if options.seeds else 60 * options.minutes
     latest, repeats = None, 0
-    with closing(Worker(options.timeout)) as worker:
+    with closing(Worker(options.timeout)) as worker, suppress(KeyboardInterrupt):
         while seeds and sum(seconds.values()) < limit:
             device = min(seeds, key=seconds.get)
             if (seed := next(seeds[device], None)) is None:
