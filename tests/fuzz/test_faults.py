@@ -88,3 +88,15 @@ def test_a_symbol_keeps_its_size_when_it_follows_a_constant_through_a_broadcast(
 
     for result, expected in zip(results, [one + x, one + y], strict=True):
         np.testing.assert_array_equal(result, expected)
+
+
+def test_a_loop_over_a_symbol_follows_one_that_merges_a_broadcast(device):
+    with FusionDefinition() as fd:
+        rows, column = fd.define_tensor([2, -1]), fd.define_tensor([2, 1])
+        fd.add_output(rows - column)
+    fd.sched.transform_like(column.split(1, 3).merge(0).split(0, 4))
+
+    program = fd.compile([counting(2, 6), counting(2, 1)], device, symbolic_axes=[(0, 1)])
+
+    for x in (counting(2, 6), counting(2, 7)):
+        np.testing.assert_array_equal(program(x, counting(2, 1))[0], x - counting(2, 1))
