@@ -74,6 +74,7 @@ def schedule(fusion: Fusion, target: Target, share_work: bool = True) -> MaxPosC
     nests = adopt_followers(nests, graph, fusion, machine, share_work)
     for nest in nests:
         _decline_if_starved(nest.survey, machine, cuttable)
+        _decline_if_hopping(nest.survey, cuttable)
         if len(nests) > 1 and machine.wastes_threads(nest.survey):
             names = (tv.name for tv in nest.outputs + nest.followers)
             raise Declined(dict.fromkeys(names, "its rows need a narrower block"), apart=True)
@@ -102,6 +103,13 @@ def _decline_if_starved(survey: Survey, machine: Machine, cuttable: set[TensorVi
         tv, reduction = min(normalizers, key=lambda x: volume(x[1].kept))
         reason = f"its {volume(reduction.kept)} results are too few to keep the machine busy"
         raise Declined({tv.name: reason})
+
+
+def _decline_if_hopping(survey: Survey, cuttable: set[TensorView]) -> None:
+    """Finishing a divided column sum in its readers' kernel would give each block whole columns."""
+    for tv in survey.normalizers if survey.row and not survey.has_rows else ():
+        if tv in cuttable and isinstance(tv.definition, Reduce) and tv.definition.is_divided:
+            raise Declined({tv.name: "its readers would go down columns, and not along memory"})
 
 
 def _quantizes(tv: TensorView) -> bool:

@@ -23,6 +23,7 @@ from fuser.ir import (
     Sizes,
     Split,
     TensorView,
+    Transform,
     merge,
     split,
 )
@@ -124,7 +125,12 @@ def as_blocks(axes: Sequence[Axis]) -> Axis:
     return parallelize(merge_axes(axes), ParallelType.grid_x)
 
 
-def dependents(graph: ValGraph, sources: list[ValGroup], targets: list[ValGroup]) -> Path:
+def dependents(
+    graph: ValGraph,
+    sources: list[ValGroup],
+    targets: list[ValGroup],
+    dependence: Dependence = Dependence.permissive,
+) -> Path:
     """The transforms by which `targets` depend on `sources`, not going round through a target."""
     ends = set(targets)
     return bfs(
@@ -132,7 +138,7 @@ def dependents(graph: ValGraph, sources: list[ValGroup], targets: list[ValGroup]
         sources,
         targets,
         direction=Direction.forward,
-        dependence=Dependence.permissive,
+        dependence=dependence,
         exclude=lambda expr: not ends.isdisjoint(graph.inputs(expr)),
         require_all=False,
     )
@@ -162,19 +168,25 @@ def carry_strides(
     strides: Strides, targets: list[ValGroup], graph: ValGraph, sizes: Sizes
 ) -> Strides:
     """`strides`, with those that follow for `targets` and for the groups on the way to them."""
-    for expr, _ in dependents(graph, list(strides), targets).steps:
-        transform = expr.members[0]
-        steps = [strides.get(group, 0) for group in graph.inputs(expr)]  # a resize keeps them
-        if isinstance(transform, Split):
-            tile = sizes.typical(transform.outputs[1].extent)
-            steps = [steps[0] and steps[0] * tile, steps[0]]
-        elif isinstance(transform, Merge):
-            outer, inner = steps
-            tile = sizes.typical(transform.inputs[1].extent)
-            dense = inner is not None and outer == inner * tile
-            steps = [outer if tile == 1 else inner if dense else None]
-        strides = dict(zip(graph.outputs(expr), steps)) | strides
+    # A permissive search crosses a merge from one side, without waiting for the other's stride.
+    for dependence in (Dependence.default, Dependence.permissive):
+        for expr, _ in dependents(graph, list(strides), targets, dependence).steps:
+            steps = [strides.get(group, 0) for group in graph.inputs(expr)]
+            carried = _strides_after(expr.members[0], steps, sizes)
+            strides = dict(zip(graph.outputs(expr), carried)) | strides
     return strides
+
+
+def _strides_after(transform: Transform, steps: list[Stride], sizes: Sizes) -> list[Stride]:
+    if isinstance(transform, Split):
+        tile = sizes.typical(transform.outputs[1].extent)
+        return [steps[0] and steps[0] * tile, steps[0]]
+    if isinstance(transform, Merge):
+        outer, inner = steps
+        tile = sizes.typical(transform.inputs[1].extent)
+        dense = inner is not None and outer == inner * tile
+        return [outer if tile == 1 else inner if dense else None]
+    return steps  # a resize keeps them
 
 
 def find_seams(tvs: list[TensorView], graph: ValGraph) -> Seams:

@@ -234,3 +234,21 @@ def test_a_reduction_of_a_reshape_that_merges_a_repeat(device):
         return x[:, None].expand(70, 86, 51).reshape(70, -1).sum(0)
 
     run(function, noise(70, 51), device=device)
+
+
+def test_a_sum_over_three_merged_axes_keeps_its_lanes_along_the_channels(device):
+    x = noise(8, 23, 23, 64).permute(0, 3, 1, 2)
+
+    program = run(lambda x: x.sum((0, 2, 3)), x, device=device)
+
+    lines = program.explain().splitlines()
+    across = [line for line in lines if " reduces " in line and "cut at" not in line]
+    assert len(program.kernels) == 2 and across
+    assert not any("vectorize" in line or "block_x" in line for line in across)
+
+
+def test_a_large_softmax_down_columns_is_written_along_its_rows():
+    program = run(lambda x: x.softmax(0), noise(300, 1001), device="cpu")
+
+    assert "go down columns" in program.explain()
+    assert "300 serial" not in program.explain()
