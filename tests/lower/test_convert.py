@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import fuser
 from fuser.lower.legalize import legal_rules
 from fuser.symbolic import (
     ELEMENT_TYPES,
@@ -290,3 +291,19 @@ def test_a_range_that_needs_a_guard_does_not_excuse_a_divisor(op):
     iota = cast(node(Op.WITHIN, Index, (const(10), i)), Int)
     actual = run_as_hardware(lower(apply(op, a, iota + 1)), {a: 7, i: np.arange(-3, 10)})
     assert actual[3:].tolist() == [by_the_table(op, 7, b, Int) for b in range(1, 11)]
+
+
+@pytest.mark.parametrize(("high", "is_narrowed"), [(2**30, True), (2**31, False)])
+def test_a_vector_of_small_integers_is_converted_from_32_bits(high, is_narrowed):
+    x = var("x", Int, -5, high)
+
+    lowered = lower(cast(splat(x, 8), Float))
+
+    assert any(each.dtype is Int32 for each in walk([lowered])) == is_narrowed
+
+
+@pytest.mark.parametrize("start", [-(2**30), 2**30 - 64, 2**31 - 32])
+def test_positions_become_the_nearest_floats(start):
+    f = fuser.jit(lambda x: x + fuser.arange(start, start + 64).float())
+
+    assert_same_floats(f(np.zeros(64, np.float32)), np.arange(start, start + 64).astype(np.float32))

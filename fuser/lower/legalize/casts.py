@@ -68,7 +68,13 @@ def cast_rules(target: Target) -> RuleSet:
     def route_double_cast(root: Node, x: Node) -> Node:
         return cast(_odd_float(x) if x.dtype is Double else cast(x, Float), root.dtype)
 
-    return RuleSet([expand_widening, expand_narrowing, route_double_cast, route_other_cast])
+    @rule(_conversion([Int, Index], [Float, Double]))
+    def route_small_integer(root: Node, x: Node) -> Node | None:
+        """Before AVX-512, a vector of 64-bit integers is converted one lane at a time."""
+        return cast(cast(x, Int32), root.dtype) if x.lanes > 1 and _fits(x, 30) else None
+
+    routes = route_double_cast, route_small_integer, route_other_cast
+    return RuleSet([expand_widening, expand_narrowing, *routes])
 
 
 # Reduced floats. Each is widened from its bits, and narrowed to them, in an Int32.
