@@ -39,7 +39,7 @@ MAX_INTERLEAVED = 160
 
 def linearize(body: Block) -> Block:
     """`body` with each computed node as a statement ahead of its uses."""
-    return _emit([_summarize(stmt) for stmt in body], (), set())
+    return _emit([_summarize(stmt, {}) for stmt in body], (), set())
 
 
 # Scopes: each statement is summarized from the inside out.
@@ -56,18 +56,19 @@ class _Step:
     writes: set[Node] = field(default_factory=set)  # buffers that it stores to or gives a version
 
 
-def _summarize(stmt: Stmt) -> _Step:
+def _summarize(stmt: Stmt, nested: dict[Node, _Step]) -> _Step:
+    """`nested` keeps the loops of reductions, which a chain of them reaches by many paths."""
     match stmt:
         case For(index, body, _, reductions):
-            step = _Step(stmt, [stmt.extent], ([_summarize(inner) for inner in body],))
+            step = _Step(stmt, [stmt.extent], ([_summarize(inner, nested) for inner in body],))
             step.needs += [reduction.operands[0] for reduction in reductions]
             terms = [reduction.operands[1] for reduction in reductions]
-            _survey(step, terms, _hoistable_from(index))
+            _survey(step, terms, _hoistable_from(index), nested)
         case If(condition, body, otherwise, protects):
-            arms = tuple([_summarize(inner) for inner in arm] for arm in (body, otherwise))
+            arms = tuple([_summarize(inner, nested) for inner in arm] for arm in (body, otherwise))
             step = _Step(stmt, [condition], arms)
             _survey(
-                step, [], lambda node: protects is not None and _can_leave(node, protects, stmt)
+                step, [], lambda x: protects is not None and _can_leave(x, protects, stmt), nested
             )
         case _:
             step = _Step(stmt, list(inputs_of(stmt)))
@@ -81,12 +82,14 @@ def _can_leave(node: Node, index: Node, branch: If) -> bool:
     return index not in node.free and node.free.isdisjoint(x.index for x in loops_in((branch,)))
 
 
-def _loop_of(reduction: Node) -> _Step:
+def _loop_of(reduction: Node, nested: dict[Node, _Step]) -> _Step:
     """A loop that computes `reduction` and nothing else."""
-    return _summarize(For(reduction.operands[2], (), reductions=(reduction,)))
+    return _summarize(For(reduction.operands[2], (), reductions=(reduction,)), nested)
 
 
-def _survey(step: _Step, terms: list[Node], hoistable: Callable[[Node], bool]) -> None:
+def _survey(
+    step: _Step, terms: list[Node], hoistable: Callable[[Node], bool], nested: dict[Node, _Step]
+) -> None:
     """Divide the nodes used inside `step` between its `needs` and its `shares`."""
     inner = [each for arm in step.arms for each in arm]
     step.writes.update(*(each.writes for each in inner))
@@ -96,7 +99,9 @@ def _survey(step: _Step, terms: list[Node], hoistable: Callable[[Node], bool]) -
             step.needs.append(node)
             return ()
         if node.op is Op.REDUCE:
-            inner.append(_loop_of(node))
+            if node not in nested:
+                nested[node] = _loop_of(node, nested)
+            inner.append(nested[node])
             return inner[-1].needs
         return inputs_of(node)
 
@@ -170,6 +175,7 @@ def _dependences(
     """The items of a scope with their order constraints, and a loop for each reduction."""
     graph: _Graph = {}
     loops: dict[Node, _Step] = {}
+    nested: dict[Node, _Step] = {}
     stated = {step.stmt: step for step in steps if isinstance(step.stmt, Node)}
 
     def missing(nodes: Iterable[Node]) -> list[Node]:
@@ -182,7 +188,7 @@ def _dependences(
             graph[node] = [stated[node]]
             return []
         if node.op is Op.REDUCE:
-            loops[node] = _loop_of(node)
+            loops[node] = _loop_of(node, nested)
         needs = missing(loops[node].needs if node in loops else inputs_of(node))
         graph[node] = [*needs]
         return needs

@@ -6,6 +6,7 @@ import pytest
 from fuser import FusionDefinition, ParallelType
 from fuser.errors import ScheduleError
 from fuser.scheduler import segment
+from tools.compile_growth import calls
 
 
 def counting(*shape, dtype=np.float32):
@@ -100,3 +101,19 @@ def test_a_loop_over_a_symbol_follows_one_that_merges_a_broadcast(device):
 
     for x in (counting(2, 6), counting(2, 7)):
         np.testing.assert_array_equal(program(x, counting(2, 1))[0], x - counting(2, 1))
+
+
+def test_chained_reductions_over_a_symbol_compile_in_less_than_exponential_time():
+    def run(count):
+        x = expected = counting(131) % 3
+        with FusionDefinition() as fd:
+            t = fd.define_tensor([-1])
+            for name in ["max", "min", "sum", "max", "min", "max"][:count]:
+                t = t - getattr(fd.ops, name)(t, keepdim=True)
+                expected = expected - getattr(expected, name)()
+            fd.add_output(t)
+        program = fd.compile([x], "cpu", symbolic_axes=[(0, 0)])
+        np.testing.assert_array_equal(program(x)[0], expected)
+
+    run(1)
+    assert calls(run, 6) < 4 * calls(run, 3)
