@@ -118,6 +118,8 @@ def _hoistable_from(index: Node) -> Callable[[Node], bool]:
     safe: dict[Node, bool] = {}
 
     def unjudged(node: Node) -> list[Node]:
+        if node.op is Op.VERSION:  # it computes nothing, and the loop must wait for its statement
+            return []
         # A reduction over as many trips does not run its term if this loop is empty.
         idle = node.op is Op.REDUCE and node.operands[2].operands[0] is extent
         operands = node.operands[:1] if idle else node.operands

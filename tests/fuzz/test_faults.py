@@ -5,7 +5,10 @@ import pytest
 
 from fuser import FusionDefinition, ParallelType
 from fuser.errors import ScheduleError
+from fuser.lower.kernel import For
+from fuser.lower.linearize import linearize
 from fuser.scheduler import segment
+from fuser.symbolic import TRUE, DataType, Op, buffer, const, load, loop, node, store, var
 from tools.compile_growth import calls
 
 
@@ -117,3 +120,22 @@ def test_chained_reductions_over_a_symbol_compile_in_less_than_exponential_time(
 
     run(1)
     assert calls(run, 6) < 4 * calls(run, 3)
+
+
+def test_a_reduction_that_may_be_empty_waits_for_the_array_that_it_reads():
+    """The version names its block by a division, which by itself may not leave such a loop."""
+    block, trip = var("block", low=0), loop("r", var("trips", low=0))
+    array, out = buffer("array", DataType.Int), buffer("out", DataType.Int)
+    version = node(Op.VERSION, DataType.Int, (array, block // var("blocks", low=1)), 1)
+    zero = const(0, DataType.Int)
+    total = node(Op.REDUCE, DataType.Int, (zero, load(version, trip, TRUE), trip), Op.ADD)
+    at = loop("i", const(8))
+    fill = For(at, (store(array, at, zero, TRUE),))
+    # A later loop needs the total, which is a reason to compute that early.
+    again = loop("s", var("trips", low=0))
+    result = node(Op.REDUCE, DataType.Int, (total, load(out, again, TRUE), again), Op.ADD)
+
+    body = linearize((fill, version, store(out, const(0), result, TRUE)))
+
+    (reader,) = (x for x in body if isinstance(x, For) and x.index is trip)
+    assert body.index(version) < body.index(reader)
