@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 CACHE_LINE = 64  # bytes, on a CPU
+PAGE = 4096  # bytes
 WARP = 32  # threads that a GPU runs in step
 
 

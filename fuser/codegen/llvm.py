@@ -14,14 +14,14 @@ A buffer that the kernel writes must not overlap another of its buffers.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 from fuser.codegen import llvm_avx2, llvm_avx512, llvm_dots, llvm_ops
 from fuser.codegen.llvm_builder import I32, I64, POINTER, VOID, Builder, Type, Value, constant
 from fuser.errors import InternalError
-from fuser.lower.kernel import Block, For, Hint, If, Kernel, buffer_of, inputs_of
+from fuser.lower.kernel import Block, Bypass, For, Hint, If, Kernel, buffer_of, inputs_of
 from fuser.symbolic import TRUE, DataType, Node, Op
-from fuser.target import Target, fills
+from fuser.target import PAGE, Target, fills
 
 # The blocks run in a function of their own, because only a parameter can be `noalias`.
 # Only with a frame pointer does LLVM align its spills. One that straddles a page is slow, and
@@ -137,7 +137,7 @@ class _Printer:
             elif isinstance(stmt, If):
                 self.branch(stmt)
             elif stmt.op is Op.STORE:
-                self.store(*stmt.operands, streams=bool(stmt.arg))
+                self.store(*stmt.operands, bypass=stmt.arg)
             elif stmt.op is Op.PREFETCH:
                 self.prefetch(stmt)
             elif stmt.op is not Op.VERSION:
@@ -283,12 +283,17 @@ class _Printer:
             result = b.call(type, function, address, mask, otherwise)
         return self.from_stored(result, memory.dtype)
 
-    def store(self, memory: Node, offset: Node, value: Node, gate: Node, *, streams: bool) -> None:
+    def store(
+        self, memory: Node, offset: Node, value: Node, gate: Node, *, bypass: Bypass | None
+    ) -> None:
         b, address = self.b, self.address(memory, offset)
         stored = self.to_stored(self.value(value), memory.dtype)
         plain = f"store {stored}, {address}, align 1"
-        if streams:
-            self.stream(stored, address, memory.dtype.itemsize)
+        stream = partial(self.stream, stored, address, memory.dtype.itemsize)
+        if bypass and bypass.clear_of:
+            b.branch(self.lies_clear(memory, bypass), stream, lambda: b.do(plain))
+        elif bypass:
+            stream()
         elif gate is TRUE and offset.lanes == 1:
             b.do(plain)
         elif gate.lanes == offset.lanes == 1:
@@ -297,6 +302,16 @@ class _Printer:
             kind = "store" if offset.lanes == 1 else "scatter"
             function = f"llvm.masked.{kind}.{stored.type.mangled}.{address.type.mangled}"
             b.call(VOID, function, stored, address, b.splat(self.value(gate), value.lanes))
+
+    def lies_clear(self, memory: Node, bypass: Bypass) -> Value:
+        """The same in every trip, so LLVM takes it out of the loops."""
+        b = self.b
+        others = (x.node for x in self.kernel.buffers if x.node.arg in bypass.clear_of)
+        own, *starts = (b.convert("ptrtoint", self.value(x), "i64") for x in (memory, *others))
+        before = b.binary("sub", own, 1)  # an equal offset is harmless
+        gaps = (b.binary("and", b.binary("sub", before, x), PAGE - 1) for x in starts)
+        tests = [b.binary("icmp uge", gap, bypass.reach) for gap in gaps]
+        return reduce(partial(b.binary, "and"), tests)
 
     def stream(self, value: Value, address: Value, itemsize: int) -> None:
         """A non-temporal store, a register at a time.

@@ -54,6 +54,18 @@ class If:
     protects: Node | None = None
 
 
+@dataclass(frozen=True)
+class Bypass:
+    """The argument of a STORE that streams past the caches.
+
+    It is a plain store if, within a page, its buffer starts up to `reach` bytes past one of those
+    that `clear_of` names.
+    """
+
+    clear_of: tuple[str, ...] = ()
+    reach: int = 512
+
+
 class Hint(IntEnum):
     """The argument of a PREFETCH."""
 

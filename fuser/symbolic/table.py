@@ -153,7 +153,7 @@ class Op(Enum):
     # Offsets count elements. A scalar offset addresses consecutive lanes, and a vector offset
     # each lane by itself. A gate is one Bool or a mask; memory behind a false one is untouched.
     LOAD = ("load", Kind.SPECIAL, 4, None)  # (buffer or version, offset, gate, fallback)
-    # A true arg makes it stream past the caches; it is then ungated, and aligned to its size.
+    # A lower.Bypass as arg makes it stream; it is then ungated, and aligned to its size.
     STORE = ("store", Kind.SPECIAL, 4, None)  # (buffer or version, offset, value, gate)
     PREFETCH = ("prefetch", Kind.SPECIAL, 2, None)  # (buffer, any offset); arg: a lower.Hint
     NOTHING = ("nothing", Kind.SPECIAL, 0, None)  # what a deleted statement becomes

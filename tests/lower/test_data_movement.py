@@ -70,6 +70,24 @@ def test_whole_lines_stream_without_being_fetched(function, dtype, cpu, all_is_l
     assert not any(x.arg == Hint.write for x in nodes(kernel, Op.PREFETCH))
 
 
+@on_wide_vectors
+def test_a_second_output_streams_only_clear_of_the_inputs(cpu, all_is_large):
+    size = 1 << 16
+    memory = noise(size + 1024)
+    program = fuser.jit(lambda x: (x * 2, x + 1)).compile(memory[:size], device=cpu)
+    stores = nodes(program.kernels[0].ir, Op.STORE)
+    assert [len(store.arg.clear_of) for store in stores] == [0, 1]
+
+    gaps = set()
+    for start in range(0, 1024, 16):  # round a page, a line at a time
+        x = memory[start : start + size]
+        doubled, raised = program(x)
+        assert torch.equal(doubled, x * 2) and torch.equal(raised, x + 1)
+        gaps.add((raised.data_ptr() - x.data_ptr()) % 4096)
+        del doubled, raised
+    assert {0 < gap <= 512 for gap in gaps} == {False, True}
+
+
 def test_a_result_that_fits_in_cache_stays_there():
     kernel = checked(lambda x: x * 2, noise(512, 1024))
     assert not any(x.arg for x in nodes(kernel, Op.STORE))

@@ -4,6 +4,10 @@ A plain store first reads its cache line from memory. A streaming store of the w
 not, and leaves the caches to the inputs. Two things must be proved of each: that it is aligned,
 or it would fault, and that it fills a line with its neighbours, or it would cost more than it
 saves. The back end provides the fence.
+
+Where one body streams to two buffers that start a little past an input's offset in its page, as
+malloc often places them, a Zen 3 runs up to ten times slower. So all but a body's first buffer
+stream only if they lie clear of its inputs, which is tested at run time.
 """
 
 from __future__ import annotations
@@ -14,13 +18,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fuser.ir import Sizes
-from fuser.lower.cpu.streams import Stream, start_of, streams_in, worth_bypassing
-from fuser.lower.kernel import Block, For, Kernel, Stmt, gate_of, map_bodies
+from fuser.lower.cpu.streams import Stream, start_of, streams_in, worth_bypassing, worth_prefetching
+from fuser.lower.kernel import Block, Bypass, For, Kernel, Stmt, gate_of, map_bodies
 from fuser.symbolic import TRUE, Node, Op, bounds, const_factor, node, simplify, split_terms
-from fuser.target import CACHE_LINE, Target
+from fuser.target import CACHE_LINE, PAGE, Target
 
 SIZES = (16, 32, 64, 128, 256, 512)  # bytes of a store that can stream
-PAGE = 4096  # bytes
 # Half-filled lines at one offset in their pages. With more, a Zen 3 sends them out as they are.
 OPEN_LINES = 2
 LONG_RUN = 16  # lines, beside which a part of one at each end costs little
@@ -32,15 +35,18 @@ def stream_stores(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
         return kernel
     aligned = {x.node for x in kernel.buffers if x.alignment % CACHE_LINE == 0}
     outputs = worth_bypassing(kernel, sizes) & aligned
+    inputs = worth_prefetching(kernel) - {x.node for x in kernel.buffers if x.written}
     streamed: set[Node] = set()
 
     def mark(body: Block, loop: For | None) -> Block:
-        chosen = {x for stream in streams_in(body, outputs) for x in _whole_lines(stream, loop)}
+        able = [x for stream in streams_in(body, outputs) for x in _whole_lines(stream, loop)]
+        read = tuple(dict.fromkeys(stream.memory.arg for stream in streams_in(body, inputs)))
+        chosen = {x: Bypass(() if x.operands[0] is able[0].operands[0] else read) for x in able}
         streamed.update(x.operands[0] for x in chosen)
 
         def visit(stmt: Stmt) -> Stmt:
             if isinstance(stmt, Node) and stmt in chosen:
-                return node(Op.STORE, stmt.dtype, stmt.operands, arg=True, lanes=stmt.lanes)
+                return node(Op.STORE, stmt.dtype, stmt.operands, arg=chosen[stmt], lanes=stmt.lanes)
             return map_bodies(stmt, lambda x: mark(x, stmt if isinstance(stmt, For) else loop))
 
         return tuple(map(visit, body))
