@@ -4,7 +4,7 @@ Each is compiled ahead of time for sm_90, with the block size and warps that Lig
 and with the hints that Triton's JIT would derive from the arguments.
 
 Triton's `exp` and `/` are approximations. Two kernels here are Liger's problems with CUDA's own
-`expf` and IEEE division, as fuser uses, to show how much of a difference is due to that.
+`expf` and IEEE division, which are about as accurate as fuser's, to show what that costs.
 """
 
 from __future__ import annotations

@@ -7,7 +7,6 @@ packed into words. A value that is used once, in its own scope, is printed at it
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import re
@@ -15,7 +14,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fuser.codegen import cuda_ops
-from fuser.codegen.cuda_ops import HALF_NAMES, HELPERS, TYPES
+from fuser.codegen.cuda_ops import HELPERS, TYPES, fill
+from fuser.codegen.cuda_words import Words, rounds_a_float
 from fuser.codegen.names import Names
 from fuser.errors import InternalError
 from fuser.lower.kernel import Block, For, If, Kernel, buffer_of, inputs_of, is_leaf
@@ -23,6 +23,8 @@ from fuser.symbolic import TRUE, DataType, Node, Op
 from fuser.target import WARP, Target
 
 _LONGEST_INLINED = 56  # characters
+# These stay where they are. In the arm of a `?:`, a trade would be reached by only some threads.
+_FIXED = (Op.LOAD, Op.BUTTERFLY, Op.EXCHANGE)
 
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept
@@ -66,32 +68,6 @@ def emit_cuda(kernel: Kernel, target: Target) -> str:
     return "\n".join([*(helper for name, helper in helpers.items() if name in called), code])
 
 
-def _fill(row: str, *operands: str) -> str:
-    """`row` over `operands`, in parentheses only where an operator could bind more tightly."""
-    loose = _loose_operands(row)
-    return row.format(*(_tight(x) if i in loose else x for i, x in enumerate(operands)))
-
-
-@functools.cache
-def _loose_operands(row: str) -> frozenset[int]:
-    """Those that appear anywhere but as a whole argument or subscript."""
-    delimited = re.sub(r"(?:^|(?<=[(\[])|(?<=, ))\{\d\}(?=[,)\]]|$)", "", row)
-    return frozenset(map(int, re.findall(r"\{(\d)\}", delimited)))
-
-
-def _tight(text: str) -> str:
-    """Parenthesize, unless no operator is at the top level. Binary ones have spaces around them."""
-    depth = 0
-    for character in text:
-        if character in "([":
-            depth += 1
-        elif character in ")]":
-            depth -= 1
-        elif depth == 0 and character in " +-":
-            return f"({text})"
-    return text
-
-
 def _inlinable(body: Block) -> set[Node]:
     """The values that have one use, by a plain statement of the scope that computes them."""
     uses: Counter[Node] = Counter()
@@ -114,9 +90,7 @@ def _inlinable(body: Block) -> set[Node]:
             uses[node] = max(uses[node], count if node in local else 2)
 
     visit(body, ())
-    # In the arm of a `?:`, a trade between threads would be reached by only some of them.
-    fixed = (Op.LOAD, Op.BUTTERFLY, Op.EXCHANGE)
-    return {node for node, count in uses.items() if count == 1 and node.op not in fixed}
+    return {node for node, count in uses.items() if count == 1 and node.op not in _FIXED}
 
 
 class _Printer:
@@ -128,7 +102,9 @@ class _Printer:
         self.inlinable = _inlinable(kernel.body)
         self.names = Names(_RESERVED)
         self.values: dict[Node, str] = {}
+        self.words = Words(self.value, lambda x: x in self.values, self.inlinable, target.name)
         self.lines: list[str] = []
+        self.defined: dict[int, str] = {}  # the variables of plain values, by line
         self.depth = 1
         self.loops = 0  # that are open
         self.scopes = itertools.count()
@@ -155,7 +131,16 @@ class _Printer:
         threads = math.prod(kernel.block)
         head = f'extern "C" __global__ void __launch_bounds__({threads}) {kernel.name}('
         listed = ",".join(f"\n    {parameter}" for parameter in parameters)
-        return "\n".join([f"{head}{listed}) {{", *self.lines, "}\n"])
+        return "\n".join([f"{head}{listed}) {{", *self.used_lines(), "}\n"])
+
+    def used_lines(self) -> list[str]:
+        """All but the values that nothing reads, because a word was made without them."""
+        kept, read = [], set()
+        for at, line in reversed(list(enumerate(self.lines))):
+            if at not in self.defined or self.defined[at] in read:
+                kept.append(line)
+                read.update(re.findall(r"\w+", line))
+        return kept[::-1]
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
@@ -208,7 +193,7 @@ class _Printer:
             self.line(f"{self.type(reduction)} {total} = {self.value(reduction.operands[0])};")
         outer = dict(self.values)  # the loop may shadow an open one over the same index
         index = self.values[stmt.index] = self.names.like(stmt.index.arg)
-        test = _fill("{0} < {1}", index, self.value(stmt.extent))
+        test = fill("{0} < {1}", index, self.value(stmt.extent))
         self.line("#pragma unroll 1")  # lowering has unrolled all that the schedule wants
         self.line(f"for ({self.type(stmt.index)} {index} = 0; {test}; ++{index}) {{")
         self.loops += 1
@@ -216,7 +201,7 @@ class _Printer:
         self.loops -= 1
         for reduction, total in totals.items():
             row = self.row(reduction.arg, reduction.dtype)
-            self.line(f"  {total} = {_fill(row, total, self.value(reduction.operands[1]))};")
+            self.line(f"  {total} = {fill(row, total, self.value(reduction.operands[1]))};")
         self.line("}")
         self.values = outer | totals
 
@@ -224,10 +209,12 @@ class _Printer:
         """Give `node` a variable, unless its text can stand at its uses."""
         text = self.compute(node)
         is_trivial = node.op is Op.LANE or text.isidentifier()
-        rounds = _rounds_a_float(node)  # left at its use, where it may pair up with another
+        rounds = rounds_a_float(node)  # left at its use, where it may pair up with another
         short = node.lanes == 1 and (rounds or len(text) <= _LONGEST_INLINED)
         if not (is_trivial or (short and node in self.inlinable)):
             name = self.names.numbered(self.prefix(node))
+            if node.op not in _FIXED:
+                self.defined[len(self.lines)] = name
             self.line(f"{self.type(node)} {name} = {text};")
             text = name
         self.values[node] = text
@@ -284,7 +271,7 @@ class _Printer:
             raise InternalError(f"CUDA arithmetic is scalar, but {node.op.name} is on a vector")
         source = node.operands[0].dtype
         is_widening = (node.op, source, node.dtype) == (Op.CAST, DataType.BFloat16, DataType.Float)
-        if is_widening and (text := self.widened(node.operands[0])):
+        if is_widening and (text := self.words.widened(node.operands[0])):
             return text
         if node.op is Op.WHERE:
             row = "{0} ? {1} : {2}"
@@ -293,19 +280,25 @@ class _Printer:
         elif node.op is Op.DOT:
             row = f"dp4a_{''.join('us'[signed] for signed in node.arg)}({{1}}, {{2}}, {{0}})"
         elif node.op is Op.BUTTERFLY:
-            lanes = min(math.prod(self.kernel.block), WARP)
-            row = f"__shfl_xor_sync(0x{(1 << lanes) - 1:x}u, {{0}}, {node.arg})"
+            threads = f"0x{(1 << min(math.prod(self.kernel.block), WARP)) - 1:x}u"
+            if node.dtype is DataType.Float:
+                row = f"shuffle_xor<{threads}, {node.arg}>({{0}})"
+            else:
+                row = f"__shfl_xor_sync({threads}, {{0}}, {node.arg})"
         elif node.op is Op.EXCHANGE:
             cells, repeated = next(self.cell_sets), "true" if self.loops else "false"
-            row = f"exchange<{self.type(node)}, {node.arg}, {cells}, {repeated}>"
+            groups = math.prod(self.kernel.block) // (WARP * node.arg)
+            row = f"exchange<{self.type(node)}, {groups}, {node.arg}, {cells}, {repeated}>"
             row += f"({{0}}, {_thread_number(self.kernel.block)})"
+        elif node.op is Op.EXP and node.arg:
+            row = cuda_ops.exp_row(*node.arg)
         elif node.op is Op.CAST:
             row = cuda_ops.cast_row(self.concrete(source), self.concrete(node.dtype))
         elif node.op is Op.BITCAST:
             row = cuda_ops.bitcast_row(self.concrete(source), self.concrete(node.dtype))
         else:
             row = self.row(node.op, source)
-        return _fill(row, *map(self.value, node.operands))
+        return fill(row, *map(self.value, node.operands))
 
     # Vectors
 
@@ -317,98 +310,27 @@ class _Printer:
         if vector.lanes * dtype.itemsize > 4:
             text += f".{'xyzw'[word]}"
         if dtype.itemsize < 4:
-            shifted = _fill(f"{{0}} >> {8 * byte}", text) if byte else text
-            text = _fill(f"({_stored(dtype)}){{0}}", shifted)
+            shifted = fill(f"{{0}} >> {8 * byte}", text) if byte else text
+            text = fill(f"({_stored(dtype)}){{0}}", shifted)
         return self.from_stored(text, dtype)
-
-    def widened(self, half: Node) -> str | None:
-        """A BFloat16 as a Float, straight from the upper or lower half of a word, if it is one."""
-        if _rounds_a_float(half) and half in self.inlinable:
-            return f"__uint_as_float(to_bf16x2(0.0f, {self.value(half.operands[0])}))"
-        if half.op is not Op.LANE or (vector := half.operands[0]).lanes == 1:
-            return None
-        if vector not in self.values:
-            return None
-        word, is_high = divmod(half.arg, 2)
-        member = f".{'xyzw'[word]}" if vector.lanes > 2 else ""
-        return f"{'high' if is_high else 'low'}_bf16({self.value(vector)}{member})"
 
     def pack(self, vector: Node, lanes: Sequence[Node]) -> str:
         if len(lanes) == 1:
             return self.value(lanes[0])
         step = max(4 // vector.dtype.itemsize, 1)
-        words = [self.word(lanes[start : start + step]) for start in range(0, len(lanes), step)]
+        words = [self.words.word(lanes[at : at + step]) for at in range(0, len(lanes), step)]
         if len(words) == 1:
             return words[0]
         gap = "\n" + "  " * (self.depth + 2) if sum(map(len, words)) > _LONGEST_INLINED else ""
         separator = f",{gap}" if gap else ", "
         return f"make_{self.type(vector)}({gap}{separator.join(words)})"
 
-    def word(self, lanes: Sequence[Node]) -> str:
-        """Adjacent lanes as one member of a vector."""
-        dtype = lanes[0].dtype
-        if len(lanes) == 1:
-            return self.value(lanes[0])
-        if all(_rounds_a_float(lane) and lane in self.inlinable for lane in lanes):
-            if paired := self.paired(lanes[0].operands[0], lanes[1].operands[0], dtype):
-                return paired
-            low, high = (self.value(lane.operands[0]) for lane in lanes)
-            return f"to_{HALF_NAMES[dtype]}x2({low}, {high})"
-        if all(lane.is_const and lane.dtype.is_integer and lane.arg == 0 for lane in lanes):
-            return "0u"
-        if dtype.itemsize * len(lanes) == 4 and (moved := self.moved_bytes(lanes)):
-            return moved
-        mask = f"0x{(1 << dtype.bits) - 1:x}u"
-        fields = [_fill(f"({{0}} & {mask})", self.value(lane)) for lane in lanes]
-        return " | ".join(f"{x} << {i * dtype.bits}" if i else x for i, x in enumerate(fields))
-
-    def paired(self, low: Node, high: Node, dtype: DataType) -> str | None:
-        """Two sums or products of halves, rounded to halves, in one instruction.
-
-        A Float has over twice their digits, so leaving out its own rounding changes no result.
-        """
-        name = cuda_ops.paired_helper(low.op, dtype, self.target.name)
-        widened = low.operands + high.operands
-        if not name or high.op is not low.op or any(x.op is not Op.CAST for x in widened):
-            return None
-        halves = [x.operands[0] for x in widened]
-        if any(x.dtype is not dtype or x not in self.values for x in halves):
-            return None
-        pairs = halves[0::2], halves[1::2]
-        for pair in pairs:  # each operand must be a word already, or become one for free
-            are_rounded = all(_rounds_a_float(x) and x in self.inlinable for x in pair)
-            if not (are_rounded or self.moved_bytes(pair)):
-                return None
-        return f"{name}({', '.join(map(self.word, pairs))})"
-
-    def moved_bytes(self, lanes: Sequence[Node]) -> str | None:
-        """A word that comes from at most two words of other vectors, in one instruction."""
-        if lanes[0].dtype is DataType.Bool or any(x.op is not Op.LANE for x in lanes):
-            return None
-        if any(x.operands[0] not in self.values for x in lanes):
-            return None
-        each, size = len(lanes), lanes[0].dtype.itemsize
-        sources = [
-            self.value(x.operands[0])
-            + (f".{'xyzw'[x.arg // each]}" if x.operands[0].lanes > each else "")
-            for x in lanes
-        ]
-        words = list(dict.fromkeys(sources))
-        starts = (
-            4 * words.index(source) + x.arg % each * size for source, x in zip(sources, lanes)
-        )
-        picks = [start + byte for start in starts for byte in range(size)]
-        if picks == [0, 1, 2, 3]:
-            return words[0]
-        selector = "".join(map(str, reversed(picks)))
-        return f"__byte_perm({words[0]}, {words[-1]}, 0x{selector})" if len(words) <= 2 else None
-
     # Memory. A Bool is a byte there, and an Index has 64 bits.
 
     def from_stored(self, text: str, dtype: DataType) -> str:
         if dtype is DataType.Bool:
-            return _fill("{0} != 0", text)
-        return text if self.concrete(dtype).bits == dtype.bits else _fill("(int){0}", text)
+            return fill("{0} != 0", text)
+        return text if self.concrete(dtype).bits == dtype.bits else fill("(int){0}", text)
 
     def place(self, memory: Node, offset: Node, gate: Node, value: Node, const: str = "") -> str:
         if offset.lanes > 1 or gate.lanes > 1:
@@ -416,7 +338,7 @@ class _Printer:
         array = buffer_of(memory)
         if value.lanes > 1 and not const and any(x.node is array for x in self.kernel.arrays):
             # Given the address of an element, NVRTC splits some of these stores into words.
-            at = _fill(f"{{0}} >> {value.lanes.bit_length() - 1}", self.value(offset))
+            at = fill(f"{{0}} >> {value.lanes.bit_length() - 1}", self.value(offset))
             return f"(({self.type(value)}*){self.value(array)})[{at}]"
         element = f"{self.value(array)}[{self.value(offset)}]"
         return element if value.lanes == 1 else f"*({const}{self.type(value)}*)&{element}"
@@ -427,7 +349,7 @@ class _Printer:
             text = self.from_stored(text, memory.dtype)
         if gate is TRUE:
             return text
-        return _fill("{0} ? {1} : {2}", self.value(gate), text, self.value(fallback))
+        return fill("{0} ? {1} : {2}", self.value(gate), text, self.value(fallback))
 
     def store(self, memory: Node, offset: Node, value: Node, gate: Node) -> None:
         guard = "" if gate is TRUE else f"if ({self.value(gate)}) "
@@ -438,11 +360,6 @@ def _thread_number(block: Sequence[int]) -> str:
     steps = (1, block[0], block[0] * block[1])
     terms = (f"{step} * threadIdx.{x}" for x, step, n in zip("xyz", steps, block) if n > 1)
     return " + ".join(term.removeprefix("1 * ") for term in terms)
-
-
-def _rounds_a_float(node: Node) -> bool:
-    """Whether `node` is a cast from Float to a half type. One instruction does two of those."""
-    return node.op is Op.CAST and node.dtype.is_half and node.operands[0].dtype is DataType.Float
 
 
 def _stored(dtype: DataType) -> str:

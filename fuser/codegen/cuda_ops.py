@@ -7,6 +7,7 @@ no compiler contracts. Reduced floats are their bits, and a few helpers stand in
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 
@@ -147,6 +148,32 @@ HALF_NAMES = {DataType.Half: "f16", DataType.BFloat16: "bf16"}
 _PAIRED = {Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul"}
 
 
+def fill(row: str, *operands: str) -> str:
+    """`row` over `operands`, in parentheses only where an operator could bind more tightly."""
+    loose = _loose_operands(row)
+    return row.format(*(_tight(x) if i in loose else x for i, x in enumerate(operands)))
+
+
+@functools.cache
+def _loose_operands(row: str) -> frozenset[int]:
+    """Those that appear anywhere but as a whole argument or subscript."""
+    delimited = re.sub(r"(?:^|(?<=[(\[])|(?<=, ))\{\d\}(?=[,)\]]|$)", "", row)
+    return frozenset(map(int, re.findall(r"\{(\d)\}", delimited)))
+
+
+def _tight(text: str) -> str:
+    """Parenthesize, unless no operator is at the top level. Binary ones have spaces around them."""
+    depth = 0
+    for character in text:
+        if character in "([":
+            depth += 1
+        elif character in ")]":
+            depth -= 1
+        elif depth == 0 and character in " +-":
+            return f"({text})"
+    return text
+
+
 def cast_row(source: DataType, dtype: DataType) -> str:
     """A cast between two types other than Index."""
     if source is dtype:
@@ -174,6 +201,13 @@ def cast_row(source: DataType, dtype: DataType) -> str:
         return function
     limits = np.iinfo(dtype.numpy)
     return f"({TYPES[dtype]})min(max({function}, {limits.min}), {limits.max})"
+
+
+def exp_row(low: float, high: float) -> str:
+    """A Float's exponential, for arguments of which only this range matters."""
+    if high <= 0:
+        return "exp_not_positive({0})"
+    return "exp_not_small({0})" if low > math.log(2.0**-126) else "expf({0})"
 
 
 def bitcast_row(source: DataType, dtype: DataType) -> str:
@@ -248,16 +282,51 @@ def _propagating(name: str, ignoring: str, type: str = "double") -> tuple[str, s
     return _helper(type, name, f"{type} a, {type} b", line)
 
 
+# Over part of its range, an exponential takes half the PTX of `expf`. With t near x / ln(2), it is
+# 2^t * (1 + rest), where rest = x - t * ln(2) is under 2^-15 and takes ln(2) in two pieces. That
+# adds half an ulp to the error of ex2, whatever the size of x.
+_EXP_NOT_POSITIVE = _helper(
+    "float",
+    "exp_not_positive",
+    "float x",
+    "// The factor is just over 1/ln(2), so the rest is not negative, and .sat only clears a NaN.",
+    "float t = __fmul_rn(x, 1.4426951f), rest = fmaf(t, -0.6931472f, x), power;",
+    'asm("fma.rn.sat.f32 %0, %1, %2, %0;" : "+f"(rest) : "f"(t), "f"(1.9046542e-9f));',
+    'asm("ex2.approx.f32 %0, %1;" : "=f"(power) : "f"(t));',
+    "return fmaf(power, rest, power);",
+)
+_EXP_NOT_SMALL = _helper(
+    "float",
+    "exp_not_small",
+    "float x",
+    "// The factor is just under 1/ln(2), so an infinite power has a positive rest, and stays so.",
+    "float t = __fmul_rn(x, 1.4426949f), rest = fmaf(t, -0.6931472f, x), power;",
+    "rest = fminf(fmaf(t, 1.9046542e-9f, rest), 1.0f);  // NaN where t is infinite",
+    'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(t));',
+    "return fmaf(power, rest, power);",
+)
+
+_SHUFFLE = """\
+// __shfl_xor_sync, without its moves to and from integer registers.
+template <unsigned threads, int distance>
+static __device__ __forceinline__ float shuffle_xor(float x) {
+  float y;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, %3;"
+               : "=f"(y) : "f"(x), "n"(distance), "n"(threads));
+  return y;
+}
+"""
+
 _EXCHANGE = """\
-// In each group of `warps` warps, thread t gets the value of warp t % warps.
+// In each of a block's `groups` groups of `warps` warps, thread t gets the value of warp t % warps.
 // The exchanges of a scope take turns with two sets of cells, so the barrier of one protects the
 // readers of the one before. Only in a loop must an exchange wait for its own readers.
-template <typename T, int warps, int set, bool repeated>
+template <typename T, int groups, int warps, int set, bool repeated>
 static __device__ __forceinline__ T exchange(T x, unsigned t) {
-  __shared__ T cells[32];
+  __shared__ T cells[groups * warps];
   if (t % 32 == 0) cells[t / 32] = x;
   __syncthreads();
-  x = cells[t / 32 / warps * warps + t % warps];
+  x = cells[(groups > 1 ? t / 32 / warps * warps : 0) + t % warps];
   if (repeated) __syncthreads();
   return x;
 }
@@ -296,6 +365,9 @@ HELPERS = dict(
         ("exchange", _EXCHANGE),
         ("euclid", _EUCLID),
         _POWER,
+        ("shuffle_xor", _SHUFFLE),
+        _EXP_NOT_POSITIVE,
+        _EXP_NOT_SMALL,
         _ptx("float", "from_f16", "cvt.f32.f16 %0, %1", "unsigned short", "x"),
         _helper(
             "float", "from_bf16", "unsigned short x", "return __uint_as_float((unsigned)x << 16);"

@@ -23,7 +23,6 @@ from fuser.ir import (
 from fuser.scheduler.axes import volume
 from fuser.scheduler.caches import cache_inputs, materialize_outputs
 from fuser.scheduler.cuts import MAX_COPIES
-from fuser.scheduler.exponentials import narrow_exponentials
 from fuser.scheduler.inline import MaxPosCalculator, inline_most
 from fuser.scheduler.loop_domain import LoopDomainScheduler
 from fuser.scheduler.machine import Machine
@@ -62,8 +61,6 @@ def schedule(fusion: Fusion, target: Target, share_work: bool = True) -> MaxPosC
     way. That ties their loops together, so a fusion that is declined with it may fit without.
     """
     cuttable = {tv for tv, readers in fusion.consumers().items() if readers}
-    if not target.simt:
-        narrow_exponentials(fusion)
     materialize_outputs(fusion)
     graph = IdModel(fusion, allow_self_mapping=True).exact
     # A reshape's split only tells the axes apart better, so it stays.

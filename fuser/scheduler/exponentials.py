@@ -1,7 +1,8 @@
-"""Exponentials that need only part of their range, which makes a CPU's recipe a quarter shorter.
+"""Exponentials that need only part of their range, which lets them have a shorter recipe.
 
 A softmax never takes one of a positive number, and a sigmoid adds 1 to its own, which hides the
-small results. Only the graph shows this, so it is noted there for lowering. No result changes.
+small results. Only the graph shows this, so it is noted there for lowering. On a CPU no result
+changes. A GPU's recipes differ in the last place, so this comes before any cut or copy.
 """
 
 from __future__ import annotations

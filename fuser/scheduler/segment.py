@@ -24,6 +24,7 @@ from fuser.scheduler.algebra.automatic import use_integer_sums
 from fuser.scheduler.automatic import Declined, schedule
 from fuser.scheduler.cuts import choose_cuts
 from fuser.scheduler.delegation import LibraryCall, plan_calls
+from fuser.scheduler.exponentials import narrow_exponentials
 from fuser.scheduler.inline import MaxPosCalculator
 from fuser.scheduler.partials import divide_long_reductions, narrow_accumulators
 from fuser.scheduler.parts import Part, extract, find_tables, split_at
@@ -55,6 +56,7 @@ def partition(fusion: Fusion, target: Target, algebra: bool = True) -> Segments:
         segments.rewrites = use_integer_sums(fusion, target.vector_bytes if target.simt else None)
     if target.simt:
         narrow_accumulators(fusion)
+    narrow_exponentials(fusion)
     report("algebra", fusion)
     calls = plan_calls(fusion)
     segmenter = _Segmenter(fusion, target, segments)

@@ -96,6 +96,21 @@ def test_the_source_has_no_headers_and_only_the_helpers_it_calls():
     assert "const unsigned short* __restrict__ x," in source
 
 
+def test_values_that_a_paired_instruction_passes_over_are_not_printed():
+    launch = Launch(None)
+    x, out = launch.input([1, 2], BFloat16, "x"), launch.output(2, BFloat16, "out")
+    pair = load(x, ZERO, TRUE, 2)
+
+    def gated(value):
+        gate = cast(value / (apply(Op.EXP, -value) + 1), BFloat16)
+        return cast(cast(gate, Float) * value, BFloat16)
+
+    lanes = (gated(cast(lane(pair, i), Float)) for i in range(2))
+    source = emit_cuda(launch.kernel([store(out, ZERO, pack(*lanes), TRUE)]), H100)
+    assert "= mul_bf16x2(" in source
+    assert source.count("expf") == 2
+
+
 def test_a_value_with_one_use_is_printed_there():
     launch = Launch(None)
     x, out = launch.input([1], Float, "x"), launch.output(1, Float, "out")

@@ -129,7 +129,7 @@ def test_a_reduction_with_rfactor(device, length, inlined):
 
     x = data(4, length)
     check(fd, [x], [x.sum(1)], device)
-    assert ("__shfl_xor_sync" in fd.last_cuda_code()) == (device != "cpu")
+    assert ("shuffle_xor" in fd.last_cuda_code()) == (device != "cpu")
 
 
 @pytest.mark.parametrize("inlined", [False, True])
