@@ -1,4 +1,5 @@
 import itertools
+import re
 from dataclasses import replace
 
 import ml_dtypes
@@ -7,7 +8,7 @@ import pytest
 
 import fuser
 from fuser.runtime.cpu import CpuDevice
-from fuser.runtime.llvm import host_target
+from fuser.runtime.llvm import assembly, host_target
 from tests.codegen.machines import assert_same
 from tools.ulps import every_float
 
@@ -31,6 +32,13 @@ def test_exp_has_the_bits_of_the_plain_recipe():
     x = np.concatenate([limits, every_float(step=10_007), np.linspace(-110, 90, 99_999, dtype="f")])
     scaled, plain = (run(lambda ops, x: ops.exp(x), [x], "scalef", on) for on in ("cpu", PLAIN))
     assert_same(scaled, plain)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.exp(), lambda x: x.softmax(-1)])
+def test_lanes_that_would_underflow_are_masked_off(function):
+    (kernel,) = fuser.jit(function).compile(np.zeros((4, 256), "f"), device=CpuDevice(HOST)).kernels
+    scales = re.findall(r"vscalefps.*", assembly(kernel.source, HOST))
+    assert scales and all("{%k" in line for line in scales)
 
 
 @pytest.mark.parametrize("name", ["minimum", "maximum"])

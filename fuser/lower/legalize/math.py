@@ -67,6 +67,7 @@ LN2_HEAD, LOG10_2_HEAD = 0.693359375, 0.301025390625
 FRACTION_BITS, BIAS = 23, 127  # of a Float
 SQRT_HALF_BITS = 0x3F3504F3
 EXP_OVERFLOW = 89  # the least whole number whose exponential is infinite
+EXP_UNDERFLOW = -104  # the greatest whose exponential is 0
 # Adding one of these rounds to an integer, and leaves it in the low bits of the sum.
 FLOAT_ROUNDER, DOUBLE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
 
@@ -151,23 +152,24 @@ def _exp_in_part(x: Node, low: float, high: float, fma: MultiplyAdd) -> Node:
     polynomial whose coefficients are divided by 2**shift.
     """
     shift = 32 if high <= 0 else -1
-    x = _clamp_exponent(x, max(low, -(BIAS + shift) * LN2), high)
+    low = max(low, -(BIAS + shift) * LN2)
+    x = _at_least(x, low) if high <= 0 else _clamp(x, low, EXP_OVERFLOW)  # 0 is a promise
     biased, r = _split_exponent(x, BIAS + shift, fma, precise=True)
     coefficients = tuple(math.ldexp(each, -shift) for each in EXP)
     return _polynomial(r, coefficients, fma) * _power_of_two(biased)
 
 
 def _exp_by_scale(x: Node, low: float, high: float, fma: MultiplyAdd) -> Node:
-    """The same bits as `_exp`, where one instruction applies 2**n."""
-    x = _clamp_exponent(x, max(low, -150), high)  # any limit below -104 gives 0
-    biased, r = _split_exponent(x, 2 * BIAS, fma, precise=True)
+    """The same bits as `_exp`, where one instruction applies 2**n.
+
+    Lanes that give 0 are masked off, not clamped: Intel's cores underflow in microcode, which
+    would make a masked softmax four times slower.
+    """
+    clamped = x if high <= 0 else _at_most(x, EXP_OVERFLOW)
+    biased, r = _split_exponent(clamped, 2 * BIAS, fma, precise=True)
     n = biased.operands[0] - (FLOAT_ROUNDER + 2 * BIAS)
-    return apply(Op.SCALE, _polynomial(r, EXP, fma), n)
-
-
-def _clamp_exponent(x: Node, low: float, high: float) -> Node:
-    """A `high` of 0 is a promise, which saves the upper clamp."""
-    return _at_least(x, low) if high <= 0 else _clamp(x, low, EXP_OVERFLOW)
+    scaled = apply(Op.SCALE, _polynomial(r, EXP, fma), n)
+    return where(x < max(low, EXP_UNDERFLOW), x.like(0), scaled)
 
 
 def _exp2(x: Node, fma: MultiplyAdd) -> Node:
