@@ -1,5 +1,7 @@
 """What the CUDA schedules ask of memory, by the simulator's counts."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -64,8 +66,9 @@ def test_a_chain_of_reductions_has_one_barrier_each_and_two_sets_of_cells():
     program = fuser.jit(centred).compile(x, device=SMALL)
 
     np.testing.assert_allclose(program(x)[0], centred(x.astype(float)), atol=1e-5)
-    binary = program.kernels[0].executable.binary
-    assert (binary.ptx.count("bar.sync"), binary.shared_bytes) == (5, 2 * 32 * 4)
+    (kernel,) = program.kernels
+    binary, warps = kernel.executable.binary, math.prod(kernel.ir.block) // 32
+    assert (binary.ptx.count("bar.sync"), binary.shared_bytes) == (5, 2 * warps * 4)
 
 
 def test_an_empty_tensor_has_a_schedule():
