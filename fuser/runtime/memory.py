@@ -21,15 +21,14 @@ import numpy as np
 
 from fuser.locks import in_forked_child
 from fuser.runtime import private
-from fuser.runtime.arrays import Library, numpy_address, torch_dtype
+from fuser.runtime.arrays import Ints, Library, numpy_address, torch_dtype
 from fuser.symbolic import DataType
+from fuser.target import CACHE_LINE  # also the alignment of PyTorch's allocator
 
-Ints = tuple[int, ...]
 Allocation = tuple[Any, int]  # an array, and the address of its first element
 Allocator = Callable[[Ints, Ints], Allocation]  # from a shape, and dense strides in elements
 
 POOLED_BYTES = 256 << 10  # malloc reuses smaller blocks by itself
-_CACHE_LINE = 64  # also the alignment of PyTorch's allocator
 _HUGE_PAGE = 2 << 20
 
 
@@ -66,7 +65,7 @@ class TorchBlock:
     def __init__(self, nbytes: int, alignment: int) -> None:
         self.nbytes, self.alignment = nbytes, alignment
         self._torch = sys.modules["torch"]
-        self._size = nbytes + alignment - _CACHE_LINE
+        self._size = nbytes + alignment - CACHE_LINE
         self._storage = self._torch.UntypedStorage(self._size, device="cpu")
         self._start = self._storage.data_ptr()
         self._offset = -self._start % alignment
@@ -154,7 +153,7 @@ def small_tensor_maker(
     dtype: DataType, alignment: int, elements: int, pooled_bytes: int
 ) -> tuple[Callable[..., Any], Any] | None:
     """PyTorch's own function, and its last argument, if `host_allocator` would only call that."""
-    if elements >= pooled_bytes // dtype.itemsize or alignment > _CACHE_LINE:
+    if elements >= pooled_bytes // dtype.itemsize or alignment > CACHE_LINE:
         return None
     return _torch_empty(sys.modules["torch"]), torch_dtype(dtype)
 
@@ -163,7 +162,7 @@ def host_allocator(
     library: Library, dtype: DataType, alignment: int, pooled_bytes: int = POOLED_BYTES
 ) -> Allocator:
     """A maker of uninitialised arrays, which start on a cache line at least."""
-    alignment = max(alignment, _CACHE_LINE)
+    alignment = max(alignment, CACHE_LINE)
     pooled_elements = pooled_bytes // dtype.itemsize
 
     def allocate_array(shape: Ints, strides: Ints) -> Allocation:
@@ -178,7 +177,7 @@ def host_allocator(
     empty, element_type = _torch_empty(sys.modules["torch"]), torch_dtype(dtype)
 
     def allocate_tensor(shape: Ints, strides: Ints) -> Allocation:
-        if math.prod(shape) >= pooled_elements or alignment > _CACHE_LINE:
+        if math.prod(shape) >= pooled_elements or alignment > CACHE_LINE:
             return pool.allocate(TorchBlock, shape, strides, dtype, alignment)
         tensor = empty(shape, strides, element_type)
         return tensor, tensor.data_ptr()

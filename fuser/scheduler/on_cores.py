@@ -31,7 +31,7 @@ from fuser.scheduler.axes import (
 from fuser.scheduler.survey import Reduction, Survey
 from fuser.scheduler.tiling import DOT_TERMS, MAX_UNROLL, Tiling, in_chunks, short_runs
 from fuser.symbolic import APPROXIMATE, Op, const_factor
-from fuser.target import Target
+from fuser.target import CACHE_LINE, Target
 
 # Sharing work among cores. Counts are of elements.
 BLOCK_WORK = 16384  # far more than claiming a block costs
@@ -47,7 +47,6 @@ MAX_FUNCTIONS = 6  # the same for polynomials such as exp, which are many operat
 MAX_SEAMED_LANES = 32  # of the vectors of a row that is unrolled for its seams
 
 # Caches.
-LINE_BYTES = 64
 L1_ELEMENTS = 4096  # of an array of partial results, which must stay in the first level
 STAGED_BYTES = 1 << 17  # of costly values that are kept for a second pass over a row
 MAX_CHUNK = 128  # rows that are added into one array of partial results
@@ -208,7 +207,7 @@ class Cores:
             return ACCUMULATORS if len(costly) * copies <= MAX_FUNCTIONS else 1
         stored_bytes = self._width(survey) * survey.tvs[-1].dtype.itemsize
         # The next trip can finish a line, unless a repeat comes between.
-        return max(1, min(LINE_BYTES // stored_bytes, 4 if tiling.repeats else 2))
+        return max(1, min(CACHE_LINE // stored_bytes, 4 if tiling.repeats else 2))
 
     def _take_lanes(self, tiling: Tiling, survey: Survey, registers: int) -> int:
         """Take a vector of up to so many registers, if that leaves no tail. Returns how many."""
