@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 
-from fuser.ir import Fusion, Reduce
+from fuser.ir import Fusion, Reduce, Sizes
 from fuser.symbolic import (
     ONE,
     DataType,
@@ -23,7 +23,7 @@ from fuser.symbolic import (
 )
 from fuser.target import Target
 
-TYPICAL = 192  # the least that a symbol is taken to be
+TYPICAL = 192  # the least that a symbol is taken to be, where its reductions' classes allow
 SHORTEST_CLASS = 1024  # the longest reduction in the first class
 CLASS_RATIO = 32  # of each class's longest to that of the class before
 
@@ -44,10 +44,23 @@ def choose_size_classes(fusion: Fusion, target: Target) -> None:
                 limit *= CLASS_RATIO
             if (symbol := simplify(length)).op is Op.VAR:
                 sizes.limits[symbol] = limit
+            _keep_within(sizes, length, limit)
             # Long rows are divided between blocks only if there are few of them.
             rows = math.prod(tv.shape, start=ONE)
             if limit > SHORTEST_CLASS * CLASS_RATIO and sizes.decide(rows < target.processors):
                 sizes.typicals.update((x, sizes.examples[x]) for x in rows.free)
+
+
+def _keep_within(sizes: Sizes, length: Node, limit: int) -> None:
+    """Lower the typical values in `length` until it is one that the guards let through.
+
+    Loops are cut to the typical length, and a shorter reduction still makes all their trips.
+    """
+    least = TYPICAL
+    while sizes.typical(length) > limit and least:
+        least //= 2
+        for x in length.free & sizes.typicals.keys():
+            sizes.typicals[x] = const(max(sizes.estimate(x), min(least, sizes.typical(x))))
 
 
 def _unify_equal_sizes(fusion: Fusion) -> None:
