@@ -12,7 +12,19 @@ from dataclasses import dataclass
 from functools import reduce
 
 from fuser.lower.kernel import Block, For, If, Kernel, buffer_of, inputs_of, postorder, roots
-from fuser.symbolic import ONE, ZERO, Kind, Node, Op, apply, bounds, const, simplify, walk
+from fuser.symbolic import (
+    ONE,
+    ZERO,
+    Kind,
+    Node,
+    Op,
+    apply,
+    bounds,
+    const,
+    highest_over,
+    simplify,
+    walk,
+)
 
 _Box = dict[str, tuple[Node, Node]]  # a half-open range for each hardware index
 _Region = list[_Box]  # disjoint boxes
@@ -87,8 +99,13 @@ def _threads(region: _Region) -> Node:
 def _most_trips(extent: Node) -> Node:
     if _is_uniform(extent):
         return _max(extent, ZERO)
-    if extent.op is Op.MIN:
-        return apply(Op.MIN, *map(_most_trips, extent.operands))
+    if extent.op in (Op.MIN, Op.MAX):
+        return apply(extent.op, *map(_most_trips, extent.operands))
+    if extent.op is Op.FLOORDIV and (divisor := extent.operands[1]).is_const and divisor.arg > 0:
+        return _most_trips(extent.operands[0]) // divisor
+    most = highest_over(extent, (x for x in extent.free if x.op is not Op.VAR))
+    if most is not None and _is_uniform(most):
+        return _max(most, ZERO)
     return const(min(max(bounds(extent)[1], 0), 2**63))  # the bound may be infinite
 
 

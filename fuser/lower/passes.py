@@ -13,6 +13,7 @@ from fuser.lower.cpu.choices import merge_chosen_loads
 from fuser.lower.cpu.hops import prefetch_hops
 from fuser.lower.cpu.nontemporal import stream_stores
 from fuser.lower.cpu.prefetch import prefetch
+from fuser.lower.cpu.trim import trim_loops
 from fuser.lower.dump import dump
 from fuser.lower.gpu.coalesce import coalesce
 from fuser.lower.gpu.dots import group_products
@@ -42,6 +43,7 @@ def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[s
     table: list[tuple[str, bool, Pass]] = [
         ("simplify", always, _on_nodes(simplify)),
         ("peel tails", always, peel_tails),
+        ("trim loops", cpu, trim_loops),
         ("assign hardware", always, assign_hardware),
         ("merge loads", cpu, merge_chosen_loads),
         ("unswitch", always, unswitch),

@@ -54,7 +54,7 @@ def choose_size_classes(fusion: Fusion, target: Target) -> None:
 def _keep_within(sizes: Sizes, length: Node, limit: int) -> None:
     """Lower the typical values in `length` until it is one that the guards let through.
 
-    Loops are cut to the typical length, and a shorter reduction still makes all their trips.
+    A reduction's loops are cut to its typical length, and a shorter one makes all their trips.
     """
     least = TYPICAL
     while sizes.typical(length) > limit and least:

@@ -19,6 +19,7 @@ from fuser.symbolic.polynomial import (
     polynomial,
     spell,
 )
+from fuser.symbolic.ranges import bounds
 from fuser.symbolic.rules.index import canonical
 from fuser.symbolic.rules.logic import links
 from fuser.symbolic.simplify import simplify
@@ -66,6 +67,16 @@ def split_terms(index: Node, variable: Node) -> tuple[Node, Node]:
     varying = {m: k for m, k in p.items() if any(variable in atom.free for atom in m)}
     fixed = add(p, varying, -1)
     return _simplified(fixed, index.dtype), _simplified(varying, index.dtype)
+
+
+def highest_over(index: Node, variables: Iterable[Node]) -> Node | None:
+    """An upper bound on `index` for all values of `variables`, in terms of its other variables."""
+    for variable in sorted(index.free.intersection(variables), key=lambda x: x.order):
+        index, part = split_terms(index, variable)
+        if not math.isfinite(highest := bounds(part)[1]):
+            return None
+        index = simplify(index + highest)
+    return index
 
 
 def _simplified(p: Polynomial, dtype: DataType) -> Node:
