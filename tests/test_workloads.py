@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fuser.runtime import CpuDevice, cpu_target
+from tools.bench import varying_axes
 from tools.workloads import WORKLOADS
 
 LARGE = [name for name in WORKLOADS if not name.startswith("decode")]
@@ -56,6 +57,16 @@ def test_row_and_column_sums_are_right_from_any_layout(layout, device):
 def test_one_row_and_many_blocks(name, rows, device):
     workload = WORKLOADS[name](min(rows, 3) if name in IMAGES else rows)
     workload.check(workload.define().compile(workload.inputs, device)(*workload.inputs))
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_cpu_program_for_any_number_of_rows(name):
+    few, more = WORKLOADS[name](3), WORKLOADS[name](7)
+    axes = varying_axes(few.inputs, more.inputs)
+
+    program = few.define().compile(few.inputs, "cpu", symbolic_axes=axes)
+
+    more.check(program(*more.inputs))
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

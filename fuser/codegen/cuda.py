@@ -77,7 +77,7 @@ def _inlinable(body: Block) -> set[Node]:
         operands = list(terms)
         for stmt in block:
             if isinstance(stmt, For):
-                operands += [stmt.extent] * 2 + [each.operands[0] for each in stmt.reductions]
+                operands += [stmt.trips] * 2 + [each.operands[0] for each in stmt.reductions]
                 visit(stmt.body, [each.operands[1] for each in stmt.reductions])
             elif isinstance(stmt, If):
                 operands.append(stmt.condition)
@@ -193,7 +193,7 @@ class _Printer:
             self.line(f"{self.type(reduction)} {total} = {self.value(reduction.operands[0])};")
         outer = dict(self.values)  # the loop may shadow an open one over the same index
         index = self.values[stmt.index] = self.names.like(stmt.index.arg)
-        test = fill("{0} < {1}", index, self.value(stmt.extent))
+        test = fill("{0} < {1}", index, self.value(stmt.trips))
         self.line("#pragma unroll 1")  # lowering has unrolled all that the schedule wants
         self.line(f"for ({self.type(stmt.index)} {index} = 0; {test}; ++{index}) {{")
         self.loops += 1

@@ -162,10 +162,10 @@ class _Printer:
                 for r, total in zip(stmt.reductions, accumulators)
             ]
 
-        extent = self.value(stmt.extent)
+        trips = self.value(stmt.trips)
         initial = [self.value(reduction.operands[0]) for reduction in stmt.reductions]
         outer = dict(self.values)  # the loop may shadow an open one over the same index
-        results = self.b.loop(constant(extent.type, 0), extent, initial, trip)
+        results = self.b.loop(constant(trips.type, 0), trips, initial, trip)
         self.values = outer
         self.values.update(zip(stmt.reductions, results))
 

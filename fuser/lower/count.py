@@ -82,7 +82,7 @@ def _total(body: Block, region: _Region, cost: Callable[[Node], int]) -> Node:
     for stmt in body:
         match stmt:
             case For(_, inner, _, reductions):
-                total += _most_trips(stmt.extent) * _total(inner + reductions, region, cost)
+                total += _most_trips(stmt.trips) * _total(inner + reductions, region, cost)
             case If(condition, inner, otherwise):
                 if parts := _divide(condition, region):
                     total += _total(inner, parts[0], cost) + _total(otherwise, parts[1], cost)
@@ -99,10 +99,10 @@ def _threads(region: _Region) -> Node:
 def _most_trips(extent: Node) -> Node:
     if _is_uniform(extent):
         return _max(extent, ZERO)
-    if extent.op in (Op.MIN, Op.MAX):
-        return apply(extent.op, *map(_most_trips, extent.operands))
-    if extent.op is Op.FLOORDIV and (divisor := extent.operands[1]).is_const and divisor.arg > 0:
-        return _most_trips(extent.operands[0]) // divisor
+    if extent.op is Op.MIN:
+        return apply(Op.MIN, *map(_most_trips, extent.operands))
+    if extent.op in (Op.FLOORDIV, Op.TRUNCDIV) and (least := bounds(extent.operands[1])[0]) > 0:
+        return _most_trips(extent.operands[0]) // int(least)
     most = highest_over(extent, (x for x in extent.free if x.op is not Op.VAR))
     if most is not None and _is_uniform(most):
         return _max(most, ZERO)

@@ -42,12 +42,12 @@ def dump(kernel: Kernel) -> str:
         for stmt in body:
             match stmt:
                 case For(index, inner, parallel, reductions):
-                    extent = use(stmt.extent)
+                    trips = use(stmt.trips)
                     for reduction in reductions:
                         initial = use(reduction.operands[0])
                         names[reduction] = f"%{next(positions)}"
                         lines.append(f"{indent}{names[reduction]} = REDUCE from {initial}")
-                    lines.append(f"{indent}for {index} in {extent} ({parallel.name}):")
+                    lines.append(f"{indent}for {index} in {trips} ({parallel.name}):")
                     visit(inner, reductions, names, f"{indent}  ")
                 case If(condition, inner, otherwise):
                     lines.append(f"{indent}if {use(condition)}:")

@@ -28,16 +28,24 @@ class For:
 
     The linearizer lists in `reductions` the REDUCE nodes that this loop computes: each starts
     before it, takes in its term at the end of every trip, and is defined after it.
+
+    `stop` ends the loop early, where the remaining trips would have no effect. It is kept apart
+    from the extent, which is part of the index, so that all else can reason about a plain loop.
     """
 
     index: Node
     body: Block
     parallel: ParallelType = ParallelType.serial
     reductions: tuple[Node, ...] = ()
+    stop: Node | None = None  # at most the extent
 
     @property
     def extent(self) -> Node:
         return self.index.operands[0]
+
+    @property
+    def trips(self) -> Node:
+        return self.extent if self.stop is None else self.stop
 
 
 @dataclass(frozen=True)
@@ -119,8 +127,8 @@ def roots(body: Block) -> Iterator[Node]:
     """The nodes that the statements of `body` hold directly, at any depth."""
     for stmt in body:
         match stmt:
-            case For(index, inner):
-                yield index
+            case For(index, inner, stop=stop):
+                yield from (index,) if stop is None else (index, stop)
                 yield from roots(inner)
             case If(condition, inner, otherwise):
                 yield condition
@@ -156,7 +164,9 @@ def map_nodes(body: Block, function: Callable[[Node], Node]) -> Block:
         match stmt:
             case For(index, inner):
                 inner = map_nodes(inner, function)
-                return (replace(stmt, index=function(index), body=inner),) if inner else ()
+                stop = None if stmt.stop is None else function(stmt.stop)
+                new_loop = replace(stmt, index=function(index), body=inner, stop=stop)
+                return (new_loop,) if inner else ()
             case If(condition, inner, otherwise):
                 condition = function(condition)
                 inner = () if condition is FALSE else map_nodes(inner, function)

@@ -60,7 +60,7 @@ def _summarize(stmt: Stmt, nested: dict[Node, _Step]) -> _Step:
     """`nested` keeps the loops of reductions, which a chain of them reaches by many paths."""
     match stmt:
         case For(index, body, _, reductions):
-            step = _Step(stmt, [stmt.extent], ([_summarize(inner, nested) for inner in body],))
+            step = _Step(stmt, [stmt.trips], ([_summarize(inner, nested) for inner in body],))
             step.needs += [reduction.operands[0] for reduction in reductions]
             terms = [reduction.operands[1] for reduction in reductions]
             _survey(step, terms, _hoistable_from(index), nested)

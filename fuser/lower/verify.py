@@ -36,7 +36,7 @@ def verify(kernel: Kernel) -> None:
     try:
         for node in walk([*held, *kernel.grid]):
             _check(node, _typing(node))
-        extents = [stmt.extent for stmt in statements if isinstance(stmt, For)]
+        extents = [stmt.trips for stmt in statements if isinstance(stmt, For)]
         _check_declared(kernel, postorder([*held, *extents], inputs_of))
         computed = [s for s in statements if isinstance(s, Node) and s.op not in _WRITTEN]
         _check_scope(kernel.body, [], set(), frozenset(), linearized=bool(computed or reductions))
@@ -263,7 +263,8 @@ def _check_scope(
         match stmt:
             case For(index, inner, _, reductions):
                 _require(index.op is Op.LOOP, index, "a For counts with a LOOP")
-                use(index, stmt.extent)
+                use(index, stmt.trips)
+                _require(stmt.stop is None or not reductions, index, "a reduction stops early")
                 for node in reductions:
                     own = node.op is Op.REDUCE and node.operands[2] is index
                     _require(own, node, "a For lists only reductions over its own index")

@@ -96,16 +96,16 @@ def below(index, limit):
 def test_nested_loops_visit_exactly_what_the_guard_lets_through(n):
     outer, inner = trimmed(For(OUTER, (For(INNER, (store(below(OUTER * 10 + INNER, N)),)),)))
 
-    trips = range(evaluate(outer.extent, {N: n}))
-    visits = sum(evaluate(inner.extent, {N: n, outer.index: i}) for i in trips)
-    assert visits == max(1, min(n, 1000))
+    trips = range(evaluate(outer.trips, {N: n}))
+    visits = sum(evaluate(inner.trips, {N: n, outer.index: i}) for i in trips)
+    assert visits == min(n, 1000)
 
 
-def test_all_lanes_get_the_trips_of_the_first():
-    inner = For(OUTER, (store(below(OUTER * 4 + LANE, N)),))
-    (serial,) = trimmed(For(LANE, (inner,), ParallelType.vectorize))
+def test_a_trip_is_made_if_its_first_lane_stores():
+    lanes = For(LANE, (store(below(OUTER * 4 + LANE, N)),), ParallelType.vectorize)
+    (serial,) = trimmed(For(OUTER, (lanes,)))
 
-    assert [evaluate(serial.extent, {N: n}) for n in (4, 5, 8, 9)] == [1, 2, 2, 3]
+    assert [evaluate(serial.trips, {N: n}) for n in (4, 5, 8, 9)] == [1, 2, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -116,4 +116,4 @@ def test_all_lanes_get_the_trips_of_the_first():
 def test_a_loop_keeps_the_trips_that_some_store_needs(gates):
     (serial,) = trimmed(For(OUTER, tuple(map(store, gates))))
 
-    assert serial.index is OUTER
+    assert serial.stop is None

@@ -1,9 +1,9 @@
 """Trimming: a serial loop ends where a symbolic axis does.
 
 A split gives its inner loop a constant extent, and guards skip what overhangs. With a symbolic
-axis that can be nearly all of it, as when a row of 64 is cut into runs of 16,384. So the loop's
-extent becomes the number of trips that can store something. The guards stay. A GPU has no need of
-this: there the long runs are threads.
+axis that can be nearly all of it, as when a row of 64 is cut into runs of 16,384. So the loop
+stops after the last trip that can store something. The guards stay. A GPU has no need of this:
+there the long runs are threads.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial, reduce
 
-from fuser.ir import TILE, ParallelType
+from fuser.ir import ParallelType
 from fuser.lower.kernel import (
     Block,
     For,
@@ -21,7 +21,6 @@ from fuser.lower.kernel import (
     gate_of,
     loops_in,
     map_bodies,
-    map_nodes,
     reads_memory,
     roots,
 )
@@ -30,11 +29,9 @@ from fuser.symbolic import (
     DataType,
     Node,
     Op,
-    Substitution,
     apply,
     conjuncts,
     highest_over,
-    loop,
     simplify,
     split_terms,
     substitute,
@@ -42,10 +39,7 @@ from fuser.symbolic import (
 
 
 def trim_loops(kernel: Kernel) -> Kernel:
-    """Give each serial loop no more trips than the guards of its stores let through.
-
-    Lanes and unrolled copies go through a loop in step, so they all get one extent.
-    """
+    """Give each serial loop no more trips than the guards of its stores let through."""
 
     def visit(body: Block) -> Block:
         return tuple(map_bodies(trim(stmt), visit) for stmt in body)
@@ -53,24 +47,18 @@ def trim_loops(kernel: Kernel) -> Kernel:
     def trim(stmt: Stmt) -> Stmt:
         if not (isinstance(stmt, For) and stmt.parallel is ParallelType.serial):
             return stmt
-        # A reduction may share the loop, and needs its stores' trips under the same index.
         if stmt.index in kernel.folded or not stmt.extent.is_const:
-            return stmt
-        if not (limits := list(_limits(stmt, tile))):
-            return stmt
-        # One trip at least, or loads and divisions could not leave the loop.
-        extent = apply(Op.MAX, reduce(partial(apply, Op.MIN), limits, stmt.extent), ONE)
-        shorter = simplify(loop(stmt.index.arg, extent))
-        return map_nodes((stmt,), Substitution({stmt.index: shorter}))[0]
+            return stmt  # a reduction may share this loop, or it ends with the axis already
+        stop = reduce(partial(apply, Op.MIN), _limits(stmt), stmt.extent)
+        return stmt if stop is stmt.extent else replace(stmt, stop=simplify(stop))
 
-    tile = {x.index for x in loops_in(kernel.body) if x.parallel in TILE}
-    return replace(kernel, body=visit(kernel.body)) if kernel.scalars else kernel
+    return replace(kernel, body=visit(kernel.body))
 
 
-def _limits(stmt: For, tile: set[Node]) -> Iterator[Node]:
+def _limits(stmt: For) -> Iterator[Node]:
     """For each symbolic guard that all stores share, the trip from which it always fails."""
     gates = [conjuncts(gate_of(x)) for x in roots(stmt.body) if x.op is Op.STORE]
-    varying = tile | {x.index for x in loops_in(stmt.body)}
+    inner = {x.index for x in loops_in(stmt.body)}
     for guard in gates[0] if gates else ():
         is_bound = guard.op is Op.LT and guard.operands[0].dtype is DataType.Index
         is_symbolic = any(x.op is Op.VAR for x in guard.free)
@@ -80,5 +68,5 @@ def _limits(stmt: For, tile: set[Node]) -> Iterator[Node]:
         step = substitute(part, {stmt.index: ONE})
         if not (step.is_const and step.arg > 0 and part is simplify(stmt.index * step)):
             continue
-        if (room := highest_over(simplify(-rest), varying)) is not None:
+        if (room := highest_over(simplify(-rest), inner)) is not None:
             yield (room + step - 1) // step
