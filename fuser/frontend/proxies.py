@@ -373,6 +373,13 @@ class TensorProxy(Proxy):
     __iand__, __ior__, __ixor__ = map(_augmented, ("bitwise_and", "bitwise_or", "bitwise_xor"))
     __ilshift__, __irshift__ = map(_augmented, ("bitwise_left_shift", "bitwise_right_shift"))
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        """Without this, NumPy would take the tensor apart as a sequence, element by element."""
+        raise DefinitionError(
+            f"NumPy asked for the values of {self}, which has none while it is traced: use its "
+            "methods, or a function of fuser's or PyTorch's, such as fuser.cat"
+        )
+
     def __iter__(self) -> Iterator[Any]:
         yield from self.unbind()
 
