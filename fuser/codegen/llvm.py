@@ -318,11 +318,17 @@ class _Printer:
 
         Each is volatile, so that LLVM keeps their order: a core can fill only a few lines at once.
         The fence is the locked add with which a thread claims its next blocks, or finds none left.
+
+        LLVM makes a plain store of a vector of Half, or of one that has just been narrowed, and
+        a line with both kinds of store is very slow. So an empty `asm` hides what the words were.
         """
         b, width = self.b, value.type.lanes
         lanes = min(width, self.target.vector_bytes // itemsize)
+        words = Type("i32", lanes * itemsize // 4)
         for first in range(0, width, lanes):
             piece = value if lanes == width else b.shuffle([value], range(first, first + lanes))
+            piece = b.let(words, f"bitcast {piece} to {words}")
+            piece = b.let(words, f'call {words} asm "", "=v,0"({piece})')
             at = b.advance(address, value.type.element, first)
             b.do(f"store volatile {piece}, {at}, align {lanes * itemsize}, !nontemporal !{{i32 1}}")
 

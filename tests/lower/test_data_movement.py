@@ -16,6 +16,7 @@ from fuser.lower.verify import verify
 from fuser.runtime import CpuDevice, cpu_target, host_target
 from fuser.runtime.llvm import assembly
 from fuser.symbolic import TRUE, Op
+from tests.test_other_cpus import CompilesOnly
 
 # The schedules of three kinds of CPU, in this one's instructions.
 NEON, AVX2, AVX512 = (
@@ -104,6 +105,25 @@ def test_rows_that_start_within_a_line_are_stored_safely(width, dtype, cpu, all_
 def test_half_lines_whole_pages_apart_do_not_stream(pixels, streams, all_is_large):
     kernel = checked(lambda x: (x * 2).t().contiguous(), noise(pixels, 3))
     assert {bool(x.arg) for x in nodes(kernel, Op.STORE)} == {streams}
+
+
+def test_a_tile_in_which_only_every_other_row_could_stream_keeps_its_hints(all_is_large):
+    kernel = checked(lambda x, y: x + y.t(), noise(392, 392), noise(392, 392), cpu=AVX512)
+
+    assert not any(x.arg for x in nodes(kernel, Op.STORE))
+    assert any(x.arg == Hint.write for x in nodes(kernel, Op.PREFETCH))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.int8, torch.float32]
+)
+@pytest.mark.parametrize("features", ["", "+avx512bf16", "+avx512fp16"])
+def test_llvm_keeps_every_streaming_store(features, dtype, all_is_large):
+    target = cpu_target("x86-64-v4", features, "x86_64-unknown-linux-gnu")
+    function, x = fuser.jit(lambda x: (x * 3).to(dtype)), noise(512, 96)[:, :80]
+    source = function.compile(x, device=CompilesOnly(target)).kernels[0].source
+
+    assert assembly(source, target).count("movnt") == source.count("!nontemporal") > 0
 
 
 def test_spilled_vectors_are_aligned():

@@ -39,7 +39,7 @@ def stream_stores(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
     streamed: set[Node] = set()
 
     def mark(body: Block, loop: For | None) -> Block:
-        able = [x for stream in streams_in(body, outputs) for x in _whole_lines(stream, loop)]
+        able = [x for stream in streams_in(body, outputs) for x in _streaming(stream, loop)]
         read = tuple(dict.fromkeys(stream.memory.arg for stream in streams_in(body, inputs)))
         chosen = {x: Bypass(() if x.operands[0] is able[0].operands[0] else read) for x in able}
         streamed.update(x.operands[0] for x in chosen)
@@ -59,6 +59,12 @@ def stream_stores(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
         )
 
     return replace(kernel, body=without_hints(mark(kernel.body, None))) if outputs else kernel
+
+
+def _streaming(stream: Stream, loop: For | None) -> list[Node]:
+    """The stores that can stream, if those are most. The others will lose their hints."""
+    able = list(_whole_lines(stream, loop))
+    return able if 2 * sum(x.lanes for x in able) > stream.elements else []
 
 
 def _whole_lines(stream: Stream, loop: For | None) -> Iterator[Node]:
