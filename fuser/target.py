@@ -27,6 +27,7 @@ class Target:
     triple: str = ""
     features: str = ""
     dot: str = ""  # a CPU's best instruction for sums of products of bytes; "" if it has none
+    dots_need_hints: bool = False  # a core's own prefetchers cannot feed even the lightest
     # The width of the vectors of Floats that have these instructions, or 0.
     scale_lanes: int = 0  # SCALE, and a minimum and maximum that order the zeros
     bfloat16_lanes: int = 0  # a cast to BFloat16

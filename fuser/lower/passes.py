@@ -57,7 +57,7 @@ def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[s
         ("legalize", always, _on_nodes(legalize)),
         ("narrow indices", gpu, partial(narrow_indices, sizes=sizes)),
         ("linearize", always, lambda kernel: replace(kernel, body=linearize(kernel.body))),
-        ("prefetch", cpu, prefetch),
+        ("prefetch", cpu, partial(prefetch, target=target)),
         ("prefetch hops", cpu, partial(prefetch_hops, legalize=legalize)),
         ("stream stores", cpu, partial(stream_stores, sizes=sizes, target=target)),
     ]

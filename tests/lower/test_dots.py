@@ -266,9 +266,12 @@ def test_a_vector_is_quantised_once_for_all_rows(device):
     assert instruction(device) in second.source
 
 
-def test_only_loops_with_work_to_hide_behind_prefetch():
-    jitted, w = fuser.jit(lambda w, x: total(w.int() * x.int())), torch.zeros(512, 4096, dtype=S)
-    assert "llvm.prefetch" not in jitted.compile(w, w[0]).kernels[0].source
+@pytest.mark.parametrize("need_hints", [False, True])
+def test_a_light_dot_product_prefetches_only_where_the_core_needs_it(need_hints):
+    cpu = CpuDevice(replace(host_target(), dots_need_hints=need_hints))
+    jitted = fuser.jit(lambda w, x: total(w.int() * x.int()), device=cpu)
+    w = torch.zeros(512, 4096, dtype=S)
+    assert ("llvm.prefetch" in jitted.compile(w, w[0]).kernels[0].source) == need_hints
     assert "llvm.prefetch" in jitted.compile(w, w[:4, None]).kernels[0].source
 
 

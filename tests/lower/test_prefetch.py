@@ -14,7 +14,9 @@ from fuser.symbolic import Node, Op, split_constant
 def exponential_passes(monkeypatch, function, x):
     """The hints of each innermost loop that computes a polynomial."""
     kernels = []
-    monkeypatch.setattr(passes, "prefetch", lambda k: kernels.append(prefetch(k)) or kernels[-1])
+    monkeypatch.setattr(
+        passes, "prefetch", lambda k, target: kernels.append(prefetch(k, target)) or kernels[-1]
+    )
     torch.testing.assert_close(fuser.jit(function)(x), function(x))
     (kernel,) = kernels
     verify(kernel)

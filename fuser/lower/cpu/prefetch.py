@@ -34,6 +34,7 @@ from fuser.lower.kernel import (
 )
 from fuser.lower.products import GROUP
 from fuser.symbolic import DataType, Node, Op, node, simplify, split_terms
+from fuser.target import Target
 
 LONGEST_ROW = 1 << 18  # bytes; fetching a longer one would push out the row that is in use
 # A loop with no more work than this keeps memory busy by itself, and hints only get in its way.
@@ -45,7 +46,7 @@ FEW_STREAMS = 4  # that a core follows by itself
 Seen = dict[Node, Node | None]
 
 
-def prefetch(kernel: Kernel) -> Kernel:
+def prefetch(kernel: Kernel, target: Target) -> Kernel:
     large = worth_prefetching(kernel)
 
     def visit(body: Block, row: Node | None, seen: Seen) -> Block:
@@ -57,7 +58,7 @@ def prefetch(kernel: Kernel) -> Kernel:
                 if any(loops_in(stmt.body)):
                     inner = visit(stmt.body, stmt.index, dict(seen))
                 else:
-                    inner = _with_hints(stmt.body, stmt, large, seen)
+                    inner = _with_hints(stmt.body, stmt, large, seen, target)
                 for x in roots(inner):
                     if x.op is Op.LOAD:
                         seen.setdefault(x.operands[0], row)
@@ -71,12 +72,13 @@ def prefetch(kernel: Kernel) -> Kernel:
 # Rules 1 and 2
 
 
-def _with_hints(body: Block, loop: For, large: set[Node], seen: Seen) -> Block:
+def _with_hints(body: Block, loop: For, large: set[Node], seen: Seen, target: Target) -> Block:
     """`body`, which lies in the innermost loop `loop`, with hints ahead of its accesses."""
     streams = streams_in(body, large)
     work = [x for x in body if isinstance(x, Node)]
     is_only_pass = not (seen or loop.reductions)
-    if _has_light_dots(work, streams, loop) or (is_only_pass and _is_light(work, streams, loop)):
+    has_light_dots = not target.dots_need_hints and _has_light_dots(work, streams, loop)
+    if has_light_dots or (is_only_pass and _is_light(work, streams, loop)):
         return body
     before: dict[Stmt, Block] = {}
     for stream in streams:
@@ -85,7 +87,7 @@ def _with_hints(body: Block, loop: For, large: set[Node], seen: Seen) -> Block:
 
     def visit(stmt: Stmt) -> Block:
         if isinstance(stmt, If):  # its other arm is a tail, and seldom runs
-            return (replace(stmt, body=_with_hints(stmt.body, loop, large, seen)),)
+            return (replace(stmt, body=_with_hints(stmt.body, loop, large, seen, target)),)
         return (*before.get(stmt, ()), stmt)
 
     return tuple(new for stmt in body for new in visit(stmt))
