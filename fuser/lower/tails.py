@@ -32,7 +32,7 @@ from fuser.symbolic import (
     loop,
     rule,
     simplify,
-    split_terms,
+    split_step,
     substitute,
     walk,
 )
@@ -71,12 +71,11 @@ def _peel(root: Node) -> Node | None:
         return None
     extent = index.operands[0].arg
     for guard in _guards([term]):
-        rest, part = split_terms(guard.operands[0], index)
-        step, highest = substitute(part, {index: const(1)}), bounds(rest)[1]
-        if not (step.is_const and step.arg > 0 and math.isfinite(highest)):
+        rest, step = split_step(guard.operands[0], index)
+        if not (step > 0 and math.isfinite(highest := bounds(rest)[1])):
             continue
-        whole = (guard.operands[1].arg - 1 - int(highest)) // step.arg + 1
-        if part is not simplify(index * step) or not 0 <= whole < extent:
+        whole = (guard.operands[1].arg - 1 - int(highest)) // step + 1
+        if not 0 <= whole < extent:
             continue
         if whole + 1 < extent:
             beyond = substitute(term, {index: loop(index.arg, extent - whole - 1) + whole + 1})
@@ -96,14 +95,12 @@ def _peel_at_run_time(root: Node, tile: set[Node]) -> Node | None:
     facts = []
     for guard in _guards([term]):
         is_symbolic = any(x.op is Op.VAR for x in guard.free)
-        rest, part = split_terms(guard.operands[0], index)
-        step = substitute(part, {index: const(1)})
-        if not (is_symbolic and guard.free <= term.free and step.is_const and step.arg > 0):
+        rest, step = split_step(guard.operands[0], index)
+        if not (is_symbolic and guard.free <= term.free and step > 0):
             continue
         outer = substitute(rest, dict.fromkeys(tile, const(0)))
         inside = simplify(rest - outer)
-        is_linear = part is simplify(index * step) and inside.free <= tile
-        if is_linear and _is_identity(substitute(term, {guard: FALSE}), root):
+        if inside.free <= tile and _is_identity(substitute(term, {guard: FALSE}), root):
             lowest, highest = (guard.operands[1] - 1 - outer - x for x in bounds(inside))
             whole = apply(Op.MIN, whole, highest // step + 1)
             partial = apply(Op.MIN, partial, lowest // step + 1)

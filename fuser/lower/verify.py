@@ -36,8 +36,8 @@ def verify(kernel: Kernel) -> None:
     try:
         for node in walk([*held, *kernel.grid]):
             _check(node, _typing(node))
-        extents = [stmt.trips for stmt in statements if isinstance(stmt, For)]
-        _check_declared(kernel, postorder([*held, *extents], inputs_of))
+        trips = [stmt.trips for stmt in statements if isinstance(stmt, For)]
+        _check_declared(kernel, postorder([*held, *trips], inputs_of))
         computed = [s for s in statements if isinstance(s, Node) and s.op not in _WRITTEN]
         _check_scope(kernel.body, [], set(), frozenset(), linearized=bool(computed or reductions))
     except InternalError as error:

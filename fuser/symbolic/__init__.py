@@ -42,6 +42,7 @@ from fuser.symbolic.queries import (
     highest_over,
     proves,
     split_constant,
+    split_step,
     split_terms,
     weighted_sum,
 )
@@ -98,6 +99,7 @@ __all__ = [
     "simplify",
     "splat",
     "split_constant",
+    "split_step",
     "split_terms",
     "store",
     "substitute",

@@ -22,7 +22,7 @@ from fuser.symbolic.polynomial import (
 from fuser.symbolic.ranges import bounds
 from fuser.symbolic.rules.index import canonical
 from fuser.symbolic.rules.logic import links
-from fuser.symbolic.simplify import simplify
+from fuser.symbolic.simplify import simplify, substitute
 from fuser.symbolic.table import Op
 
 
@@ -67,6 +67,14 @@ def split_terms(index: Node, variable: Node) -> tuple[Node, Node]:
     varying = {m: k for m, k in p.items() if any(variable in atom.free for atom in m)}
     fixed = add(p, varying, -1)
     return _simplified(fixed, index.dtype), _simplified(varying, index.dtype)
+
+
+def split_step(index: Node, variable: Node) -> tuple[Node, int]:
+    """`rest` and a number `step` with `index == rest + step * variable`; failing that, step 0."""
+    rest, part = split_terms(index, variable)
+    step = substitute(part, {variable: variable.like(1)})
+    is_linear = step.is_const and part is simplify(variable * step)
+    return (rest, step.arg) if is_linear else (index, 0)
 
 
 def highest_over(index: Node, variables: Iterable[Node]) -> Node | None:

@@ -33,7 +33,7 @@ from fuser.lower.kernel import (
     roots,
 )
 from fuser.lower.products import GROUP
-from fuser.symbolic import DataType, Node, Op, node, simplify, split_terms
+from fuser.symbolic import DataType, Node, Op, node, split_step
 from fuser.target import Target
 
 LONGEST_ROW = 1 << 18  # bytes; fetching a longer one would push out the row that is in use
@@ -126,9 +126,7 @@ def _next_row(stream: Stream, row: Node | None) -> int:
     """How many elements on the next row lies, or 0 if that is not one known distance."""
     if row is None:
         row = next((x for x in stream.base.free if x.op is Op.HARDWARE), None)
-    if row is None or not (step := stream.step(row)).is_const:
-        return 0
-    return step.arg if split_terms(stream.base, row)[1] is simplify(row * step) else 0
+    return 0 if row is None else split_step(stream.base, row)[1]
 
 
 def _hints(stream: Stream, distance: int) -> Iterator[tuple[Node, Block]]:

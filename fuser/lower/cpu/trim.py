@@ -25,7 +25,6 @@ from fuser.lower.kernel import (
     roots,
 )
 from fuser.symbolic import (
-    ONE,
     DataType,
     Node,
     Op,
@@ -33,8 +32,7 @@ from fuser.symbolic import (
     conjuncts,
     highest_over,
     simplify,
-    split_terms,
-    substitute,
+    split_step,
 )
 
 
@@ -64,9 +62,6 @@ def _limits(stmt: For) -> Iterator[Node]:
         is_symbolic = any(x.op is Op.VAR for x in guard.free)
         if not (is_bound and is_symbolic and all(guard in x for x in gates)) or reads_memory(guard):
             continue
-        rest, part = split_terms(simplify(guard.operands[0] - guard.operands[1]), stmt.index)
-        step = substitute(part, {stmt.index: ONE})
-        if not (step.is_const and step.arg > 0 and part is simplify(stmt.index * step)):
-            continue
-        if (room := highest_over(simplify(-rest), inner)) is not None:
+        rest, step = split_step(guard.operands[0] - guard.operands[1], stmt.index)
+        if step > 0 and (room := highest_over(simplify(-rest), inner)) is not None:
             yield (room + step - 1) // step
