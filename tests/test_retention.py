@@ -23,6 +23,8 @@ def test_calls_keep_nothing():
     def blocks_after(count):
         for at in range(count):
             step(at)
+        # This empties CPython's free lists, whose 2,000 tuples of each length count as allocated.
+        gc.collect()
         return sys.getallocatedblocks()
 
     assert blocks_after(200) + 1000 > blocks_after(4000)
