@@ -3,6 +3,9 @@
 One with a `cuda_device` argument runs on those of them that take CUDA kernels.
 """
 
+import pytest
+import torch
+
 DEFAULT_DEVICES = ["cpu", "sim"]
 
 
@@ -26,3 +29,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", devices)
     if "cuda_device" in metafunc.fixturenames:
         metafunc.parametrize("cuda_device", [name for name in devices if name != "cpu"])
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """PyTorch's own seed differs in each process, and earlier tests move its generator on."""
+    torch.default_generator.manual_seed(0)

@@ -1,17 +1,10 @@
 """Run a function through torch.compile and eagerly, and compare all that can be observed."""
 
-import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuser.pytorch import report
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
 
 
 class Compiled:

@@ -12,12 +12,6 @@ from fuser.pytorch import RegionError, programs, report
 from fuser.runtime import private
 
 
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-
-
 def compiled(function, device="cpu", **keywords):
     options = {"device": device}
     return torch.compile(function, backend="fuser", fullgraph=True, options=options, **keywords)

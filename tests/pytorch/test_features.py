@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fuser
-from tests.pytorch.comparing import Compiled, check, check_training, fresh  # noqa: F401
+from tests.pytorch.comparing import Compiled, check, check_training
 
 
 def norm_rope(x, cos, sin):

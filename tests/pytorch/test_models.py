@@ -12,7 +12,7 @@ import transformers
 
 from fuser.pytorch import report
 from tests.pytorch.architectures import NAMES, build
-from tests.pytorch.comparing import Compiled, fresh  # noqa: F401
+from tests.pytorch.comparing import Compiled
 
 SENTENCES = ["The quick brown fox jumps over the lazy dog, twice a day.", "Compilers fuse loops."]
 PRETRAINED = {

@@ -9,12 +9,6 @@ import fuser
 from fuser.pytorch import report
 
 
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-
-
 def reported(function, *inputs):
     run = torch.compile(function, backend="fuser", fullgraph=True)
     torch.testing.assert_close(run(*inputs), function(*inputs), rtol=1e-4, atol=1e-4)

@@ -7,11 +7,6 @@ import torch
 from fuser.pytorch import report
 
 
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-
-
 def layers(activation):
     linears = [torch.nn.Linear(8, 8, bias=False) for _ in range(3)]
     return torch.nn.Sequential(*(x for linear in linears for x in (linear, activation())))

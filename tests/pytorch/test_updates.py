@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fuser
-from tests.pytorch.comparing import Compiled, check, check_training, fresh  # noqa: F401
+from tests.pytorch.comparing import Compiled, check, check_training
 
 # In-place updates
 

@@ -213,6 +213,7 @@ def test_dropped_kernels_leave_almost_nothing_and_live_ones_are_small():
         del kept
         return grown / 50 / 1024
 
+    gc.collect()  # or earlier tests' garbage might be freed in mid-count
     kilobytes_per_kernel(keep=False)
     assert kilobytes_per_kernel(keep=False) < 2
     assert 1 < kilobytes_per_kernel(keep=True) < 200
