@@ -88,7 +88,7 @@ class ProgramCache:
             self._entries = (entry, *others[: MAX_PROGRAMS - 1])
 
     @collector_paused
-    @keeping_nodes()
+    @keeping_nodes
     def _compile(self, inputs: Sequence[Any], device: Any, bind: Bind) -> Program:
         sizes = _sizes(inputs)
         changed = {key for key, size in sizes.items() if self._first_sizes.get(key, size) != size}

@@ -44,7 +44,7 @@ _P = ParamSpec("_P")
 
 
 def _entry_point(function: Callable[_P, Program]) -> Callable[_P, Program]:
-    return delays_forks(collector_paused(keeping_nodes()(reporting_failure()(function))))
+    return delays_forks(collector_paused(keeping_nodes(reporting_failure()(function))))
 
 
 @_entry_point

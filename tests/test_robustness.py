@@ -1,5 +1,6 @@
 """Threads, forks, Ctrl-C and failed allocations leave the library usable."""
 
+import contextlib
 import gc
 import itertools
 import os
@@ -47,6 +48,21 @@ class Subclass(FusionDefinition):
 def built(k, device="cpu"):
     fd = Subclass(k)
     return lambda x: fd.execute([x], device=device)[0]
+
+
+class Scheduled(Subclass):
+    def schedule(self):
+        self.sched.inline_most()
+
+
+def scheduled(k):
+    fd = Scheduled(k)
+
+    def function(x):
+        assert fd._log.current is fd._log.recorded  # no schedule is thought to be running
+        return fd.execute([x])[0]
+
+    return function
 
 
 def jitted(k, device="cpu"):
@@ -214,7 +230,7 @@ def test_a_child_forked_at_any_time_compiles_and_runs(device):
 def places_to_interrupt(work):
     """Python looks for signals as a function starts, and after a call of C.
 
-    Returns the first and the last visit to each such place.
+    Returns each visit to such a place in `contextlib`, and the first and the last to the others.
     """
     visits = {}
 
@@ -228,7 +244,16 @@ def places_to_interrupt(work):
         work()
     finally:
         sys.setprofile(None)
-    return [(place, visit) for place, count in visits.items() for visit in {1, count}]
+    return [
+        (place, visit)
+        for place, count in visits.items()
+        for visit in (range(1, count + 1) if is_in_contextlib(place) else {1, count})
+    ]
+
+
+def is_in_contextlib(place):
+    """Where Ctrl-C can come between a change and the block that would undo it."""
+    return place[0].co_filename == contextlib.contextmanager.__code__.co_filename
 
 
 def interrupt(work, place, visit):
@@ -252,14 +277,14 @@ def interrupt(work, place, visit):
 
 # Where a compile changes what outlives it. Most of the points are drawn from these files.
 STATEFUL = (
-    "cache.py", "collector.py", "contextlib.py", "definition.py", "ffi.py", "interrupts.py",
-    "llvm.py", "locks.py", "overrides.py", "proxies.py", "tracing.py",
+    "cache.py", "collector.py", "definition.py", "ffi.py", "interrupts.py", "llvm.py", "locks.py",
+    "node.py", "overrides.py", "proxies.py", "recording.py", "tracing.py",
 )  # fmt: skip
 POINTS = int(os.environ.get("FUSER_TEST_INTERRUPTS", 16))
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("make", [built, jitted_on_tensors])
+@pytest.mark.parametrize("make", [built, scheduled, jitted_on_tensors])
 def test_ctrl_c_at_any_point_of_a_first_call(make):
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     make(next(_numbers))(X)
@@ -267,13 +292,14 @@ def test_ctrl_c_at_any_point_of_a_first_call(make):
     stateful = [x for x in places if os.path.basename(x[0][0].co_filename) in STATEFUL]
     draw, errors = random.Random(0), []
     chosen = draw.sample(stateful, min(POINTS, len(stateful))) + draw.sample(places, POINTS // 2)
+    chosen += [x for x in places if is_in_contextlib(x[0])]
 
     for place, visit in chosen:
         k = next(_numbers)
         function = make(k)
         errors.append(interrupt(partial(function, X), place, visit))
 
-        assert gc.isenabled(), place
+        assert gc.isenabled() and _table.kept is None, place
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, place
         assert not torch.overrides.has_torch_function((torch.zeros(1),)), place
         in_another_thread(partial(check, function, k))

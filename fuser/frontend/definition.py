@@ -394,8 +394,8 @@ class FusionDefinition:
         build = self._replay(inputs, axes)
         self._log.replay_schedule(build)
         if hasattr(self, "schedule"):
-            with self._lock, self._log.looking_at(build):
-                self.schedule()
+            with self._lock:
+                self._log.run_on(build, self.schedule)
         if build.is_automatic:
             return None
         finish(build.fusion)

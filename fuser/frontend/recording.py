@@ -7,8 +7,7 @@ those that define it, and then, if asked, those that schedule it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
@@ -244,12 +243,11 @@ class Log:
                 f"the schedule does not fit the fusion as it is at these sizes: {error}"
             ) from error
 
-    @contextmanager
-    def looking_at(self, build: Build) -> Iterator[None]:
-        """Let handles stand for the values of `build`. Calls on it are not logged."""
-        self.current = build
+    def run_on(self, build: Build, schedule: Callable[[], object]) -> None:
+        """Call `schedule` with handles standing for the values of `build`. Nothing is logged."""
         try:
-            yield
+            self.current = build
+            schedule()
         finally:
             self.current = self.recorded
 

@@ -12,9 +12,8 @@ import struct
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar
 
 from fuser.locks import Lock, in_forked_child
 from fuser.symbolic.dtype import DataType
@@ -22,6 +21,8 @@ from fuser.symbolic.numerics import round_number
 from fuser.symbolic.table import Kind, Op
 
 Number = bool | int | float
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _LONGEST_TEXT = 4096  # of an operand that `repr` spells out
 _MOST_SPELLED = 256  # distinct nodes, in one `repr`
@@ -214,17 +215,23 @@ _table = _Table()
 in_forked_child(lambda: setattr(_table, "kept", None))  # the thread that kept them is gone
 
 
-@contextmanager
-def keeping_nodes() -> Iterator[None]:
-    """Keep new nodes alive, with their caches, since a compile asks each question many times."""
-    if _table.kept is not None:
-        yield
-        return
-    _table.kept = deque(maxlen=_MOST_KEPT)
-    try:
-        yield
-    finally:
-        _table.kept = None
+def keeping_nodes(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep new nodes alive, with their caches, since a compile asks each question many times.
+
+    This is no context manager, because Ctrl-C can cut short the `__exit__` of one.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **keywords: P.kwargs) -> T:
+        if _table.kept is not None:
+            return function(*args, **keywords)
+        try:
+            _table.kept = deque(maxlen=_MOST_KEPT)
+            return function(*args, **keywords)
+        finally:
+            _table.kept = None
+
+    return call
 
 
 _CODES = {member: zlib.crc32(member.name.encode()) for member in (*Op, *DataType)}

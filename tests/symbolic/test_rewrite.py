@@ -206,13 +206,19 @@ def test_caches_do_not_keep_nodes_alive():
     assert watched() is None
 
 
-def test_nodes_are_kept_until_the_outermost_block_ends():
-    with keeping_nodes():
-        with keeping_nodes():
-            watched = weakref.ref(loop("kept_for_a_while", 100) + 1)
+def test_nodes_are_kept_until_the_outermost_call_ends():
+    @keeping_nodes
+    def inner():
+        return weakref.ref(loop("kept_for_a_while", 100) + 1)
+
+    @keeping_nodes
+    def outer():
+        watched = inner()
         gc.collect()
         assert watched() is not None
-    assert watched() is None
+        return watched
+
+    assert outer()() is None
 
 
 def test_the_table_forgets_dead_nodes():
