@@ -281,6 +281,5 @@ def test_dropout(device):
 )
 def test_samplers_follow_the_distribution(draw):
     weights = torch.tensor([0.1, 0.0, 0.6, 0.3])
-    torch.manual_seed(0)
     shares = fuser.jit(draw)(weights.repeat(4000, 1)).bincount(minlength=4) / 4000
     assert shares[1] == 0 and (shares - weights).abs().max() < 0.03

@@ -133,7 +133,6 @@ def test_validate_compares_with_numpy_or_with_given_outputs(device):
         x, total = fd.define_tensor([-1, -1], dtype=DataType.BFloat16), fd.define_tensor([-1])
         fd.add_output(fd.ops.cast(fd.ops.exp(x), DataType.BFloat16))
         fd.add_output(total + fd.ops.sum(fd.ops.cast(x, DataType.Float), [1]), alias_input=total)
-    torch.manual_seed(0)
     x, total = torch.randn(300, 5).bfloat16().T, torch.ones(5)
     fd.validate([x, total], device=device)
     torch.testing.assert_close(total, 1 + x.float().sum(1))

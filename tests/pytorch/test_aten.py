@@ -233,7 +233,6 @@ def test_composites_fuse_with_their_gradients(name):
         result = COMPOSITES[name](*args)
         return result.detach(), *torch.autograd.grad(result.sin().sum(), args)
 
-    torch.manual_seed(0)
     check(function, [torch.randn(3, 4, 4).double(), torch.randn(4).double()], device="cpu")
 
 

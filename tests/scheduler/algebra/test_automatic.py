@@ -14,7 +14,12 @@ from fuser.scheduler.algebra.automatic import use_integer_sums
 
 N, B, K = 5, 6, 192
 EPS = 2.0**-23
-_random = torch.Generator().manual_seed(0)
+_random = torch.Generator().manual_seed(0)  # parameters draw from it too, before any fixture
+
+
+@pytest.fixture(autouse=True)
+def reseeded():
+    _random.manual_seed(0)
 
 
 def ints(*shape, low=-128, high=127, dtype=torch.int8):
