@@ -1,12 +1,13 @@
 """Views: outputs that need no kernel, because other strides over an input's memory describe them.
 
-Strides travel along the same transforms as indices do. A split divides one in two, a resize
-moves the first element, and a merge has a stride only if its outer axis continues its inner one.
+Strides travel along the same transforms as indices do. A split divides one in two, and a resize
+moves the first element. A reshape has strides only if the axes that it joins continue each other.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from fuser.ir import (
     Copy,
@@ -20,7 +21,7 @@ from fuser.ir import (
     TensorView,
     ancestors,
 )
-from fuser.ops.extents import equal
+from fuser.ops.extents import equal, product
 from fuser.ops.views import Arrange
 from fuser.symbolic import ONE, ZERO, Node, simplify
 
@@ -81,6 +82,9 @@ def view_behind(fusion: Fusion, tv: TensorView) -> View:
 def view_through(fusion: Fusion, expr: Copy, operand: View) -> View | None:
     """The view that `expr` makes of `operand`, unless it must move elements."""
     (producer,), tv = expr.producers, expr.output
+    if expr.name == "reshape":
+        found = reshaped_strides(fusion, producer.shape, operand.strides, tv.shape)
+        return None if found is None else replace(operand, strides=found)
     given = dict(zip(producer.axes, operand.strides))
     strides = dict.fromkeys(tv.root, ZERO)
     strides.update((new, given[old]) for old, new in expr.pairs(producer) if old.size is not ONE)
@@ -92,18 +96,42 @@ def view_through(fusion: Fusion, expr: Copy, operand: View) -> View | None:
                 strides[outer], strides[inner] = simplify(stride * inner.extent), stride
             case Resize(outputs=(resized,)):
                 strides[resized], offset = stride, simplify(offset - transform.left * stride)
-            case Merge(inputs=(outer, inner), outputs=(merged,)):
-                if inner.extent is ONE:
-                    strides[merged] = strides[outer]
-                elif _steps_by(fusion, outer, strides[outer], stride * inner.extent):
-                    strides[merged] = stride
-                else:
-                    return None
+            case Merge(inputs=(outer, _), outputs=(merged,)):  # a slice's step, with one element
+                strides[merged] = strides[outer]
     if isinstance(expr, Arrange):
         pinned = zip(tv.axes, Layout.dense(tv.shape, expr.order).strides)
         if not all(_steps_by(fusion, axis, strides[axis], wanted) for axis, wanted in pinned):
             return None
     return View(operand.source, tuple(strides[axis] for axis in tv.axes), offset)
+
+
+def reshaped_strides(
+    fusion: Fusion, shape: Sequence[Node], strides: Sequence[Node], new_shape: Sequence[Node]
+) -> tuple[Node, ...] | None:
+    """The strides of the same elements in `new_shape`, unless an axis would span a gap.
+
+    A reshape's own transforms cannot tell, since they merge whatever is not proven to divide.
+    """
+    if ZERO in new_shape:
+        return Layout.dense(new_shape, range(len(new_shape))).strides
+    runs: list[tuple[Node, Node]] = []  # axes that provably continue each other need no guard
+    for size, step in zip(shape, strides):
+        if size is not ONE:
+            is_continued = runs and runs[-1][1] is product([size, step])
+            runs.append((product([runs.pop()[0], size]) if is_continued else size, step))
+    found, left, stride = [], ONE, ONE
+    for wanted in reversed(new_shape):
+        while runs and not equal(fusion, simplify(left % wanted), ZERO):
+            size, step = runs.pop()
+            if equal(fusion, left, ONE):
+                left, stride = size, step
+            elif equal(fusion, step, product([left, stride])):
+                left = product([left, size])
+            else:
+                return None
+        found.append(stride)
+        left, stride = simplify(left // wanted), product([stride, wanted])
+    return tuple(found[::-1])
 
 
 def _steps_by(fusion: Fusion, axis: IterDomain, stride: Node, wanted: Node) -> bool:

@@ -221,3 +221,15 @@ def test_a_memory_format_must_suit_the_rank():
         fuser.jit(lambda x: x.clone(memory_format=torch.channels_last))(noise(3, 4))
     with pytest.raises(TypeError, match="memory_format must be one of"):
         fuser.jit(lambda x: x.clone(memory_format="F"))(noise(3, 4))
+
+
+def test_a_reshape_of_symbolic_sizes_is_a_view_wherever_pytorchs_is():
+    def function(x):
+        return x.t().reshape(2, -1)
+
+    jitted = fuser.jit(function)
+    for shape in [(2, 1), (3, 2), (4, 2), (2, 4), (5, 2)]:
+        x = torch.arange(float(shape[0] * shape[1])).view(shape)
+        got, wanted = jitted(x), function(x)
+        assert torch.equal(got, wanted)
+        assert (got.data_ptr() == x.data_ptr()) == (wanted.data_ptr() == x.data_ptr())

@@ -222,6 +222,16 @@ def test_whether_a_reshape_copies_is_decided_for_each_size():
         agrees(function, np.ones((3, columns)), jitted=jitted)
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("new_shape", [(-1, 2), (2, -1), (-1, 3, 2), (2, 1, -1)])
+def test_a_reshape_of_symbolic_sizes_is_a_view_wherever_numpys_is(new_shape, order):
+    jitted = fuser.jit(lambda x: x.reshape(new_shape, order=order))
+    for shape in [(6, 1), (3, 2), (6, 2), (2, 6), (4, 3), (3, 4)]:
+        for x in (np.ones(shape), np.ones(shape[::-1]).T, np.ones((9, 9))[: shape[0], : shape[1]]):
+            wanted = np.shares_memory(x.reshape(new_shape, order=order), x)
+            assert np.shares_memory(jitted(x), x) == wanted, (shape, x.strides)
+
+
 def test_pytorchs_own_spellings_keep_their_meaning():
     def function(x):
         assert x.size(0) == 3 and x.size() == (3, 4) and x.size == 12

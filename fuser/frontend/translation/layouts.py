@@ -113,14 +113,14 @@ def _viewed(fusion: Fusion, name: str, operand: Typed, chain: Sequence[Copy]) ->
         elif isinstance(expr, views.Arrange):
             layout = _dense(tv, expr.order)
         else:
-            # With symbols, a reshape may merge more axes than it needs to.
-            is_copied = _is_known(layout) and all(x.is_const for x in operand.tv.shape)
-            if is_copied and name in ("view", "view_as"):
+            if _is_known(layout) and name in ("view", "view_as"):
                 raise DefinitionError(
                     f"view: no strides give shape {list(chain[-1].output.shape)} to a tensor of "
                     f"shape {list(operand.tv.shape)} and strides {_steps(fusion, operand)}; use "
                     "reshape"
                 )
+            # At other sizes, the reshape may be a view.
+            is_copied = _is_known(layout) and all(x.is_const for x in operand.tv.shape)
             layout = _dense(tv, range(tv.ndim), is_copied)
     return layout
 

@@ -25,6 +25,7 @@ from fuser.frontend.translation.typed import Typed, stored
 from fuser.ir import Fusion, Layout
 from fuser.ops.elementwise import emit
 from fuser.ops.extents import as_index, equal, less, product
+from fuser.ops.strides import reshaped_strides
 from fuser.symbolic import ONE, ZERO, DataType, Node, Op, simplify
 
 
@@ -96,33 +97,10 @@ def sliced(fusion: Fusion, a: Array, entries: Sequence[Any]) -> Array:
     return through(a, step, strides)
 
 
-def _regrouped_strides(fusion: Fusion, a: Array, shape: Sequence[Node]) -> list[Node] | None:
-    """The strides of `a` in another shape, unless axes would merge that do not continue."""
-    if ZERO in shape:
-        return list(Layout.dense(shape, range(len(shape))).strides)
-    runs: list[tuple[Node, Node]] = []  # sizes and strides, innermost first
-    for size, stride in zip(reversed(a.tv.shape), reversed(a.strides)):
-        if size is ONE:
-            continue
-        if runs and equal(fusion, stride, product(runs[-1])):
-            runs[-1] = product([runs[-1][0], size]), runs[-1][1]
-        else:
-            runs.append((size, stride))
-    strides, covered = [], ONE
-    for size in reversed(shape):
-        strides.append(product([runs[0][1], covered]) if runs else ONE)
-        covered = product([covered, size])
-        if len(runs) > 1 and less(fusion, runs[0][0], covered):
-            return None
-        if len(runs) > 1 and equal(fusion, covered, runs[0][0]):
-            runs, covered = runs[1:], ONE
-    return strides[::-1]
-
-
 def _reshaped(fusion: Fusion, a: Array, sizes: Sequence[Any]) -> View | Typed:
     value = movement.reshape(fusion, a, sizes)
     shape = value.tv.shape
-    strides = _regrouped_strides(fusion, a, shape)
+    strides = reshaped_strides(fusion, a.tv.shape, a.strides, shape)
     if strides is None:
         return value
     step = Step(
