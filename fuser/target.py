@@ -5,7 +5,7 @@ What differs between machines is a field of `Target`. What they all have in comm
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 WORD_BYTES = 4  # a Float or an Int32: narrower types mostly compute in one
 DOT_TERMS = 4  # the products of bytes that one instruction adds into a word
@@ -36,10 +36,12 @@ class Target:
     processors: int = 1  # cores, or multiprocessors
     max_threads: int = 1  # in one block
     resident_threads: int = 1  # that a multiprocessor takes turns between
+    resident_blocks: int = 1  # the most that those threads may belong to
     registers: int = 0  # of a multiprocessor, each of a word
     shared_bytes: int = SHARED_BYTES  # of one block
+    resident_shared_bytes: int = SHARED_BYTES  # of all the blocks on a multiprocessor
 
-    # A CPU's data caches, as far as one core can count on them.
+    # A CPU's data caches, as far as one core can count on them. A GPU has one L2 for all.
     l1_bytes: int = 32 << 10
     l2_bytes: int = 1 << 20
     l3_bytes: int = 32 << 20
@@ -95,6 +97,31 @@ H100 = Target(
     processors=132,
     max_threads=1024,
     resident_threads=2048,
+    resident_blocks=32,
     registers=1 << 16,
+    resident_shared_bytes=228 << 10,
+    l2_bytes=50 << 20,
     parallel_work=1 << 16,
+)
+# A real card's limits come from its driver. These are for `SimDevice(card)`.
+A100 = replace(
+    H100, name="sm_80", processors=108, resident_shared_bytes=164 << 10, l2_bytes=40 << 20
+)
+RTX_4090 = replace(
+    H100,
+    name="sm_89",
+    processors=128,
+    resident_threads=1536,
+    resident_blocks=24,
+    resident_shared_bytes=100 << 10,
+    l2_bytes=72 << 20,
+)
+T4 = replace(
+    H100,
+    name="sm_75",
+    processors=40,
+    resident_threads=1024,
+    resident_blocks=16,
+    resident_shared_bytes=64 << 10,
+    l2_bytes=4 << 20,
 )

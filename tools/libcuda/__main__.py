@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--driver-version", type=version, metavar="13.0")
     parser.add_argument("--memory-bytes", type=int)
     parser.add_argument("--processors", type=int)
+    parser.add_argument("--l2-bytes", type=int)
     parser.add_argument("--no-pools", dest="pools", action="store_false")
     parser.add_argument("--seed", type=int, help="of the order in which independent work runs")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="module, arguments")

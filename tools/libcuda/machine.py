@@ -26,6 +26,7 @@ class Machine:
     driver_version: tuple[int, int] = (13, 0)  # the newest CUDA that it supports
     memory_bytes: int = 4 << 30  # of each GPU
     processors: int = 132
+    l2_bytes: int = 50 << 20
     pools: bool = True  # whether it has stream-ordered allocation
     seed: int = 0  # of the order in which independent work runs
 
@@ -45,6 +46,7 @@ class Machine:
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": (shared - reserved) << 10,
             "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": shared << 10,
             "MULTIPROCESSOR_COUNT": self.processors,
+            "L2_CACHE_SIZE": self.l2_bytes,
             "COMPUTE_CAPABILITY_MAJOR": self.capability[0],
             "COMPUTE_CAPABILITY_MINOR": self.capability[1],
             "MEMORY_POOLS_SUPPORTED": int(self.pools),

@@ -35,7 +35,11 @@ def gpu_target(properties: Properties) -> Target:
         processors=properties.processors,
         max_threads=properties.threads_per_block,
         resident_threads=properties.threads_per_processor,
+        resident_blocks=properties.blocks_per_processor,
         registers=properties.registers_per_processor,
+        shared_bytes=properties.shared_bytes_per_block,
+        resident_shared_bytes=properties.shared_bytes_per_processor,
+        l2_bytes=properties.l2_bytes,
     )
 
 

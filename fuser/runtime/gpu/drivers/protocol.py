@@ -33,7 +33,9 @@ class Properties:
     threads_per_processor: int = 2048
     blocks_per_processor: int = 32
     registers_per_processor: int = 65_536
+    shared_bytes_per_block: int = 48 << 10  # without opting in to more
     shared_bytes_per_processor: int = 228 << 10
+    l2_bytes: int = 50 << 20
     memory_bytes: int = 80 << 30
     driver_version: tuple[int, int] = (13, 0)  # the newest CUDA that it supports
 
@@ -45,7 +47,9 @@ ATTRIBUTES = {
     "threads_per_processor": "MAX_THREADS_PER_MULTIPROCESSOR",
     "blocks_per_processor": "MAX_BLOCKS_PER_MULTIPROCESSOR",
     "registers_per_processor": "MAX_REGISTERS_PER_MULTIPROCESSOR",
+    "shared_bytes_per_block": "MAX_SHARED_MEMORY_PER_BLOCK",
     "shared_bytes_per_processor": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+    "l2_bytes": "L2_CACHE_SIZE",
 }
 
 
