@@ -127,18 +127,22 @@ class ValGraph:
         """Add a transform with its IDs, after the transforms that define its inputs."""
         if transform in self._expr_groups:
             return
-        inputs = []
+        groups, inputs = self._groups, []
         for x in transform.inputs:
-            inputs.append(self._groups.get(x) or self.add_id(x))
+            inputs.append(groups.get(x) or self.add_id(x))
             if x.is_broadcast or x in self._widenable:
                 self._widenable.update((x, *transform.outputs))
 
         # Most transforms repeat one of another tensor. They can teach the rules nothing new.
-        twin = self._signed.get((transform.key, *inputs))
-        if twin and not self._domains and rules.sign_alike(twin, transform, self._widenable):
+        if not self._closure:
+            twin = self._signed.get((transform.key, *inputs, *map(groups.get, transform.outputs)))
+        elif twin := self._signed.get((transform.key, *inputs)):
+            is_alike = not self._domains and rules.sign_alike(twin, transform, self._widenable)
+            twin = twin if is_alike else None
+        if twin:
             expr = self._expr_groups[transform] = self._expr_groups[twin]
             expr.members.append(transform)
-            for known, new in zip(twin.outputs, transform.outputs):
+            for known, new in zip(twin.outputs, transform.outputs) if self._closure else ():
                 self._unite(known, new)
         else:
             self._expr_groups[transform] = ExprGroup(transform)

@@ -63,6 +63,7 @@ class TensorView:
         self.equal_pairs: list[tuple[IterDomain, IterDomain]] = []
         self._loop = self.logical
         self._transforms: list[Transform] | None = None
+        self._ids: list[IterDomain] | None = None
 
     @property
     def axes(self) -> tuple[IterDomain, ...]:
@@ -102,7 +103,7 @@ class TensorView:
                 f"the first {fixed} loops of {self} are shared with another tensor and cannot "
                 "change: transform before inlining"
             )
-        self._loop, self._transforms = tuple(ids), None
+        self._loop, self._transforms, self._ids = tuple(ids), None, None
 
     @property
     def transforms(self) -> list[Transform]:
@@ -118,8 +119,10 @@ class TensorView:
     @property
     def ids(self) -> list[IterDomain]:
         """Every ID of the four domains and between them."""
-        linked = [x for t in self.transforms for x in t.inputs + t.outputs]
-        return list(dict.fromkeys((*self.root, *self.logical, *linked, *self._loop)))
+        if self._ids is None:
+            linked = [x for t in self.transforms for x in t.inputs + t.outputs]
+            self._ids = list(dict.fromkeys((*self.root, *self.logical, *linked, *self._loop)))
+        return self._ids
 
     def split(self, axis: int, factor: int | Node, inner_split: bool = True) -> TensorView:
         at = self.position_of(axis)
