@@ -108,6 +108,12 @@ def operands_of(case, name, call):
     return outcome(define(before.function()), call)[1]
 
 
+def is_skipped(factors):
+    """Whether BLAS may leave out 0 * NaN, as its axpy does for `dot`, though `@` gives NaN."""
+    has_one_zero = any(np.size(x) == 1 and not np.any(x) for x in factors)
+    return has_one_zero and not all(np.isfinite(x).all() for x in factors)
+
+
 def check_call(case, plain, jitted, call):
     theirs, wanted = outcome(plain, call)
     ours, got = outcome(jitted, call)
@@ -127,6 +133,8 @@ def check_call(case, plain, jitted, call):
         raise Mismatch(f"raises {type(got).__name__}", str(got)) from got
     for name, a, b in zip(case.results, got, wanted, strict=True):
         operands = operands_of(case, name, call) if name in case.loose else None
+        if any(re.match(rf"{name} = \w+\.dot", x) for x in case.lines) and is_skipped(operands):
+            raise Undefined
         compare(name, a, b, operands, any(re.match(f"{name} = .*prod", x) for x in case.lines))
     for name, a, b in zip(call, ours, theirs):
         compare(f"afterwards, {name}", a, b)
