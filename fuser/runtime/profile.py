@@ -69,7 +69,7 @@ def _count(plan: Plan, device: SimDevice, inputs: Sequence[Any]) -> tuple[Kernel
 
     def counted(kernel: CompiledKernel, probe: Any) -> KernelCounts:
         binary, (x, y, z) = probe.binary, kernel.ir.block
-        fit = occupancy(device.driver.properties, x * y * z, binary.registers, binary.shared_bytes)
+        fit = occupancy(device.target, x * y * z, binary.registers, binary.shared_bytes)
         return KernelCounts.of(kernel.ir.name, probe.counts, binary, fit)
 
     return tuple(map(counted, plan.kernels, probes))

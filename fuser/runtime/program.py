@@ -16,12 +16,14 @@ from fuser.runtime.call.mismatches import Mismatch, check_kinds
 from fuser.runtime.device import Device
 from fuser.runtime.gpu.capture import CapturedCall
 from fuser.runtime.gpu.device import GpuDevice
+from fuser.runtime.gpu.estimates import estimate_plan
 from fuser.runtime.gpu.planning.stream_plan import StreamPlan, estimated_bytes, planner
 from fuser.runtime.libraries import default_library
 from fuser.runtime.libraries.arrays import describe
 from fuser.runtime.measures import Profile
 from fuser.runtime.plan import CompiledKernel, Plan, Step
 from fuser.runtime.profile import profile
+from fuser.sim.timing import Estimate
 
 
 class Program:
@@ -93,6 +95,13 @@ class Program:
         if len(inputs) == 1 and isinstance(inputs[0], list | tuple):
             inputs = tuple(inputs[0])
         return profile(self._plan, self.device, inputs)
+
+    def estimate(self) -> Estimate:
+        """On "sim", an estimate of the kernels' time on an H100, at the sizes compiled for.
+
+        Nothing runs, and delegated operations are left out.
+        """
+        return estimate_plan(self._plan, self.device)
 
     def capture(self, *inputs: object) -> CapturedCall:
         """Record a call on these GPU arrays as a CUDA graph, without running it."""

@@ -71,18 +71,10 @@ class Profiler:
             touched.add(sectors, sum(1 << at for at in used) << within)
 
     def shared_access(self, access: Access) -> None:
-        slots, words = self._slots(access.lanes), _addresses(access) // _WORD_BYTES
-        warps, words_each = slots // WARP_SIZE, max(1, access.width // _WORD_BYTES)
-        size: Value = np.array(WARP_SIZE // words_each)
-        if words_each > 1 and not access.footprint.is_store:
-            size = size << _shares_in_pairs(slots, words)[warps]
-        # Aligned accesses overlap in all their banks or in none, so first words tell it all.
-        groups, words = _distinct_pairs(slots // size * size, words)
-        cells, depths = np.unique(groups * _BANKS + words % _BANKS, return_counts=True)
-        _, starts = np.unique(cells // _BANKS, return_index=True)
-        wavefronts = int(np.maximum.reduceat(depths, starts).sum())
-        self.warps.shared_wavefronts += wavefronts
-        self.warps.bank_conflicts += wavefronts - len(starts)
+        slots, is_store = self._slots(access.lanes), access.footprint.is_store
+        passes, least = wavefronts(slots, _addresses(access), access.width, is_store)
+        self.warps.shared_wavefronts += passes
+        self.warps.bank_conflicts += passes - least
 
     def finish(self) -> None:
         for touched in self._touched.values():
@@ -92,6 +84,19 @@ class Profiler:
         """Lanes renumbered so that each block begins a warp."""
         slots: Value = lanes.indices + lanes.indices // self._threads * (-self._threads % WARP_SIZE)
         return slots
+
+
+def wavefronts(slots: Value, addresses: Value, width: int, is_store: bool) -> tuple[int, int]:
+    """Those of a shared access by the lanes `slots`, and how few distinct banks would take."""
+    words, words_each = addresses // _WORD_BYTES, max(1, width // _WORD_BYTES)
+    size: Value = np.array(WARP_SIZE // words_each)
+    if words_each > 1 and not is_store:
+        size = size << _shares_in_pairs(slots, words)[slots // WARP_SIZE]
+    # Aligned accesses overlap in all their banks or in none, so first words tell it all.
+    groups, words = _distinct_pairs(slots // size * size, words)
+    cells, depths = np.unique(groups * _BANKS + words % _BANKS, return_counts=True)
+    _, starts = np.unique(cells // _BANKS, return_index=True)
+    return int(np.maximum.reduceat(depths, starts).sum()), len(starts)
 
 
 def _addresses(access: Access) -> Value:

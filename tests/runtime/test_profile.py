@@ -5,18 +5,11 @@ import torch
 import fuser
 from fuser.errors import InputError
 from fuser.runtime import resolve_device
-from fuser.runtime.gpu.drivers.protocol import Properties
 from fuser.runtime.gpu.occupancy import occupancy
 from fuser.runtime.libraries import GpuArray
+from fuser.target import H100, T4
 from tests.sim.harness import aligned
 from tests.standin import under_stand_in
-
-TURING = Properties(
-    capability=(7, 5),
-    threads_per_processor=1024,
-    blocks_per_processor=16,
-    shared_bytes_per_processor=64 << 10,
-)
 
 
 def add_in_place(x, y):
@@ -31,21 +24,21 @@ def sectors(counted):
 @pytest.mark.parametrize(
     ("gpu", "threads", "registers", "shared", "blocks", "limit"),
     [
-        (Properties(), 256, 32, 0, 8, "warps"),
-        (Properties(), 32, 8, 0, 32, "blocks"),
-        (Properties(), 160, 41, 0, 8, "registers"),
-        (Properties(), 33, 100, 16384, 8, "registers"),
-        (Properties(), 1024, 72, 0, 0, "registers"),
-        (Properties(), 128, 32, 45700, 4, "shared memory"),
-        (TURING, 96, 8, 7000, 9, "shared memory"),
-        (TURING, 160, 41, 0, 6, "warps"),
+        (H100, 256, 32, 0, 8, "warps"),
+        (H100, 32, 8, 0, 32, "blocks"),
+        (H100, 160, 41, 0, 8, "registers"),
+        (H100, 33, 100, 16384, 8, "registers"),
+        (H100, 1024, 72, 0, 0, "registers"),
+        (H100, 128, 32, 45700, 4, "shared memory"),
+        (T4, 96, 8, 7000, 9, "shared memory"),
+        (T4, 160, 41, 0, 6, "warps"),
     ],
 )
 def test_occupancy(gpu, threads, registers, shared, blocks, limit):
     fit = occupancy(gpu, threads, registers, shared)
 
     assert (fit.blocks, fit.limit) == (blocks, limit)
-    assert fit.fraction == blocks * -(-threads // 32) * 32 / gpu.threads_per_processor
+    assert fit.fraction == blocks * -(-threads // 32) * 32 / gpu.resident_threads
 
 
 def test_a_dense_kernel_moves_the_least_possible_wherever_numpy_put_its_input():

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fuser.runtime.gpu.drivers.protocol import Properties
-from fuser.target import WARP
+from fuser.target import WARP, Target
 
 _PARTITIONS = 4  # each has a share of the registers, and holds whole warps
 _REGISTER_GRAIN = 256  # for a warp
@@ -18,17 +17,17 @@ class Occupancy:
     limit: str  # what runs out first: "warps", "blocks", "registers" or "shared memory"
 
 
-def occupancy(gpu: Properties, threads: int, registers: int, shared_bytes: int) -> Occupancy:
+def occupancy(gpu: Target, threads: int, registers: int, shared_bytes: int) -> Occupancy:
     """For blocks of `threads`, each of which has `registers`. A small grid may reach less."""
-    warps, most_warps = -(-threads // WARP), gpu.threads_per_processor // WARP
+    warps, most_warps = -(-threads // WARP), gpu.resident_threads // WARP
     # Shared memory is given in multiples of `grain`, and the system takes some in each block.
-    grain, reserved = (128, 1024) if gpu.capability >= (8, 0) else (256, 0)
-    limits = {"warps": most_warps // warps, "blocks": gpu.blocks_per_processor}
+    grain, reserved = (128, 1024) if int(gpu.name.removeprefix("sm_")) >= 80 else (256, 0)
+    limits = {"warps": most_warps // warps, "blocks": gpu.resident_blocks}
     if each_warp := _round_up(registers * WARP, _REGISTER_GRAIN):
-        in_partition = gpu.registers_per_processor // _PARTITIONS // each_warp
+        in_partition = gpu.registers // _PARTITIONS // each_warp
         limits["registers"] = in_partition * _PARTITIONS // warps
     if each_block := _round_up(shared_bytes + reserved, grain):
-        limits["shared memory"] = gpu.shared_bytes_per_processor // each_block
+        limits["shared memory"] = gpu.resident_shared_bytes // each_block
     limit = min(limits, key=limits.__getitem__)
     return Occupancy(limits[limit], limits[limit] * warps / most_warps, limit)
 

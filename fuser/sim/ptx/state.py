@@ -64,18 +64,18 @@ class Batch:
         if extents[axis] == 1:
             return uniform(0, TYPES["u32"])
         if stem == "%tid":
-            return np.tile(_coordinates(threads, extents)[axis], len(self.blocks))
+            return np.tile(coordinates(threads, extents)[axis], len(self.blocks))
         blocks = np.arange(self.blocks.start, self.blocks.stop)
-        return np.repeat(_coordinates(blocks, extents)[axis].astype(np.uint32), len(threads))
+        return np.repeat(coordinates(blocks, extents)[axis].astype(np.uint32), len(threads))
 
     def describe(self, block: int, thread: int) -> str:
-        return f"block {_coordinates(block, self.grid)}, thread {_coordinates(thread, self.block)}"
+        return f"block {coordinates(block, self.grid)}, thread {coordinates(thread, self.block)}"
 
     def describe_lane(self, lane: int) -> str:
         return self.describe(self.blocks[lane // self.threads], lane % self.threads)
 
 
-def _coordinates(index: Index, extents: Dim3) -> tuple[Index, Index, Index]:
+def coordinates(index: Index, extents: Dim3) -> tuple[Index, Index, Index]:
     x, y, _ = extents
     return index % x, index // x % y, index // (x * y)
 

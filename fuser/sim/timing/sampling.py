@@ -1,0 +1,161 @@
+"""A few blocks that stand for a whole grid, and the work that each does.
+
+One thread of each of many blocks goes first, as a scout. Blocks whose scouts reach the same loads
+and stores, after about as many instructions, are of one kind.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from fuser.sim.lanes import WARP_SIZE
+from fuser.sim.profiler import wavefronts
+from fuser.sim.ptx.types import Value
+from fuser.sim.timing.costs import Cost, cost_of
+from fuser.sim.timing.flow import Flow, ops_of
+from fuser.sim.timing.launches import BUFFER_BITS, Launch
+from fuser.sim.timing.trace import Event, Leap, Tracer, Visit, repeats
+from fuser.sim.timing.traffic import LINE_BYTES, Traffic, traffic_of
+
+_SCOUTS = 512  # at each end of the grid, and twice as many between
+_MOST_KINDS = 6
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A block's run of a basic block, by some of its warps."""
+
+    start: int
+    warps: int
+    repeats: float
+
+
+@dataclass(frozen=True)
+class Kind:
+    blocks: float  # how many of the grid it stands for
+    begins: float  # the share of the grid that comes before its first
+    path: list[Pass | Leap | None]  # for each event of the trace
+    slots: Cost  # summed over its warps
+    wavefronts: float  # through shared memory, shuffles and local memory
+    traffic: Traffic
+
+
+@dataclass(frozen=True)
+class Sample:
+    launch: Launch
+    flow: Flow
+    costs: list[Cost]  # of each instruction
+    kinds: list[Kind]
+    # For each buffer: the share of the first blocks that start at a line where none before them
+    # did, and how many blocks were looked at.
+    novelty: dict[int, tuple[float, int]]
+
+
+def sample(launch: Launch) -> Sample:
+    flow = Flow(launch.ptx, launch.name)
+    tracer, costs = Tracer(flow, launch), _costs(flow)
+    scouts, shares = _scouts(launch.blocks)
+    scouted = tracer.run(scouts, 1)
+    groups = _group(flow, scouted, shares)
+    # An odd block is less likely than its neighbours to be aligned by luck.
+    chosen = [x[min(len(x) // 2 | 1, len(x) - 1)] for x, _ in groups]
+    trace = tracer.run(scouts[chosen], launch.warps * WARP_SIZE)
+    counts = repeats(trace, len(chosen))
+    kinds = []
+    for block, (members, share) in enumerate(groups):
+        path = _path(trace, counts[:, block], block)
+        runs = np.zeros(flow.end)
+        for each in path:
+            if isinstance(each, Pass):
+                runs[each.start : flow.blocks[each.start].stop] += each.warps * each.repeats
+        kind = Kind(
+            share,
+            scouts[members[0]] / launch.blocks,
+            path,
+            Cost(*runs @ np.array(costs)),
+            float(runs @ _wavefronts(flow, trace, block)),
+            traffic_of(flow, launch, trace, counts[:, block], block),
+        )
+        kinds.append(kind)
+    return Sample(launch, flow, costs, kinds, _novelty(flow, scouted))
+
+
+def _costs(flow: Flow) -> list[Cost]:
+    """A call costs what all of its function's instructions do."""
+    costs = list(map(cost_of, flow.ops))
+    for at, op in enumerate(flow.ops):
+        if op.name == "call":
+            for callee in flow.listing.functions.keys() & op.instruction.operands:
+                inner = map(cost_of, ops_of(flow.listing.functions[callee]))
+                costs[at] = Cost(*map(sum, zip(*inner)))
+    return costs
+
+
+def _scouts(blocks: int) -> tuple[Value, Value]:
+    """Their numbers, and how many blocks each stands for."""
+    if blocks <= 4 * _SCOUTS:
+        return np.arange(blocks), np.ones(blocks)
+    edges = np.linspace(_SCOUTS, blocks - _SCOUTS, 2 * _SCOUTS + 1).astype(int)
+    edges = np.concatenate([np.arange(_SCOUTS), edges, np.arange(blocks - _SCOUTS, blocks) + 1])
+    shares = np.diff(edges)
+    return edges[:-1] + np.random.default_rng(0).integers(shares), shares.astype(float)
+
+
+def _group(flow: Flow, trace: list[Event], shares: Value) -> list[tuple[list[int], float]]:
+    """The scouts of each kind, and the blocks that it stands for."""
+    counts, work = repeats(trace, len(shares)), np.zeros(len(shares))
+    reached: dict[int, Value] = defaultdict(lambda: np.zeros(len(shares), bool))
+    for event, count in zip(trace, counts):
+        if isinstance(event, Visit):
+            work += event.mask[:, 0] * count * len(flow.blocks[event.start])
+            for touch in event.touches:
+                reached[touch.at] |= touch.mask[:, 0]
+    marks = sum((hash((at, 1)) >> 24) * mask for at, mask in reached.items())
+    keys = marks + np.round(2 * np.log2(work)).astype(int)
+    groups = [np.flatnonzero(keys == key) for key in np.unique(keys)]
+    groups.sort(key=lambda x: -shares[x] @ work[x])
+    groups.insert(1, groups.pop(int(np.argmax([work[x].max() for x in groups]))))
+    kept, blocks = groups[:_MOST_KINDS], [shares[x].sum() for x in groups[:_MOST_KINDS]]
+    for rest in groups[_MOST_KINDS:]:
+        nearest = np.argmin([abs(np.log(work[x[0]] / work[rest[0]])) for x in kept])
+        blocks[nearest] += shares[rest].sum()
+    return [(x.tolist(), float(count)) for x, count in zip(kept, blocks)]
+
+
+def _path(trace: list[Event], counts: Value, block: int) -> list[Pass | Leap | None]:
+    def own(event: Event, count: float) -> Pass | Leap | None:
+        if isinstance(event, Leap):
+            return event._replace(trips=event.trips[block])
+        warps = np.count_nonzero(event.mask[block].reshape(-1, WARP_SIZE).any(axis=1))
+        return Pass(event.start, int(warps), count) if warps else None
+
+    return list(map(own, trace, counts.tolist()))
+
+
+def _wavefronts(flow: Flow, trace: list[Event], block: int) -> Value:
+    """For each instruction, those of one warp. A shared access is judged by its first run."""
+    each = np.array(
+        [(op.name == "shfl") + (op.space == "local") * -(-op.width // 4) for op in flow.ops], float
+    )
+    for touch in (x for event in trace if isinstance(event, Visit) for x in event.touches):
+        op = flow.ops[touch.at]
+        if op.space == "shared" and not each[touch.at] and touch.mask[block].any():
+            slots = np.flatnonzero(touch.mask[block])
+            slots = slots[slots < slots[0] // WARP_SIZE * WARP_SIZE + 2 * WARP_SIZE]
+            passes, _ = wavefronts(slots, touch.addresses[block][slots], op.width, op.name == "st")
+            each[touch.at] = passes / len(np.unique(slots // WARP_SIZE))
+    return each
+
+
+def _novelty(flow: Flow, scouted: list[Event]) -> dict[int, tuple[float, int]]:
+    found: dict[int, tuple[float, int]] = {}
+    for touch in (x for event in scouted if isinstance(event, Visit) for x in event.touches):
+        lines = touch.addresses[:_SCOUTS][touch.mask[:_SCOUTS]] // LINE_BYTES
+        if flow.ops[touch.at].space == "global" and len(lines):
+            buffer = (int(lines.max()) * LINE_BYTES >> BUFFER_BITS) - 1
+            if buffer not in found:
+                found[buffer] = len(np.unique(lines)) / len(lines), len(lines)
+    return found
