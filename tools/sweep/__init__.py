@@ -1,0 +1,10 @@
+"""Looks for cliffs in GPU schedules, by the estimate of time. It needs no GPU.
+
+`cases` draws kernels of each of the `kinds`, and `judge` sets their estimates against the limit.
+"""
+
+from tools.sweep.cases import Case, cases, draw
+from tools.sweep.judge import Result, judge
+from tools.sweep.kinds import KINDS
+
+__all__ = ["KINDS", "Case", "Result", "cases", "draw", "judge"]
