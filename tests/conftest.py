@@ -20,6 +20,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="compare every pretrained model and every architecture with eager PyTorch",
     )
+    parser.addoption(
+        "--rehearse",
+        action="store_true",
+        help="without a GPU, run what can be run of tests/on_gpu on CPU tensors",
+    )
 
 
 def pytest_generate_tests(metafunc):
