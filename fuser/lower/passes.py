@@ -22,6 +22,7 @@ from fuser.lower.gpu.coalesce import coalesce
 from fuser.lower.gpu.dots import group_products
 from fuser.lower.gpu.grid import fold_grid
 from fuser.lower.gpu.narrow import narrow_indices
+from fuser.lower.gpu.registers import spend_registers
 from fuser.lower.gpu.seeds import load_seeds
 from fuser.lower.kernel import Buffer, Kernel, map_nodes, roots
 from fuser.lower.launch import assign_hardware
@@ -63,6 +64,7 @@ def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[s
         ("coalesce", gpu, coalesce),
         ("group products", gpu, group_products),
         ("fold grid", gpu, partial(fold_grid, sizes=sizes)),
+        ("spend registers", gpu, partial(spend_registers, sizes=sizes, target=target)),
         ("load seeds", gpu, load_seeds),
         ("legalize", always, _on_nodes(legalize)),
         ("narrow indices", gpu, partial(narrow_indices, sizes=sizes)),

@@ -198,7 +198,7 @@ def test_print_kernel_follows_the_schedule_so_far_and_needs_no_inputs():
         fd.sched.parallelize(y, 1, fuser.ParallelType.block_x)
         manual = fd.fusion.print_kernel()
     assert "blockIdx.x" in automatic and "blockIdx.y" not in automatic
-    assert "blockIdx.y" in manual and "__launch_bounds__(96)" in manual
+    assert "blockIdx.y" in manual and "__launch_bounds__(96, 1)" in manual
     assert "in0_stride0" in manual and "in0_stride1" not in manual
     x = np.arange(3 * 96, dtype=np.float32).reshape(3, 96)
     np.testing.assert_array_equal(fd.execute([x])[0], -x)

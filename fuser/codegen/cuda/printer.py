@@ -128,8 +128,8 @@ class _Printer:
             space = f"alignas({alignment}){' __shared__' * array.shared}"
             self.line(f"{space} {_stored(array.node.dtype)} {name}[{array.size.arg}];")
         self.block(kernel.body)
-        threads = math.prod(kernel.block)
-        head = f'extern "C" __global__ void __launch_bounds__({threads}) {kernel.name}('
+        bounds = f"{math.prod(kernel.block)}{', 1' * kernel.has_few_blocks}"
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}('
         listed = ",".join(f"\n    {parameter}" for parameter in parameters)
         return "\n".join([f"{head}{listed}) {{", *self.used_lines(), "}\n"])
 
