@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from fuser.runtime.gpu.occupancy import occupancy
 from fuser.runtime.gpu.simulator import SimDevice
 from fuser.runtime.plan import CompiledKernel, Plan
 from fuser.sim.timing import Buffer, Estimate, Launch, estimate
-from fuser.symbolic import Node
 from fuser.target import H100
 
 
@@ -30,7 +29,7 @@ def estimate_plan(plan: Plan, device: Device) -> Estimate:
             f'there is no estimate of time for {device.name}: compile for "sim", or measure with '
             "`profile`"
         )
-    return estimate([_launch(plan, kernel, kernel.sizes.estimate) for kernel in plan.kernels])
+    return estimate([kernel_launch(plan, kernel) for kernel in plan.kernels])
 
 
 def launch_of(
@@ -47,8 +46,9 @@ def launch_of(
     return Launch(binary.ptx, name, *shape, tuple(buffers), tuple(scalars), *needs, stream)
 
 
-def _launch(plan: Plan, kernel: CompiledKernel, value: Callable[[Node], int]) -> Launch:
-    ir, executable = kernel.ir, kernel.executable
+def kernel_launch(plan: Plan, kernel: CompiledKernel) -> Launch:
+    """At the sizes that it was compiled for."""
+    ir, executable, value = kernel.ir, kernel.executable, kernel.sizes.estimate
     assert isinstance(executable, GpuExecutable)
 
     def buffer(name: str, written: bool) -> Buffer:
