@@ -64,11 +64,15 @@ def assign_hardware(kernel: Kernel) -> Kernel:
         body = binder.bind(kernel.body, indices)
     x, y, z = (extents[parallel] for parallel in GRID)
     width, height, depth = (extents[parallel].arg for parallel in BLOCK)
-    thread = indices[ParallelType.block_x]
+
+    def fold(root: Node) -> Node | None:
+        if parallel := across.get(root.operands[2]):
+            apart = 1 if parallel is ParallelType.block_x else width
+            return fold_threads(root, indices[parallel], apart)
+        return None
+
     if across:
-        body = rewrite_reductions(
-            body, lambda x: fold_threads(x, thread) if x.operands[2] in across else None
-        )
+        body = rewrite_reductions(body, fold)
     body = map_nodes(body, simplify)
     return replace(kernel, body=body, grid=(x, y, z), block=(width, height, depth))
 

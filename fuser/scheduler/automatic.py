@@ -36,11 +36,11 @@ from fuser.scheduler.caches import cache_inputs
 from fuser.scheduler.heuristics.analysis import CHEAP, Cut, Facts, NestFacts
 from fuser.scheduler.heuristics.axes import volume
 from fuser.scheduler.heuristics.nests import holds_row_results, rows_in_a_chunk
-from fuser.scheduler.heuristics.reductions import leaves_lanes_free
+from fuser.scheduler.heuristics.reductions import ACROSS, leaves_free
 from fuser.scheduler.inline import MaxPosCalculator, inline_most
 from fuser.scheduler.loop_domain import LoopDomainScheduler
 from fuser.scheduler.manual import check_tile
-from fuser.scheduler.params import NestParams, Params, ReductionPlan, Tiling
+from fuser.scheduler.params import NestParams, Params, ReductionPlan
 from fuser.scheduler.propagate import MAX_COPIES, outer_and_tile, propagate_to_inputs
 from fuser.symbolic import ONE, DataType
 from fuser.target import BANK_BYTES, STACK_BYTES, Target
@@ -248,7 +248,9 @@ class _Sweep:
         """
         outer, tile = outer_and_tile([x for x in tv.loop if not x.is_reduction], self.promoted)
         placed, column = [x for x in tv.logical if x.is_reduction], list[IterDomain]()
-        tiling: Tiling | None = plan.together if leaves_lanes_free(outer + tile) else None
+        tiling = plan.together
+        is_across = tiling is not None and any(x.parallel in ACROSS for x in tiling.loops)
+        tiling = tiling if leaves_free(outer + tile, is_across) else None
         if not tiling and plan.into_array and outer and outer[-1].parallel is ParallelType.serial:
             column.append(outer.pop())
         if tiling := tiling or plan.alone:
@@ -258,7 +260,7 @@ class _Sweep:
         tv.loop = [*outer, *(x for x in placed if x.parallel not in TILE), *column, *tile]
         check_tile(tv, self.target)
         stages: list[TensorView] = []
-        for types in () if column else (plan.first, [ParallelType.serial], TILE):
+        for types in () if column else (plan.first, [ParallelType.serial], TILE, ACROSS[:1]):
             reducing = [at for at, x in enumerate(tv.loop) if x.is_reduction]
             first = [at for at in reducing if tv.loop[at].parallel in types]
             if first and first != reducing:

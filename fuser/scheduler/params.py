@@ -119,7 +119,7 @@ class ReductionPlan:
     """The loops over a reduction's reduced axes, which go inside those of its reader."""
 
     reduction: int  # its number among the kernel's
-    together: Tiling | None = None  # if the reader's loops leave the lanes and threads free
+    together: Tiling | None = None  # if the reader's loops leave free the threads that it needs
     alone: Tiling | None = None  # otherwise: each lane or thread reduces for itself
     into_array: bool = False  # whether `alone` encloses the reader's last serial loop
     first: tuple[ParallelType, ...] = ()  # the loops that are added before the serial ones

@@ -17,7 +17,7 @@ from fuser.ir import BLOCK, GRID, IterDomain, ParallelType, Sizes, TensorView
 from fuser.lower.build.loops import Loop
 from fuser.lower.kernel import Buffer
 from fuser.symbolic import ZERO, Node, Op, buffer, const, node, substitute
-from fuser.target import BANK_BYTES, SHARED_BYTES, STACK_BYTES
+from fuser.target import ACCESS_BYTES, BANK_BYTES, SHARED_BYTES, STACK_BYTES
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ def allocate(
     """`cell` has the IDs of an allocation domain, each with its index."""
     loops = [loop for loop in enclosing if shared and loop.parallel in BLOCK]
     loops += (loop for loop in own if loop.parallel not in (GRID if shared else GRID + BLOCK))
+    loops.sort(key=lambda x: x.parallel is not ParallelType.block_z)  # a warp's cells lie together
     cell = [(x, index) for x, index in cell if any(loop.index in index.free for loop in loops)]
     trips = {(loop.index, loop.promotion.extent) for loop in loops}
     per_trip = trips.issuperset((index, x.extent) for x, index in cell)
@@ -74,9 +75,8 @@ def allocate(
             size += max(1, BANK_BYTES // tv.dtype.itemsize)
         strides[loop], size = size, size * int(lengths[loop.promotion])
     memory = buffer(f"{tv.name}_{role or ('shared' if shared else 'local')}", tv.dtype)
-    return Array(
-        Buffer(memory, const(size), tv.dtype.itemsize, True, shared), strides, offset, per_trip
-    )
+    alignment = ACCESS_BYTES if role else tv.dtype.itemsize
+    return Array(Buffer(memory, const(size), alignment, True, shared), strides, offset, per_trip)
 
 
 def check_sizes(arrays: Sequence[Buffer]) -> None:

@@ -136,13 +136,12 @@ def check_shuffles(
     folded: Mapping[Node, ParallelType],
 ) -> None:
     """Threads that reduce `value` together must all put the same `moved` indices into it."""
-    threads = {x.index for x in loops if x.parallel is ParallelType.block_x}
-    varying = {old for old, new in moved.items() if not threads.isdisjoint(new.free)}
-    for x in walk([value]) if varying and folded else ():
-        shuffles = x.op is Op.REDUCE and folded.get(x.operands[2]) in BLOCK
-        if shuffles and not varying.isdisjoint(x.free):
-            raise ScheduleError(
-                f"each block_x thread of {reader} reads another element of {tv}, which all "
-                "those threads reduce together: parallelize the two alike, or keep it in "
-                "shared memory"
-            )
+    threads = {x.parallel: x.index for x in loops if x.parallel in BLOCK}
+    for x in walk([value]) if threads and folded else ():
+        if x.op is Op.REDUCE and (parallel := folded.get(x.operands[2])) in threads:
+            if any(threads[parallel] in moved[old].free for old in x.free & moved.keys()):
+                raise ScheduleError(
+                    f"each {parallel.name} thread of {reader} reads another element of {tv}, "
+                    "which all those threads reduce together: parallelize the two alike, or keep "
+                    "it in shared memory"
+                )

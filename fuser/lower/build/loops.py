@@ -80,19 +80,26 @@ def build_nests(
 
 
 def can_shuffle(reduced: Loop, loops: dict[TensorView, list[Loop]]) -> bool:
-    """Whether `reduced` is a power of two that fills the x axis, in a block of whole warps."""
+    """Whether `reduced` is a power of two that fills the x axis, or the y axis within a warp.
+
+    The block must be whole warps.
+    """
     extents = {parallel: {1} for parallel in BLOCK}
     for x in itertools.chain(*loops.values()):
         if x.parallel in BLOCK:
             extents[x.parallel].add(x.promotion.extent.arg)
     widths, heights, depths = extents.values()
-    width = reduced.promotion.extent.arg
-    blocks = map(math.prod, itertools.product([width], heights, depths))
+    threads = reduced.promotion.extent.arg
+    if reduced.parallel is ParallelType.block_x:
+        blocks = itertools.product([threads], heights, depths)
+    elif reduced.parallel is ParallelType.block_y and WARP % (max(widths) * threads) == 0:
+        blocks = itertools.product([max(widths)], [threads], depths)
+    else:
+        return False
     return (
-        reduced.parallel is ParallelType.block_x
-        and width == max(widths)
-        and width.bit_count() == 1
-        and all(threads < WARP or threads % WARP == 0 for threads in blocks)
+        threads == max(extents[reduced.parallel])
+        and threads.bit_count() == 1
+        and all(count < WARP or count % WARP == 0 for count in map(math.prod, blocks))
     )
 
 

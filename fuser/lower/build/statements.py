@@ -6,8 +6,8 @@ the reader's subscripts. Nodes are interned, so equal loads and products merge. 
 such a node too, which binds the variables of its reduction loops. Any other intermediate is an
 array, and a reduction then adds into it.
 
-Threads reduce by shuffles where they are a power of two and fill the block's x axis. Otherwise
-each leaves its part in shared memory, and after a barrier each folds them all.
+Threads reduce by shuffles where they are a power of two and fill the block's x axis, or its y axis
+within a warp. Otherwise each leaves its part in shared memory, and after a barrier folds them all.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ from fuser.symbolic import (
     where,
 )
 from fuser.symbolic import loop as loop_variable
-from fuser.target import Target
+from fuser.target import WARP, Target
 
 _IN_TURN = (ParallelType.serial, ParallelType.unroll)
 # Within one tensor, the cheapest kind of reduction loop is folded first.
@@ -286,7 +286,8 @@ class _Builder:
         trips = {x: loop_variable(f"part_{x.parallel.name}", x.promotion.extent) for x in threads}
         total = load(complete, parts.offset(trips), TRUE)
         for index in trips.values():
-            self.folded[index] = ParallelType.serial
+            is_short = index.operands[0].arg <= WARP
+            self.folded[index] = ParallelType.unroll if is_short else ParallelType.serial
             total = node(Op.REDUCE, tv.dtype, (identity(op, tv.dtype), total, index), op)
         return total
 

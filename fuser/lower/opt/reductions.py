@@ -76,14 +76,14 @@ def fold_lanes(op: Op, initial: Node, vector: Node) -> Node:
     return combine(op, initial, vector)
 
 
-def fold_threads(root: Node, thread: Node) -> Node:
-    """A reduction over a power of two of neighbouring threads, all of which get the result."""
+def fold_threads(root: Node, thread: Node, apart: int) -> Node:
+    """A reduction over a power of two of threads, so far `apart`, all of which get the result."""
     initial, term, index = root.operands
     value, threads = substitute(term, {index: thread}), index.operands[0].arg
 
     def butterfly(value: Node, count: int) -> Node:
         for step in reversed(range(count.bit_length() - 1)):
-            value = apply(root.arg, value, node(Op.BUTTERFLY, value.dtype, (value,), 1 << step))
+            value = apply(root.arg, value, node(Op.BUTTERFLY, value.dtype, (value,), apart << step))
         return value
 
     value = butterfly(value, min(threads, WARP))

@@ -61,6 +61,7 @@ class Reduction:
     kept: list[Axis]
     is_inner: bool  # whether that memory runs along a reduced axis, so that lanes should too
     is_dot: bool  # whether it adds, in Int32, what is computed from bytes
+    itemsize: int  # of that input
     block: int  # if each of its terms holds such a dot product, the length of that; or else 0
 
     @property
@@ -258,8 +259,10 @@ def _large(bulk: list[TensorView], sizes: Sizes) -> list[TensorView]:
 def describe_reduction(
     tv: TensorView, graph: ValGraph, sizes: Sizes, seams: Seams | None = None
 ) -> Reduction:
-    _, axes = _read_along(tv.logical, ancestors([tv]), graph, sizes, seams or {})
+    inputs, axes = _read_along(tv.logical, ancestors([tv]), graph, sizes, seams or {})
+    itemsize = tv.dtype.itemsize
     if (largest := largest_input(axes)) is not None:
+        itemsize = inputs[largest].dtype.itemsize
         axes = [replace(axis, stride=axis.input_strides[largest]) for axis in axes]
     # A broadcast goes outermost, and an axis of uneven steps is taken for a dense one.
     axes.sort(key=lambda axis: -math.inf if axis.stride == 0 else -abs(axis.stride or 1))
@@ -273,7 +276,7 @@ def describe_reduction(
         for each in _sources(tv, lambda x: isinstance(x.definition, Reduce))
         if _is_dot(each) and graph.group(reduced[-1].id) in kept_groups(each, graph)
     )
-    return Reduction(reduced, kept, is_inner, _is_dot(tv), max(blocks, default=0))
+    return Reduction(reduced, kept, is_inner, _is_dot(tv), itemsize, max(blocks, default=0))
 
 
 def _is_dot(tv: TensorView) -> bool:

@@ -54,7 +54,7 @@ def _plan(
         together.tiling(axes) if together else None,
         alone.tiling(axes) if alone else None,
         into_array=bool(alone and alone.into_array),
-        first=machine.dot_loops if nest.reductions[tv].is_dot else (),
+        first=machine.added_first(nest.reductions[tv]),
     )
 
 

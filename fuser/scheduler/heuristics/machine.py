@@ -12,13 +12,19 @@ from fuser.symbolic import Node
 
 class Machine(Protocol):
     longest_dot: int  # the most terms of a dot product that one lane or thread unrolls
-    dot_loops: tuple[ParallelType, ...]  # those over the terms that one instruction adds
 
     def place(self, nest: NestFacts, chunk: int | None) -> Tiler:
         """The loops of an output. With `chunk`, a block takes exactly that many rows in turn."""
 
     def place_reduction(self, tiler: Tiler, nest: NestFacts, reduction: Reduction) -> Tiler:
-        """The loops of a reduction that has the lanes and threads to itself."""
+        """The loops of a reduction whose lanes or threads work together."""
+
+    def added_first(self, reduction: Reduction) -> tuple[ParallelType, ...]:
+        """The loops whose terms are added before those of the serial ones, as a dot product's."""
+
+    def shares_columns(self, reduction: Reduction) -> bool:
+        """Whether threads y and z go along a reduction across memory, if its reader has none."""
+        return False
 
     def accumulates_across(self, column: Node, tile: int, terms: int) -> bool:
         """Whether a reduction should enclose a loop of `column` trips, adding into an array."""

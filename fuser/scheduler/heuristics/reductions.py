@@ -1,8 +1,9 @@
 """The loops of each reduction, which depend on those that it gets from its reader.
 
-Where those leave the lanes and threads free, a reduction along memory takes them. Otherwise each
-lane or thread reduces by itself. A reader is an output or another reduction, so the walk goes from
-the outputs back, and carries the reader's loops as the sweep later will.
+Where those leave the lanes and threads x free, a reduction along memory takes them, and one across
+memory may so take the threads y and z. Otherwise each lane or thread reduces by itself. A reader
+is an output or another reduction, so the walk goes from the outputs back, and carries the reader's
+loops as the sweep later will.
 """
 
 from __future__ import annotations
@@ -24,11 +25,15 @@ from fuser.target import DOT_TERMS
 RAGGED_DOT = 64  # the most terms unrolled where a tail is left, since its code is much longer
 MAX_READERS = 4  # whose loops are followed through one tensor; it keeps the walk linear
 
+ACROSS = (ParallelType.block_y, ParallelType.block_z)
+
 Tilers = dict[tuple[TensorView, bool], Tiler]  # by reduction, and whether its lanes work together
 
 
-def leaves_lanes_free(loops: Iterable[LoopLike]) -> bool:
-    return {x.parallel for x in loops}.isdisjoint({ParallelType.vectorize, ParallelType.block_x})
+def leaves_free(loops: Iterable[LoopLike], is_across: bool) -> bool:
+    """Whether a reader's `loops` leave what a reduction along or across memory works with."""
+    needed = ACROSS if is_across else (ParallelType.vectorize, ParallelType.block_x)
+    return all(x.parallel not in needed for x in loops)
 
 
 def place_reductions(
@@ -42,7 +47,8 @@ def place_reductions(
     def place(tv: TensorView, loops: tuple[Axis, ...]) -> tuple[Axis, ...]:
         """Make the tiler that serves a reader's `loops`. Returns those of the operand."""
         reduction, (outer, tile) = nest.reductions[tv], outer_and_tile(_inherited(tv, loops, graph))
-        together = reduction.is_inner and leaves_lanes_free(outer + tile)
+        is_across = machine.shares_columns(reduction)
+        together = (reduction.is_inner or is_across) and leaves_free(outer + tile, is_across)
         if (tv, together) not in tilers:
             budget = MAX_UNROLL // volume(x for x in tile if x.parallel is ParallelType.unroll)
             # Both halves of a block of nibbles are unrolled even in a large tile.

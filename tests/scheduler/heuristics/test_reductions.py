@@ -219,8 +219,9 @@ def test_a_sum_over_three_merged_axes_keeps_its_lanes_along_the_channels(device)
     assert len(program.kernels) == 2
     for kernel in program.kernels:
         ((plan,),) = (nest.reductions for nest in kernel.params.nests)
-        assert plan.alone and not plan.together
-        assert {x.parallel.name for x in plan.alone.loops} <= {"serial", "unroll"}
+        assert bool(plan.together) == (device != "cpu") != bool(plan.alone)
+        kinds = {x.parallel.name for x in (plan.alone or plan.together).loops}
+        assert kinds <= {"serial", "unroll", "block_y", "block_z"}
 
 
 def test_a_large_softmax_down_columns_is_written_along_its_rows():

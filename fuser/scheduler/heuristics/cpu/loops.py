@@ -50,7 +50,6 @@ _COSTLY = APPROXIMATE - {Op.RSQRT}
 
 class Cores(Machine):
     longest_dot = ACCUMULATORS * CACHE_LINE
-    dot_loops = (ParallelType.unroll,)
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -87,6 +86,9 @@ class Cores(Machine):
             if reduction.is_dot:
                 tiler.unroll_last(ACCUMULATORS)
         return tiler.inside(short_runs(tiler.outer))
+
+    def added_first(self, reduction: Reduction) -> tuple[ParallelType, ...]:
+        return (ParallelType.unroll,) if reduction.is_dot else ()
 
     def accumulates_across(self, column: Node, tile: int, terms: int) -> bool:
         fits = column.is_const and column.arg * tile <= self.array_words

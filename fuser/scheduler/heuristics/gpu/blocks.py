@@ -34,6 +34,7 @@ class BlockShape:
     y: int = 1
     z: int = 1
     owns_rows: bool = False  # whether each thread takes a whole row
+    column_lanes: int = 0  # if threads y and z share columns, the lanes of each thread x
 
 
 def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape:

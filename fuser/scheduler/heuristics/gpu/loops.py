@@ -5,12 +5,10 @@
 
 from __future__ import annotations
 
-from fuser.ir import TILE
+from fuser.ir import TILE, ParallelType
 from fuser.scheduler.heuristics.analysis import Facts, NestFacts, Reduction
-from fuser.scheduler.heuristics.axes import (
-    volume,
-)
-from fuser.scheduler.heuristics.gpu import pointwise, rows
+from fuser.scheduler.heuristics.axes import MAX_UNROLL, volume
+from fuser.scheduler.heuristics.gpu import columns, pointwise, rows
 from fuser.scheduler.heuristics.gpu.blocks import (
     THREADS,
     choose_block_shape,
@@ -31,11 +29,11 @@ LONGEST_COLUMN = 512  # terms that one thread adds
 
 class Threads(Machine):
     longest_dot = ACCUMULATORS * ACCESS_BYTES
-    dot_loops = TILE
 
     def __init__(self, target: Target, facts: Facts) -> None:
         self.target, self.nests = target, facts.nests
-        self.block = choose_block_shape(facts.nests, target)
+        shared = columns.choose_block_shape(facts.nests, target)
+        self.block = shared or choose_block_shape(facts.nests, target)
         self.launch = Launch(target, facts.fusion.sizes, facts.graph, self.block)
 
     def place(self, nest: NestFacts, chunk: int | None) -> Tiler:
@@ -50,6 +48,8 @@ class Threads(Machine):
             return tiler.inside(in_chunks(outer, chunk) + inner)
         if nest.has_rows:
             return tiler.inside(rows.place_rows(launch, tiler, nest))
+        if self.block.column_lanes and nest.reductions:
+            return tiler.inside(columns.place_columns(launch, tiler, nest))
         tiler.take_repeats()
         if not tiler.outer:
             return tiler
@@ -60,15 +60,29 @@ class Threads(Machine):
         return tiler.inside(pointwise.place_pointwise(launch, tiler, nest))
 
     def place_reduction(self, tiler: Tiler, nest: NestFacts, reduction: Reduction) -> Tiler:
+        if self.shares_columns(reduction):
+            return tiler.inside(columns.tile_column(self.launch, tiler, nest))
         return tiler.inside(rows.tile_row(self.launch, tiler, nest, reduction))
+
+    def added_first(self, reduction: Reduction) -> tuple[ParallelType, ...]:
+        """Down a column, each unrolled term would otherwise have a vector of accumulators."""
+        if reduction.is_dot:
+            return TILE
+        return () if reduction.is_inner else (ParallelType.unroll,)
+
+    def shares_columns(self, reduction: Reduction) -> bool:
+        is_long = volume(reduction.reduced) > MAX_UNROLL
+        return bool(self.block.column_lanes) and is_long and not reduction.is_dot
 
     def leaves_processors_idle(self, nest: NestFacts) -> bool:
         if nest.has_rows:
             return rows.are_too_few(nest, self.target)
-        columns, length = volume(nest.independent), volume(nest.row)
-        is_much = columns * length * nest.work >= self.target.parallel_work
+        if self.block.column_lanes:
+            return columns.are_too_few(self.block, nest, self.target)
+        count, length = volume(nest.independent), volume(nest.row)
+        is_much = count * length * nest.work >= self.target.parallel_work
         is_long = length > (MIN_CHUNK if is_much else LONGEST_COLUMN)
-        return columns < THREADS * self.target.processors and is_long
+        return count < THREADS * self.target.processors and is_long
 
     def wastes_threads(self, nest: NestFacts) -> bool:
         """Idle threads matter only if they are most of a block, and the machine is full."""
@@ -84,10 +98,4 @@ class Threads(Machine):
 
 def parts_for(reduction: Reduction, target: Target) -> int:
     """Into how many partial results to divide a reduction; 1 leaves it whole."""
-    results, length = volume(reduction.kept), volume(reduction.reduced)
-    if results * length < target.parallel_work and length < LONGEST_COLUMN:
-        return 1
-    if reduction.is_inner:
-        return rows.parts_for(reduction, target)
-    most_lanes = target.vector_bytes // 2
-    return min(most_lanes * target.busy_threads // results, length // MIN_CHUNK)
+    return (rows if reduction.is_inner else columns).parts_for(reduction, target)

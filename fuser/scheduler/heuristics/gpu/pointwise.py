@@ -22,7 +22,7 @@ from fuser.scheduler.heuristics.gpu.blocks import (
     THREADS,
     vector_width,
 )
-from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, spread, take_lanes
+from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread, take_lanes
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
     Tiler,
@@ -34,17 +34,13 @@ TILE_THREADS = BANKS * BANK_BYTES // ACCESS_BYTES  # along a transposed tile: th
 
 
 def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts) -> list[Axis]:
-    # Threads that each reduce a column have loads enough, so more threads beat wider accesses.
-    needs_threads = nest.reductions and volume(tiler.outer) < launch.target.busy_threads
     tiler.unroll_interleaved(nest)
-    width = 1
-    if not needs_threads:
-        width = max(1, vector_width(nest, launch.target) // _lane_step(tiler, nest))
-        _flatten_odd_rows(tiler, nest, width)
+    width = max(1, vector_width(nest, launch.target) // _lane_step(tiler, nest))
+    _flatten_odd_rows(tiler, nest, width)
     take_lanes(launch, tiler, width, allows_tail=len(tiler.outer) == 1)
     if not nest.reductions:
         _share_broadcasts(launch, tiler)
-    return spread(tiler.outer, {X: launch.block.x, Y: launch.block.y})
+    return spread(tiler.outer, {X: launch.block.x, Y: launch.block.y, Z: launch.block.z})
 
 
 def place_transposed(launch: Launch, tiler: Tiler, across: Axis, nest: NestFacts) -> Tiler:

@@ -1,0 +1,122 @@
+"""A GPU's loops for reductions across memory: threads y and z share a column.
+
+    [blocks, columns as threads x, threads z, threads y, runs down the column, unrolled, lanes]
+
+A block takes a *strip* of neighbouring columns. The threads y are the rest of a warp, and combine
+by shuffles. The threads z are whole warps, and combine through shared memory. If there are columns
+enough for all threads, each has its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
+from fuser.scheduler.heuristics.axes import (
+    MAX_UNROLL,
+    Axis,
+    ceil_div,
+    merge_axes,
+    next_power_of_two,
+    volume,
+)
+from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape, vector_width
+from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread, take_lanes
+from fuser.scheduler.heuristics.tiling import ACCUMULATORS, RUN, Tiler, short_runs
+from fuser.target import ACCESS_BYTES, SECTOR_BYTES, WARP, Target
+
+STRIP_BYTES = 4 * SECTOR_BYTES  # a line of the L1; a strip of one sector is a fifth slower
+BYTES_IN_FLIGHT = ACCUMULATORS * ACCESS_BYTES  # of one thread
+BLOCK_BYTES = 128 << 10  # one multiprocessor loads these while another kernel would be launched
+ENOUGH = 3  # one multiprocessor in so many, if it is full, can use all the bandwidth
+
+
+def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape | None:
+    """A block whose threads share columns, if the kernel has too few for one thread each."""
+    reducing = [nest for nest in nests if nest.reductions]
+    if not reducing or any(nest.has_rows or nest.has_dots for nest in nests):
+        return None
+    nest = max(reducing, key=lambda nest: volume(nest.axes) * nest.work)
+    reduction = max(nest.reductions.values(), key=lambda each: volume(each.reduced))
+    length = max(volume(reduction.reduced), volume(nest.row))
+    results = sum(volume(each.independent) for each in reducing)
+    run = Tiler.of(nest.independent).outer[-1:]
+    if length <= MAX_UNROLL or not run:
+        return None
+
+    lanes = math.gcd(run[0].size, vector_width(nest, target))
+    widest = min(WARP, next_power_of_two(run[0].size // lanes))
+    x = min(widest, STRIP_BYTES // (lanes * reduction.itemsize))
+    # Narrower strips spread a small tensor over more multiprocessors.
+    while results // (x * lanes) * ENOUGH < target.processors and length > WARP:
+        if x * lanes * reduction.itemsize <= SECTOR_BYTES:
+            break
+        lanes, x = (lanes // 2, x) if lanes > 1 else (lanes, x // 2)
+
+    room = 2 * target.busy_threads * lanes // results
+    useful = next_power_of_two(ceil_div(length, min(MAX_UNROLL, _loads(lanes, nest))))
+    down = min(_power_of_two_within(room), useful, _power_of_two_within(target.max_threads // x))
+    if down == 1:
+        return None
+    spare = _power_of_two_within(results // lanes // target.processors)
+    x = max(x, WARP // down, min(THREADS // down, spare))
+    y = max(1, min(down, WARP // x))
+    # Each warp's results wait in shared memory, for each reduction.
+    stored = sum(tv.dtype.itemsize for each in reducing for tv in each.reductions) * x * lanes
+    z = min(down // y, _power_of_two_within(target.shared_bytes // 4 // stored))
+    return BlockShape(x, y, z, column_lanes=lanes)
+
+
+def place_columns(launch: Launch, tiler: Tiler, nest: NestFacts) -> list[Axis]:
+    row = [axis for axis in tiler.outer if axis.level]
+    tiler.outer = [axis for axis in tiler.outer if not axis.level]
+    if tiler.outer:
+        lanes = min(launch.block.column_lanes, vector_width(nest, launch.target))
+        take_lanes(launch, tiler, lanes, allows_tail=False)
+    strips = spread(tiler.outer, {X: launch.block.x})
+    tiler.outer = row
+    return strips + (tile_column(launch, tiler, nest) if row else [])
+
+
+def tile_column(launch: Launch, tiler: Tiler, nest: NestFacts) -> list[Axis]:
+    """Tile a column, for its reduction and its normalisation alike. Returns its outer loops."""
+    if not tiler.outer:
+        return []
+    trips, threads = merge_axes(tiler.outer), list[Axis]()
+    for parallel, count in (Y, launch.block.y), (Z, launch.block.z):
+        if count > 1:
+            trips, inner = trips.split(count)
+            threads.insert(0, inner.on(parallel))
+    loads = _loads(launch.block.column_lanes, nest)
+    tiler.outer, tiler.max_unroll = [trips], loads * max(1, volume(tiler.unrolled) // 2)
+    tiler.unroll_last(loads)
+    return threads + short_runs(tiler.outer)
+
+
+def are_too_few(block: BlockShape, nest: NestFacts, target: Target) -> bool:
+    """Whether a block for each strip leaves so many multiprocessors idle that a cut pays."""
+    strips = ceil_div(volume(nest.independent), block.x * block.column_lanes)
+    nbytes = volume(nest.axes) * sum(tv.dtype.itemsize for tv in nest.large)
+    return strips * ENOUGH < target.processors and nbytes > strips * BLOCK_BYTES
+
+
+def parts_for(reduction: Reduction, target: Target) -> int:
+    results, length = volume(reduction.kept), volume(reduction.reduced)
+    row_bytes = results * reduction.itemsize
+    strips = ceil_div(row_bytes, STRIP_BYTES)
+    narrowest = min(ceil_div(row_bytes, SECTOR_BYTES), target.processors // ENOUGH)
+    if strips * ENOUGH >= target.processors or row_bytes * length <= narrowest * BLOCK_BYTES:
+        return 1
+    blocks = 2 * target.busy_threads // (2 * THREADS)
+    return min(blocks // strips, length // (ACCUMULATORS * WARP))
+
+
+def _loads(lanes: int, nest: NestFacts) -> int:
+    """How many rows a thread loads at once."""
+    access = lanes * max(tv.dtype.itemsize for tv in nest.large)
+    return min(RUN, max(ACCUMULATORS, BYTES_IN_FLIGHT // access))
+
+
+def _power_of_two_within(most: int) -> int:
+    return 1 << max(1, most).bit_length() - 1
