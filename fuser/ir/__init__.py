@@ -24,9 +24,11 @@ from fuser.ir.exprs import (
     Delegated,
     Gather,
     Iota,
+    Member,
     Pad,
     Pointwise,
     Reduce,
+    is_state,
 )
 from fuser.ir.faults import FLAG_BYTES, Fault
 from fuser.ir.fusion import (
@@ -58,6 +60,7 @@ __all__ = [
     "IterDomain",
     "IterType",
     "Layout",
+    "Member",
     "MemoryType",
     "Merge",
     "Pad",
@@ -76,6 +79,7 @@ __all__ = [
     "clone_tensor",
     "define",
     "history",
+    "is_state",
     "merge",
     "producers",
     "replace_operand",

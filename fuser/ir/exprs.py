@@ -13,6 +13,7 @@ from fuser.ir.domain import IterDomain
 from fuser.ir.faults import Fault
 from fuser.ir.tensor import TensorExpr, TensorView
 from fuser.symbolic import Node, Op
+from fuser.symbolic.combiners import Combiner
 
 
 @dataclass(eq=False, repr=False)
@@ -63,16 +64,32 @@ class Reduce(TensorExpr):
     """The operand folded by `op` (ADD, MUL, MIN or MAX) over the output's reduction IDs.
 
     These are concrete and not empty, and the output has the operand's type.
+
+    With a Combiner for `op`, the output is a *state*: each element is a tuple. The operands are
+    then one state, or a term for each member. Only a `Member` or such a reduction reads a state,
+    and it is never in memory.
     """
 
-    op: Op
+    op: Op | Combiner
     is_widened: bool = False  # the operand is a Float's square, in Double; a GPU may do without
     is_divided: bool = False  # it makes or adds partial results, and is not to be divided again
 
     @property
     def depends_on_order(self) -> bool:
         """If so, all its copies must take the terms in one order, or differ in their bits."""
-        return self.output.dtype.is_float and self.op in (Op.ADD, Op.MUL)
+        ops = self.op.ops if isinstance(self.op, Combiner) else (self.op,)
+        return self.output.dtype.is_float and (Op.ADD in ops or Op.MUL in ops)
+
+
+@dataclass(eq=False, repr=False)
+class Member(TensorExpr):
+    """One member of a state, cast to the output's type."""
+
+    number: int
+
+
+def is_state(tv: TensorView) -> bool:
+    return isinstance(tv.definition, Reduce) and isinstance(tv.definition.op, Combiner)
 
 
 @dataclass(eq=False, repr=False)

@@ -46,7 +46,7 @@ def count(kernel: Kernel, with_addressing: bool = True) -> Counts:
     data = set() if with_addressing else set(postorder(stores, _data_operands))
 
     def flops(node: Node) -> int:
-        op = node.arg if node.op is Op.REDUCE else node.op
+        op = node.arg if node.op is Op.REDUCE and isinstance(node.arg, Op) else node.op
         arithmetic = op.kind is not Kind.SPECIAL or op in (Op.WHERE, Op.SCALE, Op.DOT)
         if not arithmetic or not (with_addressing or node in data):
             return 0

@@ -59,7 +59,10 @@ def dump(kernel: Kernel) -> str:
                     define(stmt)
         for reduction in terms:
             term = use(reduction.operands[1])
-            lines.append(f"{indent}{names[reduction]} takes {reduction.arg.name} with {term}")
+            step = (
+                f"takes {reduction.arg.name} with" if isinstance(reduction.arg, Op) else "becomes"
+            )
+            lines.append(f"{indent}{names[reduction]} {step} {term}")
 
     visit(kernel.body, (), {}, "  ")
     return "\n".join(lines)

@@ -10,16 +10,29 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from fuser.ir import BLOCK, ParallelType
 from fuser.scheduler.params import Params
-from fuser.symbolic import FALSE, NOTHING, ONE, TRUE, DataType, Node, Op, buffer, walk
+from fuser.symbolic import FALSE, NOTHING, ONE, TRUE, DataType, Node, Op, buffer, node, walk
+from fuser.symbolic.combiners import members
 
 FLAG = buffer("faults", DataType.UInt8)  # see `fuser.ir.faults`
 
-_LEAVES = frozenset({Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER})
+_LEAVES = frozenset({Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER, Op.CARRIED})
 _T = TypeVar("_T")
+# What stands for values that a loop or its operands hold, and so is never a statement.
+HELD = frozenset({Op.REDUCE, Op.TUPLE, Op.MEMBER})
+
+
+class Accumulator(NamedTuple):
+    """A value that a loop carries from trip to trip. Those with one `name` are the same."""
+
+    name: Node  # how the loop's body reads it, if it does
+    result: Node  # and how it is read after the loop
+    initial: Node
+    term: Node
+    op: Op | None  # by which it takes in the term; None if the term replaces it
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,15 @@ class For:
     @property
     def trips(self) -> Node:
         return self.extent if self.stop is None else self.stop
+
+    @property
+    def accumulators(self) -> list[Accumulator]:
+        found: list[Accumulator] = []
+        for x in self.reductions:
+            names, op = ((x,), x.arg) if isinstance(x.arg, Op) else (carried_in(x), None)
+            states = zip(names, members(x), members(x.operands[0]), members(x.operands[1]))
+            found += (Accumulator(*each, op) for each in states)
+        return found
 
 
 @dataclass(frozen=True)
@@ -114,6 +136,7 @@ class Kernel:
     index_bits: int = 64  # the width of Index values
     has_few_blocks: bool = False  # so loads in flight matter more than resident blocks
     folded: Mapping[Node, ParallelType] = field(default_factory=dict)  # the loops of REDUCEs
+    has_states: bool = False  # whether any of them has several accumulators
     params: Params | None = field(default=None, repr=False)  # if it was scheduled automatically
 
     @property
@@ -199,6 +222,13 @@ def inputs_of(node: Node) -> tuple[Node, ...]:
     if node.op is Op.WITHIN:
         return node.operands[1:]
     return () if node.op is Op.VERSION or node.op in _LEAVES else node.operands
+
+
+def carried_in(reduction: Node) -> tuple[Node, ...]:
+    """The state of a REDUCE whose combiner is spelled out, as a trip finds it."""
+    _, term, index = reduction.operands
+    numbered = zip(members(term), reduction.arg)
+    return tuple(node(Op.CARRIED, x.dtype, (index,), number, x.lanes) for x, number in numbered)
 
 
 def buffer_of(memory: Node) -> Node:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 
 from fuser.errors import InternalError
 from fuser.lower.kernel import (
+    HELD,
     Block,
     For,
     If,
@@ -153,7 +154,7 @@ def _emit(steps: list[_Step], terms: Sequence[Node], outer: set[Node]) -> Block:
     for item in _sort(graph, [*steps, *(term for term in terms if term in graph)]):
         if isinstance(item, _Step):
             block.append(_emit_step(item, known))
-        elif item.op is not Op.REDUCE and item.op is not Op.VERSION:
+        elif item.op not in HELD and item.op is not Op.VERSION:
             block.append(item)
     return tuple(block)
 

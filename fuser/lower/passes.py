@@ -28,6 +28,7 @@ from fuser.lower.kernel import Buffer, Kernel, map_nodes, roots
 from fuser.lower.launch import assign_hardware
 from fuser.lower.legalize import legal_rules
 from fuser.lower.linearize import linearize
+from fuser.lower.opt.reductions import spell_out_combines
 from fuser.lower.opt.tails import peel_tails
 from fuser.lower.opt.unroll import unroll
 from fuser.lower.opt.unswitch import unswitch, unswitch_loads
@@ -66,6 +67,7 @@ def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[s
         ("fold grid", gpu, partial(fold_grid, sizes=sizes)),
         ("spend registers", gpu, partial(spend_registers, sizes=sizes, target=target)),
         ("load seeds", gpu, load_seeds),
+        ("spell out combines", always, spell_out_combines),
         ("legalize", always, _on_nodes(legalize)),
         ("narrow indices", gpu, partial(narrow_indices, sizes=sizes)),
         ("linearize", always, lambda kernel: replace(kernel, body=linearize(kernel.body))),

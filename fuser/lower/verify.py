@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from fuser.errors import InternalError
 from fuser.lower.dump import describe
 from fuser.lower.kernel import (
+    HELD,
     Block,
     For,
     If,
@@ -24,6 +25,7 @@ from fuser.lower.kernel import (
     roots,
 )
 from fuser.symbolic import DataType, Kind, Node, Op, walk
+from fuser.symbolic.combiners import Combiner, members
 
 _Rules = Iterator[tuple[bool, str]]  # (whether it holds, the rule); each may assume those before
 
@@ -87,14 +89,24 @@ def _typing(node: Node) -> _Rules:
     count = len(operands)
     yield count == op.arity if op.arity is not None else count > 0, "the operand count is wrong"
     yield node.lanes >= 1, "a node has at least one lane"
-    statement = op in (Op.STORE, Op.PREFETCH, Op.NOTHING)
-    yield (node.dtype is DataType.Null) == statement, "values have a dtype, and effects have none"
+    is_untyped = op in _EFFECTS or _is_state(node)
+    yield (node.dtype is DataType.Null) == is_untyped, "values have a dtype, and effects have none"
     yield node.arg is None or op in _WITH_ARG, "this op takes no arg"
     values = operands[1:] if op in _ON_MEMORY else operands
-    yield all(x.dtype is not DataType.Null for x in values), "an effect is not an operand"
+    yield all(x.op not in _EFFECTS for x in values), "an effect is not an operand"
+    yield (
+        op in (Op.REDUCE, Op.MEMBER, Op.SPLAT) or not any(map(_is_state, values)),
+        "it takes no state",
+    )
     yield not any(map(_is_memory, values)), "a buffer is not a value"
     yield op not in _ON_MEMORY or _is_memory(operands[0]), "the first operand is a buffer"
     yield from _ROWS.get(op, _pointwise)(node, *operands)
+
+
+def _is_state(node: Node) -> bool:
+    if node.op is Op.REDUCE:
+        return isinstance(node.arg, Combiner | tuple)
+    return node.op is Op.TUPLE or (node.op is Op.SPLAT and any(map(_is_state, node.operands)))
 
 
 def _is_memory(node: Node) -> bool:
@@ -154,9 +166,25 @@ def _reduce(node: Node, initial: Node, term: Node, loop: Node) -> _Rules:
     yield _alike(node, initial, term), "an accumulator, its initial value and its term agree"
     yield loop.op is Op.LOOP, "a reduction is over a LOOP"
     yield loop not in initial.free, "the initial value precedes the loop"
+    if _is_state(node):
+        types = [[x.dtype for x in members(state)] for state in (initial, term)]
+        yield types[0] == types[1], "the initial state and the term have the same members"
+        return
     op = node.arg
     binary = isinstance(op, Op) and op.arity == 2 and op.kind not in (Kind.COMPARISON, Kind.SPECIAL)
     yield binary and _accepts(op, node.dtype), "the arg is an op that combines two accumulators"
+
+
+def _tuple(node: Node, *state: Node) -> _Rules:
+    yield all(x.lanes == node.lanes for x in state), "members have their state's width"
+
+
+def _member(node: Node, state: Node) -> _Rules:
+    yield _is_state(state) and _alike(node, members(state)[node.arg]), "a member keeps its type"
+
+
+def _carried(node: Node, loop: Node) -> _Rules:
+    yield loop.op is Op.LOOP, "a LOOP carries it"
 
 
 def _words(node: Node, vector: Node) -> _Rules:
@@ -192,9 +220,10 @@ def _prefetch(node: Node, memory: Node, offset: Node) -> _Rules:
     yield offset.dtype is DataType.Index, "an offset is of type Index"
 
 
+_EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.NOTHING})
 _WRITTEN = frozenset({Op.STORE, Op.PREFETCH, Op.VERSION})  # statements before linearizing too
 _ON_MEMORY = _WRITTEN | {Op.LOAD}
-_NAMED = (Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER, Op.VERSION)
+_NAMED = (Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER, Op.VERSION, Op.MEMBER, Op.CARRIED)
 _WITH_ARG = frozenset(
     {*_NAMED, *_WRITTEN, Op.LANE, Op.SHUFFLE, Op.REDUCE, Op.BUTTERFLY, Op.EXCHANGE, Op.DOT, Op.EXP}
 )
@@ -214,6 +243,9 @@ _ROWS: dict[Op, Callable[..., _Rules]] = {
     Op.WORDS: _words,
     Op.DOT: _dot,
     Op.REDUCE: _reduce,
+    Op.TUPLE: _tuple,
+    Op.MEMBER: _member,
+    Op.CARRIED: _carried,
     Op.BUTTERFLY: _traded,
     Op.EXCHANGE: _traded,
     Op.BUFFER: _scalar,
@@ -268,17 +300,17 @@ def _check_scope(
                 for node in reductions:
                     own = node.op is Op.REDUCE and node.operands[2] is index
                     _require(own, node, "a For lists only reductions over its own index")
-                    use(node, node.operands[0])
+                    use(node, *members(node.operands[0]))
                 inside = {node for node in defined if index not in node.free}
                 _check_scope(inner, list(reductions), inside, loops | {index}, linearized)
-                defined.update(reductions)
+                defined.update(*map(members, reductions))
             case If(condition, inner, otherwise):
                 _require(_is(condition, DataType.Bool, 1), condition, "an If tests one Bool")
                 use(condition, condition)
                 for arm in (inner, otherwise):
                     _check_scope(arm, [], set(defined), loops, linearized)
             case _:
-                placed = stmt.op not in (Op.REDUCE, Op.NOTHING) and not is_leaf(stmt)
+                placed = stmt.op not in (*HELD, Op.NOTHING) and not is_leaf(stmt)
                 _require(placed, stmt, "this op is not a statement")
                 if stmt.op is Op.VERSION:
                     named = {x for x in stmt.free if x.op is Op.LOOP}
@@ -288,4 +320,4 @@ def _check_scope(
         for written in {buffer_of(x.operands[0]) for x in roots((stmt,)) if x.op is Op.STORE}:
             defined -= {x for x in defined if x.op is Op.VERSION and buffer_of(x) is written}
     for reduction in terms:
-        use(reduction, reduction.operands[1])
+        use(reduction, *members(reduction.operands[1]))

@@ -34,7 +34,7 @@ from fuser.ir import (
 from fuser.ops.random import fresh_seed
 from fuser.ops.reductions import identity
 from fuser.ops.routines import ROUTINES
-from fuser.symbolic import node, var
+from fuser.symbolic import Op, node, var
 
 Array = NDArray[Any]
 Values = dict[Value, Array]
@@ -111,26 +111,26 @@ def _compute(expr: TensorExpr, shape: list[int], values: Values) -> Array:
 
 def _folded(expr: Reduce, operand: Array, values: Values) -> Array:
     """Floats accumulate in double precision, so that the order of the terms hardly matters."""
+    assert isinstance(expr.op, Op)  # states appear only once a fusion is divided into kernels
     fold, dtype = expr.op.reference, expr.output.dtype
     assert isinstance(fold, np.ufunc)
     tv, working = expr.output, np.float64 if dtype.is_float else dtype.numpy
     axes = tuple(at for at, axis in enumerate(tv.logical) if axis.is_reduction)
     terms = operand[tuple(slice(1 if axis.is_broadcast else None) for axis in tv.root)]
     if tv.root != tv.logical:
-        terms = _in_blocks(expr, terms, values)
+        terms = _in_blocks(tv, expr.op, terms, values)
     return np.asarray(fold.reduce(terms, axes, working)).astype(dtype.numpy)
 
 
-def _in_blocks(expr: Reduce, terms: Array, values: Values) -> Array:
+def _in_blocks(tv: TensorView, op: Op, terms: Array, values: Values) -> Array:
     """The terms of an rfactor along its logical axes, with the identity past every tail."""
-    tv = expr.output
     shape = [int(_value(axis.extent, values)) for axis in tv.logical]
     index = _root_indices(tv, np.indices(shape, sparse=True), values)
     inside = np.ones(shape, bool)
     for axis, at in index.items():
         inside &= at < _value(axis.extent, values)
     picked = terms[tuple(np.minimum(index[x], size - 1) for x, size in zip(tv.root, terms.shape))]
-    return np.where(inside, picked, _value(identity(expr.op, tv.dtype), values))
+    return np.where(inside, picked, _value(identity(op, tv.dtype), values))
 
 
 def _checked(index: Array, extent: int) -> Array:

@@ -30,6 +30,7 @@ from fuser.ir import (
     TensorView,
     ancestors,
     history,
+    is_state,
     producers,
 )
 from fuser.scheduler.caches import cache_inputs
@@ -260,7 +261,10 @@ class _Sweep:
         tv.loop = [*outer, *(x for x in placed if x.parallel not in TILE), *column, *tile]
         check_tile(tv, self.target)
         stages: list[TensorView] = []
-        for types in () if column else (plan.first, [ParallelType.serial], TILE, ACROSS[:1]):
+        kinds: list[Collection[ParallelType]] = [plan.first, _IN_TURN[:1], TILE, ACROSS[:1]]
+        if column or is_state(tv):  # lowering gives a state its stages, but for that of an array
+            kinds = [TILE] if column and is_state(tv) else []
+        for types in kinds:
             reducing = [at for at, x in enumerate(tv.loop) if x.is_reduction]
             first = [at for at in reducing if tv.loop[at].parallel in types]
             if first and first != reducing:

@@ -97,6 +97,8 @@ class Node:
         match self.op:
             case Op.CONST | Op.LOOP | Op.HARDWARE | Op.BUFFER:
                 return str(self.arg)
+            case Op.CARRIED:
+                return f"carried{self.arg}"
             case Op.VAR:
                 return str(self.arg[0])
             case op if not op.spelling.isalnum():

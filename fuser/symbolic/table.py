@@ -138,8 +138,13 @@ class Op(Enum):
     # wraps; arg: whether the bytes of `a` are signed, and whether those of `b` are.
     DOT = ("dot", Kind.SPECIAL, 3, None)
 
-    # (initial, term, loop): `term` folded over a LOOP into an accumulator; arg: the combining Op.
+    # (initial, term, loop): `term` folded over a LOOP into an accumulator; arg: the combining Op,
+    # or for states a Combiner. Once that is spelled out, `term` is the next state, and the arg has
+    # the numbers of the CARRIED nodes by which it reads the last one.
     REDUCE = ("reduce", Kind.SPECIAL, 3, None)
+    TUPLE = ("tuple", Kind.SPECIAL, None, None)  # a state, of type Null; see `combiners`
+    MEMBER = ("member", Kind.SPECIAL, 1, None)  # of a REDUCE of states; arg: which
+    CARRIED = ("carried", Kind.SPECIAL, 1, None)  # an accumulator as this trip of a LOOP finds it
 
     # Threads trade values. Every thread of the block must reach these together.
     BUTTERFLY = ("butterfly", Kind.SPECIAL, 1, None)  # that of the lane whose number is own ^ arg

@@ -3,5 +3,6 @@
 roundings      drop the half-type roundings that nothing can tell
 algebra/       take factors out of sums, so that quantised ones add integers
 exponentials   note those that need only part of their range
+online/        a reduction and those that depend on it, in one pass
 rfactor        a reduction in two stages
 """

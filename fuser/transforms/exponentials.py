@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import math
 
-from fuser.ir import Copy, Fusion, Pointwise, Reduce, TensorView, Value
+from fuser.ir import Fusion, Pointwise, TensorView, Value
 from fuser.symbolic import DataType, Node, Op
+from fuser.transforms.online.laws import operands_of, reduction_behind
 
 UNSEEN = -20.0  # adding the exponential of less to 1 or -1 changes nothing, in Float
 
@@ -26,34 +27,14 @@ def narrow_exponentials(fusion: Fusion) -> None:
                 expr.arg = (UNSEEN, math.inf)
 
 
-def _operands(value: Value, op: Op) -> tuple[Value, ...]:
-    expr = value.definition if isinstance(value, TensorView) else None
-    return expr.operands if isinstance(expr, Pointwise) and expr.op is op else ()
-
-
 def _adds_one_or_more(tv: TensorView) -> bool:
-    constants = (x for x in _operands(tv, Op.ADD) if isinstance(x, Node) and x.is_const)
+    constants = (x for x in operands_of(tv, Op.ADD) if isinstance(x, Node) and x.is_const)
     return any(abs(x.arg) >= 1 for x in constants)
 
 
 def _is_less_its_maximum(value: Value) -> bool:
     """Whether each element is one of some tensor, less a maximum that it had a part in."""
-    match _operands(value, Op.SUB):
-        case (TensorView() as source, TensorView() as peak):
-            places = {x: at for at, x in enumerate(peak.axes)}
-        case _:
-            return False
-    # Follow the axes back. One that a reshape or a slice made is in no pair, and drops out.
-    while isinstance(copy := peak.definition, Copy) and copy.producers:
-        peak = copy.producers[0]
-        places = {x: places[y] for x, y in copy.pairs(peak) if y in places}
-    expr = peak.definition
-    return (
-        isinstance(expr, Reduce)
-        and expr.op is Op.MAX
-        and expr.operands[0] is source
-        and all(
-            x.is_reduction or x.is_broadcast or places.get(x) == at
-            for at, x in enumerate(peak.root)
-        )
-    )
+    match operands_of(value, Op.SUB):
+        case (source, peak) if expr := reduction_behind(peak, may_pass=lambda _: False):
+            return expr.op is Op.MAX and expr.operands[0] is source
+    return False

@@ -14,7 +14,7 @@ from fuser.errors import ScheduleError
 from fuser.lower.kernel import roots
 from fuser.lower.verify import verify
 from fuser.runtime import host_target
-from fuser.symbolic import Op
+from fuser.symbolic import Op, walk
 from tests.fuzz import accesses, motifs, numerics, rare, reductions, steps
 from tests.fuzz.cases import NAME, Case
 from tests.fuzz.graphs import DTYPES, MAX_ELEMENTS, SYMBOLIC_SIZES, Graph
@@ -82,6 +82,7 @@ class MixedGraph(Graph):
         rng = self.rng
         seams = [motifs.pieces_of_a_row, motifs.roll, steps.rotate_half, steps.pad, steps.slices]
         norms = [reductions.normalise, reductions.softmax, reductions.rows_and_columns]
+        norms += [reductions.places]
         turns = [steps.permute, steps.add_transposed_input, steps.repeat, motifs.stack, motifs.flip]
         if self.is_manual:
             outer = rng.choices([1, 2, 3, 4, 5], k=rng.randint(0, 2))
@@ -126,6 +127,7 @@ def draw(seed, device, halvings=(), share=0.3):
     values |= {NAME.search(line)[0]: x for line, x in zip(results, graph.outputs, strict=True)}
 
     groups = [x for x in LOW_LIMITS if rng.random() < 0.2]
+    groups += [{"two_passes": [0]}] * (rng.random() < 0.5)
     case = Case(
         tuple(lines),
         arrays={name: x.arrays for name, x in values.items()},
@@ -207,6 +209,8 @@ def check(case):
         "several kernels": len(kernels) > 1,
         "library call": len(program.plan.steps) > len(kernels),
         "integer sum": "terms in Int32" in program.explain(),
+        "several accumulators": any(x.has_states for x in kernels),
+        "running state": any(x.op is Op.CARRIED for x in walk(nodes)),
         "streaming stores": any(x.arg for x in stores),
         "prefetch": any(x.op is Op.PREFETCH for x in nodes),
         "wide vectors": any(x.lanes * x.dtype.itemsize > target.vector_bytes for x in nodes),

@@ -25,6 +25,7 @@ from tests.fuzz.steps import (
     arithmetic,
     cast_to,
     clamped,
+    inserted,
     is_float,
     pointwise,
     require,
@@ -236,3 +237,29 @@ def moments(g):
     centre = g.add(lambda _: handles[1], mean, x)
     if keepdim:
         arithmetic(g, "sub", x, centre)
+
+
+@step(3)
+def places(g):
+    """Where the extreme first or last occurs, with or without the NaNs."""
+    x = g.pick(lambda x: x.ndim and x.dtype not in (E8M0, UINT64), exact=True)
+    axis, (name, choice) = g.rng.choice(random_axes(g, x)), g.rng.choices(["min", "max"], k=2)
+    with_nans, fill = is_float(x) and g.rng.random() < 0.6, -1 if choice == "max" else 2**40
+    positions = g.add(
+        lambda _: g.ops.iota(x.size(axis), 0, 1, g.data_type(INT)),
+        lambda a: np.arange(a.shape[axis], dtype=INT),
+        x,
+        tolerance=0.0,
+    )
+    for _ in range(axis + 1, x.ndim):
+        positions = inserted(g, positions, 1)
+
+    def build(t, peak, at):
+        hit = g.ops.eq(t, peak)
+        return g.ops.where(hit | g.ops.isnan(t) if with_nans else hit, at, fill)
+
+    def compute(a, peak, at):
+        return np.where((a == peak) | (with_nans & (a != a)), at, fill)
+
+    chosen = g.add(build, compute, x, broadcast_back(g, name, x, (axis,)), positions)
+    folded(g, choice, chosen, (axis,), keepdim=g.rng.random() < 0.3)

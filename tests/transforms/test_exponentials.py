@@ -110,7 +110,7 @@ def test_a_gpus_sigmoid_exponential_is_accurate_up_to_infinity(cuda_device):
 
 
 def test_the_copies_of_an_exponential_in_several_kernels_share_a_recipe():
-    function = fuser.jit(lambda x: x.softmax(-1), device="sim")
+    function = fuser.jit(lambda x: x.softmax(-1), device="sim", algebra=False)
     sources = [kernel.source for kernel in function.compile(np.zeros(1 << 22, "f")).kernels]
     assert len(sources) > 2
     assert any("exp_not_positive" in source for source in sources)

@@ -77,8 +77,10 @@ def _inlinable(body: Block) -> set[Node]:
         operands = list(terms)
         for stmt in block:
             if isinstance(stmt, For):
-                operands += [stmt.trips] * 2 + [each.operands[0] for each in stmt.reductions]
-                visit(stmt.body, [each.operands[1] for each in stmt.reductions])
+                carried = stmt.accumulators
+                operands += [stmt.trips] * 2 + [x.initial for x in carried]
+                # A state's next members are all computed before any is replaced.
+                visit(stmt.body, [x.term for x in carried] + [x.term for x in carried if not x.op])
             elif isinstance(stmt, If):
                 operands.append(stmt.condition)
                 visit(stmt.body, ())
@@ -188,10 +190,13 @@ class _Printer:
         self.values = outer
 
     def loop(self, stmt: For) -> None:
-        totals = {reduction: self.names.numbered("acc") for reduction in stmt.reductions}
-        for reduction, total in totals.items():
-            self.line(f"{self.type(reduction)} {total} = {self.value(reduction.operands[0])};")
+        accumulators = stmt.accumulators
+        distinct = {x.name: x for x in accumulators}
+        totals = {name: self.names.numbered("acc") for name in distinct}
+        for name, x in distinct.items():
+            self.line(f"{self.type(name)} {totals[name]} = {self.value(x.initial)};")
         outer = dict(self.values)  # the loop may shadow an open one over the same index
+        self.values |= totals
         index = self.values[stmt.index] = self.names.like(stmt.index.arg)
         test = fill("{0} < {1}", index, self.value(stmt.trips))
         self.line("#pragma unroll 1")  # lowering has unrolled all that the schedule wants
@@ -199,11 +204,12 @@ class _Printer:
         self.loops += 1
         self.nested(stmt.body)
         self.loops -= 1
-        for reduction, total in totals.items():
-            row = self.row(reduction.arg, reduction.dtype)
-            self.line(f"  {total} = {fill(row, total, self.value(reduction.operands[1]))};")
+        for name, x in distinct.items():
+            total, term = totals[name], self.value(x.term)
+            following = fill(self.row(x.op, name.dtype), total, term) if x.op else term
+            self.line(f"  {total} = {following};")
         self.line("}")
-        self.values = outer | totals
+        self.values = outer | {x.result: totals[x.name] for x in accumulators}
 
     def define(self, node: Node) -> None:
         """Give `node` a variable, unless its text can stand at its uses."""

@@ -157,20 +157,24 @@ class _Printer:
         self.values = outer
 
     def loop(self, stmt: For) -> None:
-        def trip(index: Value, accumulators: Sequence[Value]) -> list[Value]:
+        accumulators = stmt.accumulators
+        distinct = {x.name: x for x in accumulators}
+
+        def trip(index: Value, totals: Sequence[Value]) -> list[Value]:
             self.values[stmt.index] = index
+            self.values.update(zip(distinct, totals))
             self.block(stmt.body)
+            terms = [self.value(x.term) for x in distinct.values()]
             return [
-                self.pointwise(r.arg, r.dtype, (total, self.value(r.operands[1])))
-                for r, total in zip(stmt.reductions, accumulators)
+                self.pointwise(x.op, x.term.dtype, (total, term)) if x.op else term
+                for x, total, term in zip(distinct.values(), totals, terms)
             ]
 
         trips = self.value(stmt.trips)
-        initial = [self.value(reduction.operands[0]) for reduction in stmt.reductions]
+        initial = [self.value(x.initial) for x in distinct.values()]
         outer = dict(self.values)  # the loop may shadow an open one over the same index
-        results = self.b.loop(constant(trips.type, 0), trips, initial, trip)
-        self.values = outer
-        self.values.update(zip(stmt.reductions, results))
+        results = dict(zip(distinct, self.b.loop(constant(trips.type, 0), trips, initial, trip)))
+        self.values = outer | {x.result: results[x.name] for x in accumulators}
 
     # Values
 

@@ -16,13 +16,16 @@ from fuser.errors import ScheduleError
 from fuser.ir import BLOCK, GRID, IterDomain, ParallelType, Sizes, TensorView
 from fuser.lower.build.loops import Loop
 from fuser.lower.kernel import Buffer
-from fuser.symbolic import ZERO, Node, Op, buffer, const, node, substitute
+from fuser.symbolic import TRUE, ZERO, Node, Op, buffer, const, load, node, store, substitute
+from fuser.symbolic.combiners import joined, members
 from fuser.target import ACCESS_BYTES, BANK_BYTES, SHARED_BYTES, STACK_BYTES
+
+Version = tuple[Node, ...]
 
 
 @dataclass(frozen=True)
 class Array:
-    buffer: Buffer
+    buffers: tuple[Buffer, ...]  # one for each member, if it holds states
     strides: dict[Loop, int]
     cell: Node = ZERO  # the offset within the allocation domain, from the variables of the loops
     has_cell_per_trip: bool = True  # even for a trip that overhangs the tensor
@@ -34,14 +37,22 @@ class Array:
         cell = substitute(self.cell, moved)
         return sum((subscripts.get(loop, loop.index) * stride for loop, stride in steps), cell)
 
-    def version(self, enclosing: Sequence[Loop], number: int) -> Node:
+    def version(self, enclosing: Sequence[Loop], number: int) -> Version:
         """The contents at one place in the kernel, which lies inside the loops `enclosing`."""
-        memory = self.buffer.node
-        return node(Op.VERSION, memory.dtype, (memory, *(x.index for x in enclosing)), number)
+        trips, memories = [x.index for x in enclosing], (x.node for x in self.buffers)
+        return tuple(node(Op.VERSION, x.dtype, (x, *trips), number) for x in memories)
+
+    def read(self, version: Version, subscripts: Mapping[Loop, Node], gate: Node = TRUE) -> Node:
+        return joined([load(x, self.offset(subscripts), gate) for x in version])
+
+    def write(self, value: Node, gate: Node = TRUE) -> tuple[Node, ...]:
+        pairs = zip(self.buffers, members(value))
+        return tuple(store(x.node, self.offset({}), each, gate) for x, each in pairs)
 
 
 def allocate(
     tv: TensorView,
+    value: Node,
     enclosing: Sequence[Loop],
     own: Sequence[Loop],
     sizes: Sizes,
@@ -49,7 +60,7 @@ def allocate(
     role: str,
     cell: Sequence[tuple[IterDomain, Node]] = (),
 ) -> Array:
-    """`cell` has the IDs of an allocation domain, each with its index."""
+    """For values like `value`. `cell` has the IDs of an allocation domain, each with its index."""
     loops = [loop for loop in enclosing if shared and loop.parallel in BLOCK]
     loops += (loop for loop in own if loop.parallel not in (GRID if shared else GRID + BLOCK))
     loops.sort(key=lambda x: x.parallel is not ParallelType.block_z)  # a warp's cells lie together
@@ -74,9 +85,11 @@ def allocate(
         if loop in across:
             size += max(1, BANK_BYTES // tv.dtype.itemsize)
         strides[loop], size = size, size * int(lengths[loop.promotion])
-    memory = buffer(f"{tv.name}_{role or ('shared' if shared else 'local')}", tv.dtype)
-    alignment = ACCESS_BYTES if role else tv.dtype.itemsize
-    return Array(Buffer(memory, const(size), alignment, True, shared), strides, offset, per_trip)
+    name, types = f"{tv.name}_{role or ('shared' if shared else 'local')}", members(value)
+    memories = (buffer(f"{name}{at or ''}", x.dtype) for at, x in enumerate(types))
+    aligned = ((x, ACCESS_BYTES if role else x.dtype.itemsize) for x in memories)
+    buffers = tuple(Buffer(x, const(size), alignment, True, shared) for x, alignment in aligned)
+    return Array(buffers, strides, offset, per_trip)
 
 
 def check_sizes(arrays: Sequence[Buffer]) -> None:

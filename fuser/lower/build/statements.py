@@ -15,6 +15,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel
@@ -29,6 +30,7 @@ from fuser.ir import (
     Gather,
     Iota,
     IterDomain,
+    Member,
     MemoryType,
     Pad,
     ParallelType,
@@ -36,9 +38,11 @@ from fuser.ir import (
     Reduce,
     TensorView,
     Value,
+    is_state,
     producers,
 )
-from fuser.lower.build.arrays import Array, allocate, check_sizes
+from fuser.lower.build.arrays import Array, Version, allocate, check_sizes
+from fuser.lower.build.folds import fold_states
 from fuser.lower.build.index import Indexer, Point
 from fuser.lower.build.legality import (
     check_coverage,
@@ -50,7 +54,6 @@ from fuser.lower.build.legality import (
 from fuser.lower.build.loops import Loop, Nest, build_nests, can_shuffle, find_loops
 from fuser.lower.cpu.dots import dots_first
 from fuser.lower.kernel import FLAG, Block, Buffer, For, Kernel, Stmt, roots
-from fuser.lower.opt.reductions import identity
 from fuser.symbolic import (
     TRUE,
     ZERO,
@@ -70,6 +73,7 @@ from fuser.symbolic import (
     where,
 )
 from fuser.symbolic import loop as loop_variable
+from fuser.symbolic.combiners import Combiner, combine, identity, joined, members, nothing_like
 from fuser.target import WARP, Target
 
 _IN_TURN = (ParallelType.serial, ParallelType.unroll)
@@ -87,7 +91,8 @@ def build_statements(model: IdModel, target: Target, name: str) -> Kernel:
     checks = any(isinstance(expr, Check) for expr in model.tv_exprs)
     flag = (Buffer(FLAG, const(FLAG_BYTES), FLAG_BYTES, written=True),) if checks else ()
     folded = builder.folded | _renamed_loops(body, builder.folded)
-    return Kernel(name, flag, (), body, tuple(builder.buffers), folded=folded)
+    arrays, has_states = tuple(builder.buffers), any(map(is_state, builder.loops))
+    return Kernel(name, flag, (), body, arrays, folded=folded, has_states=has_states)
 
 
 def _renamed_loops(body: Block, folded: dict[Node, ParallelType]) -> dict[Node, ParallelType]:
@@ -109,7 +114,7 @@ class _Builder:
         self.registers: dict[TensorView, Node] = {}
         self.arrays: dict[TensorView, Array] = {}
         self.buffers: list[Buffer] = []  # those of `arrays`, and the parts of reductions
-        self.contents: dict[TensorView, Node] = {}  # each array's version, once it is complete
+        self.contents: dict[TensorView, Version] = {}  # each array's version, once it is complete
         self.versions = itertools.count()
         self.folded: dict[Node, ParallelType] = {}
         self.stores: dict[TensorView, list[Node]] = defaultdict(list)
@@ -178,6 +183,10 @@ class _Builder:
         operands = [self._read(x, tv, point, point.guard) for x in expr.operands]
         if isinstance(expr, Pointwise):
             return node(expr.op, tv.dtype, tuple(operands), expr.arg)
+        if isinstance(expr, Member):
+            return cast(members(operands[0])[expr.number], tv.dtype)
+        if isinstance(expr, Reduce):
+            return joined(operands)
         value = operands.pop()
         if isinstance(expr, Cat):
             for piece, end in reversed(list(zip(operands, expr.ends))):
@@ -227,7 +236,7 @@ class _Builder:
         subscripts = self.indexer.subscripts(self.model.edge(operand, reader), point)
         check_owner(operand, reader, self.loops[reader], subscripts, self.bound_to[operand])
         if array := self.arrays.get(operand):
-            return load(self.contents[operand], array.offset(subscripts), gate)
+            return array.read(self.contents[operand], subscripts, gate)
         # The value's own guards assume that its variables are in range.
         moved = {
             loop.index: where(self.indexer.in_range(index, loop.promotion.extent), index, 0)
@@ -247,12 +256,24 @@ class _Builder:
         """The reduction of the terms `value`, for use inside the first `depth` loops of `tv`."""
         if not isinstance(tv.definition, Reduce):
             return value
-        op = tv.definition.op
+        op, fold = tv.definition.op, partial(self._fold_by, tv, depth)
+        if isinstance(op, Combiner):
+            self.folded |= {x.index: x.parallel for x in reduced if x.parallel in _IN_TURN}
+            return fold_states(op, value, guard, reduced, self.target, fold)
+        value = fold(op, value, guard, reduced)
+        # A sum starts from 0.0, and so is never -0.0. Only its last stage need say so.
+        readers = (x.definition for x in self.model.consumers[tv])
+        is_last = not all(isinstance(x, Reduce) and x.op is op for x in readers)
+        return value + 0 if op is Op.ADD and is_last else value
+
+    def _fold_by(
+        self, tv: TensorView, depth: int, op: Op, value: Node, guard: Node, reduced: Sequence[Loop]
+    ) -> Node:
         # Where both are emulated, a minimum is twice as fast, and max(x) is exactly -min(-x).
         is_emulated = not (self.target.has_extremes or self.target.scale_lanes)
-        if negated := op is Op.MAX and tv.dtype.is_float and is_emulated:
+        if negated := op is Op.MAX and value.dtype.is_float and is_emulated:
             op, value = Op.MIN, -value
-        nothing = identity(op, tv.dtype)
+        nothing = identity(op, value.dtype)
         value = where(guard, value, nothing)
         staged = [x for x in reduced if x.parallel in BLOCK and not can_shuffle(x, self.loops)]
         inner_first = [x for x in reversed(reduced) if x not in staged]
@@ -262,33 +283,28 @@ class _Builder:
             value, folds = dots_first(value, folds)
         for index, parallel in folds:
             self.folded[index] = parallel
-            value = node(Op.REDUCE, tv.dtype, (nothing, value, index), op)
+            value = node(Op.REDUCE, value.dtype, (nothing, value, index), op)
         if staged:
             value = self._fold_in_shared_memory(tv, op, value, staged, depth)
-        if negated:
-            return -value
-        # A sum starts from 0.0, and so is never -0.0. Only its last stage need say so.
-        readers = (x.definition for x in self.model.consumers[tv])
-        is_last = not all(isinstance(x, Reduce) and x.op is op for x in readers)
-        return value + 0 if op is Op.ADD and is_last else value
+        return -value if negated else value
 
     def _fold_in_shared_memory(
         self, tv: TensorView, op: Op, part: Node, threads: list[Loop], depth: int
     ) -> Node:
         """Each thread stores its `part`, and after a barrier each folds them all."""
         own = [*self._own_loops(tv, depth), *threads]
-        parts = self._allocate(tv, depth, own, shared=True, role="parts")
-        write = store(parts.buffer.node, parts.offset({}), part, TRUE)
+        role = f"parts{len(self.buffers)}" if is_state(tv) else "parts"  # a state has several folds
+        parts = self._allocate(tv, part, depth, own, shared=True, role=role)
         complete = self._version(parts, tv, depth)
-        self.after[tv, depth] += (*_in_loops(own, (write,)), complete)
+        self.after[tv, depth] += (*_in_loops(own, parts.write(part)), *complete)
         self.lifetime[tv] = depth
         self.bound_to[tv].update(GRID)
         trips = {x: loop_variable(f"part_{x.parallel.name}", x.promotion.extent) for x in threads}
-        total = load(complete, parts.offset(trips), TRUE)
+        total = parts.read(complete, trips)
         for index in trips.values():
             is_short = index.operands[0].arg <= WARP
             self.folded[index] = ParallelType.unroll if is_short else ParallelType.serial
-            total = node(Op.REDUCE, tv.dtype, (identity(op, tv.dtype), total, index), op)
+            total = node(Op.REDUCE, part.dtype, (identity(op, part.dtype), total, index), op)
         return total
 
     def _keep_in_array(
@@ -309,15 +325,14 @@ class _Builder:
                 "give that to a copy, from cache_after"
             )
         cell = allocation.cell([point.indices[x] for x in tv.axes]) if allocation else ()
-        array = self.arrays[tv] = self._allocate(tv, tv.position, own, shared, cell=cell)
-        memory, offset = array.buffer.node, array.offset({})
+        array = self.arrays[tv] = self._allocate(tv, value, tv.position, own, shared, cell=cell)
         if not isinstance(tv.definition, Reduce):
             # NVRTC may load a trip's cell before it tests the reader's guard.
             gate = TRUE if self.target.simt and array.has_cell_per_trip else point.guard
-            self.stores[tv].append(store(memory, offset, value, gate))
+            self.stores[tv] += array.write(value, gate)
         elif not reduced:  # a partial result may have no terms, and is read all the same
             total = self._fold(tv, value, point.guard, reduced, tv.position)
-            self.stores[tv].append(store(memory, offset, total, TRUE))
+            self.stores[tv] += array.write(total)
         elif not shared and all(x.parallel in _IN_TURN for x in reduced):
             self._accumulate(tv, array, own, tv.position, value, point.guard, reduced)
         else:
@@ -326,14 +341,14 @@ class _Builder:
             if lifetime > depth:  # the terms exist only inside the loops, so each adds up its own
                 spread = [x for x in reduced if x.parallel not in _IN_TURN]
                 kept = self._own_loops(tv, depth) + spread
-                shares = self._allocate(tv, depth, kept, shared=False, role="shares")
+                shares = self._allocate(tv, value, depth, kept, shared=False, role="shares")
                 self._accumulate(tv, shares, kept, depth, value, guard, reduced)
-                self.after[tv, depth].append(complete := self._version(shares, tv, depth))
-                value, guard, reduced = load(complete, shares.offset({}), TRUE), TRUE, spread
-            write = store(memory, offset, self._fold(tv, value, guard, reduced, depth), TRUE)
-            self.after[tv, depth] += _in_loops(self._own_loops(tv, depth), (write,))
+                self.after[tv, depth] += (complete := self._version(shares, tv, depth))
+                value, guard, reduced = shares.read(complete, {}), TRUE, spread
+            write = array.write(self._fold(tv, value, guard, reduced, depth))
+            self.after[tv, depth] += _in_loops(self._own_loops(tv, depth), write)
         self.contents[tv], self.lifetime[tv] = self._version(array, tv, tv.position), tv.position
-        self.after[tv, tv.position].append(self.contents[tv])
+        self.after[tv, tv.position] += self.contents[tv]
         self.bound_to[tv] = set(GRID if shared else GRID + BLOCK)
 
     def _accumulate(
@@ -348,15 +363,14 @@ class _Builder:
     ) -> None:
         """Clear `array` along the loops `kept` at `depth`, and fold each term into it."""
         assert isinstance(tv.definition, Reduce)
-        op, memory, offset = tv.definition.op, array.buffer.node, array.offset({})
-        nothing = term.like(0) if op is Op.ADD else identity(op, tv.dtype)
-        self.before[tv, depth] += _in_loops(kept, (store(memory, offset, nothing, TRUE),))
+        op = tv.definition.op
+        nothing = term.like(0) if op is Op.ADD else nothing_like(op, term)
+        self.before[tv, depth] += _in_loops(kept, array.write(nothing))
         # The version changes at every trip, but for those of a tile, which have cells of their own.
         moving = [x for x in reduced + kept if not (x in kept and x.parallel in TILE)]
         inside = max((self.loops[tv].index(x) + 1 for x in moving), default=depth)
-        self.before[tv, inside].append(so_far := self._version(array, tv, inside))
-        total = apply(op, load(so_far, offset, guard), term)
-        self.stores[tv].append(store(memory, offset, total, guard))
+        self.before[tv, inside] += (so_far := self._version(array, tv, inside))
+        self.stores[tv] += array.write(combine(op, array.read(so_far, {}, guard), term), guard)
 
     def _own_loops(self, tv: TensorView, depth: int) -> list[Loop]:
         """The loops from `depth` inwards along which `tv` has different values."""
@@ -366,6 +380,7 @@ class _Builder:
     def _allocate(
         self,
         tv: TensorView,
+        value: Node,
         depth: int,
         own: list[Loop],
         shared: bool,
@@ -373,14 +388,14 @@ class _Builder:
         cell: Sequence[tuple[IterDomain, Node]] = (),
     ) -> Array:
         enclosing = [x for x in self.loops[tv][:depth] if x.index is not ZERO]
-        array = allocate(tv, enclosing, own, self.model.fusion.sizes, shared, role, cell)
-        self.buffers.append(array.buffer)
+        array = allocate(tv, value, enclosing, own, self.model.fusion.sizes, shared, role, cell)
+        self.buffers += array.buffers
         # Stating a version of shared memory is a barrier: the last trip's readers must be done.
         if shared and any(x.parallel not in GRID + BLOCK for x in enclosing):
-            self.before[tv, depth].append(self._version(array, tv, depth))
+            self.before[tv, depth] += self._version(array, tv, depth)
         return array
 
-    def _version(self, array: Array, tv: TensorView, depth: int) -> Node:
+    def _version(self, array: Array, tv: TensorView, depth: int) -> Version:
         return array.version(self.loops[tv][:depth], next(self.versions))
 
 

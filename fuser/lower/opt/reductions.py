@@ -2,17 +2,16 @@
 
 A REDUCE node binds one loop variable, and `Kernel.folded` says what kind of loop that is. Only
 serial ones reach the linearizer. The others become fixed trees, so the same call always gives
-the same bits.
+the same bits. A REDUCE of states is always serial: see `build.folds`.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 
-from fuser.lower.kernel import Block, map_nodes
+from fuser.lower.kernel import Block, Kernel, carried_in, map_nodes
 from fuser.symbolic import (
-    DataType,
     Node,
     Op,
     Pattern,
@@ -27,20 +26,8 @@ from fuser.symbolic import (
     simplify,
     substitute,
 )
+from fuser.symbolic.combiners import Combiner, combine, joined, members
 from fuser.target import WARP
-
-
-def identity(op: Op, dtype: DataType) -> Node:
-    if op in (Op.ADD, Op.MUL):
-        return const(1 if op is Op.MUL else -0.0, dtype)  # 0.0 would change a -0.0
-    if dtype.is_float:
-        return const(math.inf if op is Op.MIN else -math.inf, dtype)
-    low = -(1 << dtype.bits - 1) if dtype.is_signed else 0
-    return const(low - 1 if op is Op.MIN else low, dtype)  # one less wraps to the highest
-
-
-def combine(op: Op, initial: Node, value: Node) -> Node:
-    return value if initial is identity(op, value.dtype) else apply(op, initial, value)
 
 
 def rewrite_reductions(body: Block, function: Callable[[Node], Node | None]) -> Block:
@@ -90,3 +77,31 @@ def fold_threads(root: Node, thread: Node, apart: int) -> Node:
     if (warps := threads // WARP) > 1:
         value = butterfly(node(Op.EXCHANGE, value.dtype, (value,), warps), warps)
     return combine(root.arg, initial, value)
+
+
+def spell_out_combines(kernel: Kernel) -> Kernel:
+    """Give each REDUCE of states its next state as a term, so that later passes see that work.
+
+    Members that take the same steps in several reductions, as the counts of neighbouring columns
+    do, become one accumulator.
+    """
+    numbers: dict[Hashable, int] = {}
+
+    @rule(Pattern(Op.REDUCE, name="root", test=lambda x: isinstance(x.arg, Combiner)))
+    def spell_out(root: Node) -> Node:
+        initial, term, index = (
+            members(root.operands[0]),
+            members(root.operands[1]),
+            root.operands[2],
+        )
+        steps = ((root.arg, index, initial[:end], term[:end]) for end in range(1, len(term) + 1))
+        arg = tuple(numbers.setdefault(x, len(numbers)) for x in steps)
+        spelled = node(
+            Op.REDUCE, root.dtype, (joined(initial), joined(term), index), arg, root.lanes
+        )
+        following = joined(root.arg.combine(carried_in(spelled), term))
+        return spelled.with_operands((joined(initial), following, index))
+
+    if not kernel.has_states:
+        return kernel
+    return replace(kernel, body=map_nodes(kernel.body, Rewriter(RuleSet([spell_out]))))

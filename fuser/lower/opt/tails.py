@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from fuser.ir import BLOCK, GRID, TILE, ParallelType
 from fuser.lower.kernel import For, If, Kernel, Stmt, gate_of, loops_in, map_nodes, roots
-from fuser.lower.opt.reductions import combine, identity, rewrite_reductions
+from fuser.lower.opt.reductions import rewrite_reductions
 from fuser.lower.opt.unswitch import for_all
 from fuser.symbolic import (
     FALSE,
@@ -36,6 +36,7 @@ from fuser.symbolic import (
     substitute,
     walk,
 )
+from fuser.symbolic.combiners import combine, nothing_like
 
 
 def peel_tails(kernel: Kernel) -> Kernel:
@@ -117,9 +118,7 @@ def _peel_at_run_time(root: Node, tile: set[Node]) -> Node | None:
 
 def _is_identity(value: Node, reduction: Node) -> bool:
     """Whether `value`, as a term, would leave the result of `reduction` as it is."""
-    nothing = identity(reduction.arg, reduction.dtype)
-    inner = (x for x in walk([value]) if x.dtype is reduction.dtype)
-    return all(x is nothing or (x.op is Op.REDUCE and x.arg is reduction.arg) for x in inner)
+    return value is nothing_like(reduction.arg, value)
 
 
 def _specialize_whole_blocks(stmt: Stmt) -> Stmt:

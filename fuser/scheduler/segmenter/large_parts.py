@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from fuser.ir import Copy, Fusion, Pad, TensorView, producers
+from fuser.ir import Copy, Fusion, Pad, TensorView, is_state, producers
 from fuser.scheduler.segmenter.limits import Limits
 
 
@@ -35,7 +35,8 @@ def divide_large_part(part: Fusion, limits: Limits) -> list[list[TensorView]]:
             continue
         outside = {x for x in reads[tv] if x not in stored}
         is_full = size > limits.ops or len(stored) >= limits.stored
-        if stored and (is_full or len(loaded | outside) > limits.loaded):
+        may_end = stored and not any(map(is_state, stored))
+        if may_end and (is_full or len(loaded | outside) > limits.loaded):
             pieces.append(list(stored))
             stored, loaded, outside, size = {}, set(), reads[tv], 0
         loaded |= outside

@@ -7,17 +7,30 @@ keep the machine busy is divided by rfactor, and the segmenter cuts at the *part
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fuser.idmodel import IdModel
-from fuser.ir import Fusion, Layout, Pointwise, Reduce, TensorView, define, producers, tensor_like
+from fuser.ir import (
+    Fusion,
+    Layout,
+    Pointwise,
+    Reduce,
+    TensorView,
+    Value,
+    define,
+    producers,
+    tensor_like,
+)
 from fuser.scheduler.heuristics.analysis import Reduction, describe_reduction
 from fuser.scheduler.heuristics.axes import Axis, ceil_div, next_power_of_two, volume
 from fuser.scheduler.heuristics.cpu import loops as cpu
 from fuser.scheduler.heuristics.gpu import loops as gpu
 from fuser.scheduler.heuristics.tiling import Tiler
 from fuser.symbolic import DataType, Op
+from fuser.symbolic.combiners import Combiner
 from fuser.target import Target
+from fuser.transforms.online.rewrite import member
 from fuser.transforms.rfactor import rfactor
 
 
@@ -28,19 +41,41 @@ def divide_long_reductions(fusion: Fusion, target: Target) -> dict[TensorView, s
         return {}
     graph = IdModel(fusion, allow_self_mapping=True).exact
     described = {expr: describe_reduction(expr.output, graph, fusion.sizes) for expr in whole}
-    cuts = {}
+    cuts: dict[TensorView, str] = {}
     for expr, reduction in described.items():
         tv, results = expr.output, volume(reduction.kept)
-        parts = (gpu if target.simt else cpu).parts_for(reduction, target)
+        parts, terms = parts_for(reduction, target), expr.operands
         if parts > 1 and (partial := _divide(expr, reduction, parts)):
             count = math.prod(map(fusion.sizes.typical, partial.shape)) // results
-            cuts[partial] = (
+            reason = (
                 f"{tv.name} reduces {volume(reduction.reduced)} values into each of only "
                 f"{results}, so each goes through {count} partial results"
             )
+            if isinstance(expr.op, Combiner):
+                cuts |= dict.fromkeys(_through_members(expr, terms, partial, target), reason)
+                continue
+            cuts[partial] = reason
             if target.simt and tv.dtype is DataType.Float and expr.op is Op.ADD:
-                _widen_last_stage(expr, partial)
+                _reduce_and_cast(expr, _widened(partial), f"{tv.name}_wide")
     return cuts
+
+
+def parts_for(reduction: Reduction, target: Target) -> int:
+    return (gpu.parts_for if target.simt else cpu.parts_for)(reduction, target)
+
+
+def _through_members(
+    expr: Reduce, terms: Sequence[Value], partial: TensorView, target: Target
+) -> list[TensorView]:
+    """Let the last stage read the members of `partial`, which can be stored, and list those."""
+    assert isinstance(expr.op, Combiner)
+    stored = [member(partial, number, x.dtype) for number, x in enumerate(terms)]
+    for tv in stored:
+        tv.layout = partial.layout
+    partial.layout = None
+    widens = (target.simt and expr.op.is_sum(at) for at in range(len(stored)))
+    expr.operands = tuple(_widened(tv) if wide else tv for tv, wide in zip(stored, widens))
+    return stored
 
 
 def _divide(expr: Reduce, reduction: Reduction, parts: int) -> TensorView | None:
@@ -71,17 +106,18 @@ def narrow_accumulators(fusion: Fusion) -> None:
     for expr in fusion.exprs:
         if isinstance(expr, Reduce) and expr.is_widened:
             (square,) = expr.producers
-            (source,) = producers(*producers(square))
+            if not (sources := [x for wide in producers(square) for x in producers(wide)]):
+                continue  # a cut has come between
+            (source,) = sources
             narrow = tensor_like(square, f"{square.name}_narrow", source.dtype)
             define(Pointwise("mul", narrow, (source, source), Op.MUL))
             _reduce_and_cast(expr, narrow, f"{expr.output.name}_narrow")
 
 
-def _widen_last_stage(expr: Reduce, partial: TensorView) -> None:
+def _widened(partial: TensorView) -> TensorView:
     """Partial sums are few and large, so adding them in Double is cheap and spares most error."""
     wide = tensor_like(partial, f"{partial.name}_wide", DataType.Double)
-    define(Pointwise("cast", wide, (partial,), Op.CAST))
-    _reduce_and_cast(expr, wide, f"{expr.output.name}_wide")
+    return define(Pointwise("cast", wide, (partial,), Op.CAST))
 
 
 def _reduce_and_cast(expr: Reduce, source: TensorView, name: str) -> None:

@@ -6,6 +6,7 @@ that one part's output is another's input, and so no two tensors in memory may h
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 
@@ -18,6 +19,7 @@ from fuser.ir import (
     TensorView,
     ancestors,
     clone_tensor,
+    is_state,
     producers,
     replace_operand,
     tensor_like,
@@ -72,7 +74,11 @@ def shared_sums(
             elif tv not in cuts and isinstance(x := tv.definition, Reduce) and x.depends_on_order:
                 first[tv] = at
                 boundary.add(tv)
-    return {tv: at for tv, at in first.items() if tv in shared}
+    # All that is read of a state comes from one kernel.
+    needed = ancestors(itertools.chain(*parts), cuts) if any(map(is_state, shared)) else []
+    members = {tv: x for tv in needed for x in producers(tv) if is_state(x) and x in shared}
+    sums = {tv: at for tv, at in first.items() if tv in shared and not is_state(tv)}
+    return sums | {tv: first[state] for tv, state in members.items()}
 
 
 def _sharers(

@@ -32,6 +32,7 @@ from fuser.scheduler.segmenter.large_parts import divide_large_part
 from fuser.scheduler.segmenter.limits import LIMITS, Limits
 from fuser.scheduler.segmenter.partials import divide_long_reductions, narrow_accumulators
 from fuser.scheduler.segmenter.parts import Part, extract, find_tables, shared_sums, split_at
+from fuser.scheduler.segmenter.states import save_passes, without_states
 from fuser.stages import report
 from fuser.target import Target
 from fuser.transforms.algebra.automatic import use_integer_sums
@@ -47,7 +48,7 @@ class Segments:
     steps: list[Step] = field(default_factory=list)  # in launch order
     cuts: dict[str, str] = field(default_factory=dict)  # the reason for each, by name
     temporaries: list[TensorView] = field(default_factory=list)  # the cuts that are not outputs
-    rewrites: list[str] = field(default_factory=list)  # what the algebra did
+    rewrites: list[str] = field(default_factory=list)  # what the algebra did, and what is online
 
     @property
     def kernels(self) -> list[ScheduledKernel]:
@@ -69,12 +70,10 @@ def partition(
     choose_size_classes(fusion, target)
     if algebra:
         segments.rewrites = use_integer_sums(fusion, target.vector_bytes if target.simt else None)
-    if target.simt:
-        narrow_accumulators(fusion)
     narrow_exponentials(fusion)
     report("algebra", fusion)
     calls = plan_calls(fusion)
-    segmenter = _Segmenter(fusion, target, segments, params, limits)
+    segmenter = _Segmenter(fusion, target, segments, params, limits, algebra)
     gathered = {view.source for view in segmenter.tables.values()}
     pending = segmenter.cut(fusion, choose_cuts(fusion, gathered, target, limits))[::-1]
     while pending:
@@ -101,14 +100,19 @@ class _Segmenter:
         segments: Segments,
         params: Sequence[Params | None],
         limits: Limits,
+        algebra: bool,
     ) -> None:
-        self._given, self.limits = iter(params), limits
+        self._given, self.limits, self.algebra = iter(params), limits, algebra
         self.target, self.segments, self.tables = target, segments, find_tables(fusion)
         self._in_memory = {tv.name for tv in fusion.outputs}
 
     def schedule_or_divide(self, part: Fusion) -> list[Part]:
         if len(pieces := divide_large_part(part, self.limits)) > 1:
             return self._in_pieces(part, pieces)
+        if self.algebra:
+            self.segments.rewrites += save_passes(part, self.target, self.limits)
+        if self.target.simt:
+            narrow_accumulators(part)
         if cuts := divide_long_reductions(part, self.target):
             return self.cut(part, cuts)
         kernel = schedule(report("part", part), self.target)
@@ -122,6 +126,7 @@ class _Segmenter:
         return []
 
     def cut(self, whole: Fusion, cuts: dict[TensorView, str]) -> list[Part]:
+        cuts = without_states(whole, cuts)
         parts = split_at(whole, cuts)
         stored = {tv for outputs in parts for tv in outputs}
         for tv, at in reversed(shared_sums(parts, cuts).items()):

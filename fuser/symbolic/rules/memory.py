@@ -6,6 +6,7 @@ promise, so a store to one is never compared with a load.
 
 from __future__ import annotations
 
+from fuser.symbolic.combiners import Combiner, combine, members, nothing_like
 from fuser.symbolic.node import (
     FALSE,
     NOTHING,
@@ -75,8 +76,19 @@ def store_only_what_changes(
 def reduce_without_loop(root: Node) -> Node | None:
     initial, term, loop = root.operands
     if loop.is_const:
-        return apply(root.arg, initial, term)
+        return combine(root.arg, initial, term)
     return initial if bounds(loop.operands[0])[1] <= 0 else None
+
+
+@rule(Pattern(Op.REDUCE, name="root", test=lambda x: isinstance(x.arg, Op | Combiner)))
+def reduce_nothing(root: Node) -> Node | None:
+    initial, term, _ = root.operands
+    return initial if not term.free and term is nothing_like(root.arg, term) else None
+
+
+@rule(Pattern(Op.MEMBER, name="root"))
+def read_member(root: Node) -> Node:
+    return members(root.operands[0])[int(root.arg)]
 
 
 @rule(Pattern(Op.REDUCE, INTEGERS, arg=Op.ADD, name="root"))
@@ -108,6 +120,8 @@ RULES = RuleSet(
         store_what_is_there,
         store_only_what_changes,
         reduce_without_loop,
+        reduce_nothing,
+        read_member,
         sum_invariant_addend,
     ]
 )

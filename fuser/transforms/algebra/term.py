@@ -84,7 +84,7 @@ class Term:
     """
 
     def __init__(self, tv: TensorView, depth: int = 3) -> None:
-        assert isinstance(tv.definition, Reduce)
+        assert isinstance(tv.definition, Reduce) and isinstance(tv.definition.op, Op)
         self.tv, self.op, self._depth = tv, tv.definition.op, depth
         self.variables = {
             x: ZERO if x.extent is ONE else loop(f"{x.kind.value}{at}", x.extent)

@@ -1,0 +1,134 @@
+"""A leader and its followers become one state, and a formula of its members for each of them."""
+
+from __future__ import annotations
+
+from itertools import count
+
+from fuser.ir import (
+    Copy,
+    Member,
+    Pointwise,
+    Reduce,
+    Sizes,
+    TensorView,
+    Value,
+    define,
+    tensor_like,
+)
+from fuser.symbolic import (
+    DataType,
+    Node,
+    Op,
+    apply,
+    cast,
+    const,
+    simplify,
+    var,
+    walk,
+)
+from fuser.symbolic.combiners import Combiner, Extreme, Moments, Places, identity
+from fuser.transforms.online.laws import Chain, Follower
+
+
+def reduce_online(chain: Chain, sizes: Sizes, for_gpu: bool) -> TensorView:
+    """Compute the reductions of `chain` from one new state, and return that."""
+    leader = chain.leader
+    expr = leader.definition
+    assert isinstance(expr, Reduce)
+    state = TensorView(f"{leader.name}_state", leader.dtype, [x.clone() for x in leader.root])
+    if expr.op is Op.ADD:
+        _from_moments(chain, state, expr.operands[0], for_gpu)
+    else:
+        _from_extreme(chain, state, expr, sizes)
+    return state
+
+
+def member(state: TensorView, number: int, dtype: DataType) -> TensorView:
+    tv = tensor_like(state, f"{state.name}{number}", dtype)
+    return define(Member("member", tv, (state,), number))
+
+
+def _from_extreme(chain: Chain, state: TensorView, leader: Reduce, sizes: Sizes) -> None:
+    assert isinstance(leader.op, Op)
+    laws = tuple(x.law for x in chain.followers if not isinstance(x.law, int))
+    terms = [
+        _narrowed(x, sizes) if isinstance(x.law, Places) else const(1, state.dtype)
+        for x in chain.followers
+    ]
+    _define(state, Extreme(leader.op, laws), leader.operands[0], *terms)
+    formulas = _Formulas()
+    peak = formulas.of(member(state, 0, state.dtype))
+    for number, (follower, law, term) in enumerate(zip(chain.followers, laws, terms), 1):
+        value, given = formulas.of(member(state, number, term.dtype)), formulas.given(follower)
+        if isinstance(law, Places):
+            result = apply(law.op, cast(value, given.dtype), given)
+        else:
+            result = law.result(value, peak, given)
+        formulas.redefine(follower.tv, result)
+    formulas.redefine(chain.leader, peak)
+
+
+def _from_moments(chain: Chain, state: TensorView, scaled: Value, for_gpu: bool) -> None:
+    """The last correction is made in Double, so that it adds no rounding."""
+    x = chain.followers[0].terms
+    sums = (each.tv.definition for each in chain.followers)
+    asked = (
+        y.output.dtype for y in sums if isinstance(y, Reduce) and not (for_gpu and y.is_widened)
+    )
+    wide = max([x.dtype, *asked], key=lambda dtype: dtype.bits)
+    zero, moments = identity(Op.ADD, wide), Moments(x.dtype, chain.scale, fuses=for_gpu)
+    _define(state, moments, const(1, wide), scaled, x, zero, zero)
+    types = DataType.Double, x.dtype, x.dtype, DataType.Double, DataType.Double
+    formulas = _Formulas()
+    final = tuple(formulas.of(member(state, *each)) for each in enumerate(types))
+    for follower in chain.followers:
+        assert isinstance(follower.law, int)
+        results = moments.results(final, formulas.given(follower))
+        formulas.redefine(follower.tv, results[follower.law - 1])
+    formulas.redefine(chain.leader, final[1] + 0)  # a sum is never -0.0
+
+
+def _define(state: TensorView, combiner: Combiner, *terms: Value) -> None:
+    define(Reduce(type(combiner).__name__.lower(), state, terms, combiner))
+
+
+def _narrowed(follower: Follower, sizes: Sizes) -> TensorView:
+    """Places in 32 bits if they fit: as many as a Float has lanes, and one register on a GPU."""
+    places = follower.terms
+    if not all(sizes.decide(x.extent < 2**31) for x in places.axes):
+        return places
+    narrow = tensor_like(places, f"{follower.tv.name}_places", DataType.Int32)
+    return define(Pointwise("cast", narrow, (places,), Op.CAST))
+
+
+class _Formulas:
+    """Scalar formulas over tensors of one shape, and the tensors that compute them."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[Node, TensorView] = {}
+        self._given: dict[TensorView, Node] = {}
+
+    def of(self, tv: TensorView) -> Node:
+        self._tensors[symbol := var(f"%{tv.name}", tv.dtype)] = tv
+        return symbol
+
+    def given(self, follower: Follower) -> Node:
+        """`follower.given`, without the reduced axes."""
+        value, tv = follower.given, follower.tv
+        if isinstance(value, Node):
+            return value
+        if value not in self._given:
+            reduced = tuple(at for at, x in enumerate(tv.root) if x.is_reduction)
+            kept = tensor_like(tv, f"{tv.name}_given", value.dtype)
+            self._given[value] = self.of(define(Copy("squeeze", kept, (value,), reduced)))
+        return self._given[value]
+
+    def redefine(self, tv: TensorView, formula: Node) -> None:
+        formula, tensors, numbers = simplify(cast(formula, tv.dtype)), self._tensors, count()
+        for x in walk([formula]):
+            if x not in tensors and any(y in tensors for y in x.operands):
+                step = tensor_like(tv, f"{tv.name}_step{next(numbers)}", x.dtype)
+                operands = tuple(tensors.get(y, y) for y in x.operands)
+                tensors[x] = define(Pointwise(x.op.name.lower(), step, operands, x.op))
+        tv.root = tv.logical = tv.loop = tv.axes
+        define(Copy("set", tv, (tensors[formula],)))
