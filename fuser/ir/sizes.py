@@ -1,17 +1,18 @@
 """What one compile knows about its symbols: an example of each, and the guards it relied on.
 
-    decide, specialize   exact answers, each of which adds a guard
-    upper_bound          exact, from guards that are there already
-    estimate, typical    guesses that add no guard, for choices that are right at any size
+    decide, specialize, narrow   exact answers, each of which adds a guard
+    upper_bound                  exact, from guards that are there already
+    estimate, typical            guesses that add no guard, for choices that are right at any size
 
 Nodes are interned and shared between compiles, so none of this can be kept on them.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
-from fuser.symbolic import TRUE, Node, capped_bounds, const, simplify, substitute, walk
+from fuser.symbolic import TRUE, Node, bounds, capped_bounds, const, simplify, substitute, var, walk
 
 _UNBOUND = 1024  # what a symbol with no example is guessed to be
 
@@ -30,9 +31,14 @@ class Sizes:
     checks: dict[Node, tuple[str, str]] = field(default_factory=dict)
     limits: dict[Node, int] = field(default_factory=dict)  # the most that guards let a symbol be
     typicals: dict[Node, Node] = field(default_factory=dict)  # for `typical`, in place of examples
+    derived: dict[Node, Node] = field(
+        default_factory=dict
+    )  # `narrow`'s symbols, by the inputs' own
 
     def decide(self, condition: Node) -> bool | None:
         condition = simplify(condition)
+        if not condition.free.isdisjoint(self.derived):
+            condition = substitute(condition, self.derived)
         answer = substitute(condition, self.examples) if self.examples else condition
         if not answer.is_const:
             return None
@@ -50,6 +56,26 @@ class Sizes:
             return simplify(value)
         self.decide(value.eq(example))
         return example
+
+    def narrow(self, symbol: Node, divisor: int, low: int, high: int | None) -> Node:
+        """`symbol` as a multiple of a new one, whose bounds keep it from `low` to `high`.
+
+        The example must be such a multiple.
+        """
+        least, most = bounds(symbol)
+        self.decide((symbol % divisor).eq(0))
+        self.decide(symbol >= low)
+        if high is not None:
+            self.decide(symbol <= high)
+            most = min(most, high)
+        ends = (
+            -(-int(max(low, least)) // divisor),
+            int(most) // divisor if most < math.inf else None,
+        )
+        part = var(f"{symbol.arg[0]}_by{divisor}", symbol.dtype, *ends)
+        self.derived[part] = simplify(symbol // divisor)
+        self.examples[part] = const(self.estimate(symbol) // divisor)
+        return simplify(part * divisor)
 
     def estimate(self, value: Node) -> int:
         """The example of an extent, with no guard."""

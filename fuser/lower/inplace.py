@@ -33,9 +33,10 @@ def merge_buffers(kernel: Kernel, aliases: Mapping[TensorView, TensorView]) -> K
 def hazard(
     new: TensorView, old: TensorView, kernel: Kernel, model: IdModel, later: Sequence[Step]
 ) -> str | None:
-    """Why `kernel` may not store `new` in the memory of `old`, or None if it may."""
-    if new.layout != old.layout:
-        return f"its layout differs from that of {old.name}"
+    """Why `kernel` may not store `new` in the memory of `old`, or None if it may.
+
+    The two must have one layout.
+    """
     parts = [step.model.fusion for step in later if isinstance(step, ScheduledKernel)]
     if any(isinstance(expr, Check) for part in (model.fusion, *parts) for expr in part.exprs):
         return f"a bad gather index must leave {old.name} as it was"

@@ -134,7 +134,7 @@ class Kernel:
     grid: tuple[Node, Node, Node] = (ONE, ONE, ONE)
     block: tuple[int, int, int] = (1, 1, 1)
     index_bits: int = 64  # the width of Index values
-    has_few_blocks: bool = False  # so loads in flight matter more than resident blocks
+    resident: int = 0  # the blocks that a multiprocessor must have registers for; 0 leaves it open
     folded: Mapping[Node, ParallelType] = field(default_factory=dict)  # the loops of REDUCEs
     has_states: bool = False  # whether any of them has several accumulators
     params: Params | None = field(default=None, repr=False)  # if it was scheduled automatically

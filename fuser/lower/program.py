@@ -91,7 +91,9 @@ class Overwrites:
         merged = {}
         for tv, old in self._fusion.aliases.items():
             if tv.name in stored and tv not in self._reasons:
-                if reason := hazard(stored[tv.name], old, kernel, scheduled.model, later):
+                if tv.layout != old.layout:
+                    self._reasons[tv] = f"its layout differs from that of {old.name}"
+                elif reason := hazard(stored[tv.name], old, kernel, scheduled.model, later):
                     self._reasons[tv] = reason
                 else:
                     merged[old] = tv

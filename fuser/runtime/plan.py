@@ -98,7 +98,8 @@ class ViewSpec:
 class Plan:
     """Everything here is an expression of the plan's *symbols*, which each call gives values.
 
-    They are the scalar inputs, the random seeds, and the VARs that are sizes of inputs.
+    They are the scalar inputs, the random seeds, and the VARs that are sizes of inputs, and those
+    that are `derived` from them.
     """
 
     inputs: tuple[TensorSpec | Node, ...]
@@ -109,6 +110,7 @@ class Plan:
     overwritten: dict[str, int]  # the names under which kernels store to inputs, with positions
     steps: tuple[Step, ...]
     checks: tuple[tuple[Node, tuple[str, str]], ...] = ()  # as in `Sizes.checks`
+    derived: tuple[tuple[Node, Node], ...] = ()  # as in `Sizes.derived`
 
     @property
     def kernels(self) -> list[CompiledKernel]:
@@ -172,6 +174,7 @@ class Plan:
             overwritten,
             tuple(steps),
             tuple(fusion.sizes.checks.items()),
+            tuple(fusion.sizes.derived.items()),
         )
 
     def __post_init__(self) -> None:

@@ -59,7 +59,9 @@ def bounds(root: Node) -> Range:
 
 def capped_bounds(nodes: Iterable[Node], caps: Mapping[Node, int]) -> Iterator[Range]:
     """The bounds of each of `nodes`, operands first, while no variable exceeds its cap."""
-    capped = {x: var(x.arg[0], x.dtype, x.arg[1], cap) for x, cap in caps.items()}
+    capped = {
+        x: var(x.arg[0], x.dtype, x.arg[1], int(min(cap, bounds(x)[1]))) for x, cap in caps.items()
+    }
     for x in nodes:
         if x not in capped and not caps.keys().isdisjoint(x.free):
             capped[x] = x.with_operands(capped.get(y, y) for y in x.operands)

@@ -173,7 +173,6 @@ def test_choosing_changes_nothing(target):
     params = choose(facts, target)
     assert isinstance(params, Params) and choose(facts, target) == params
     assert (repr(fusion), fusion.sizes.guards) == before
-    assert bool(params.nests[0].tiling.guards) == target.simt
 
 
 def test_declining_is_a_result_that_holds_the_tensors():

@@ -130,7 +130,7 @@ class _Printer:
             space = f"alignas({alignment}){' __shared__' * array.shared}"
             self.line(f"{space} {_stored(array.node.dtype)} {name}[{array.size.arg}];")
         self.block(kernel.body)
-        bounds = f"{math.prod(kernel.block)}{', 1' * kernel.has_few_blocks}"
+        bounds = ", ".join(str(x) for x in (math.prod(kernel.block), kernel.resident) if x)
         head = f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}('
         listed = ",".join(f"\n    {parameter}" for parameter in parameters)
         return "\n".join([f"{head}{listed}) {{", *self.used_lines(), "}\n"])

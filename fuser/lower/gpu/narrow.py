@@ -13,7 +13,7 @@ from fuser.ir import Sizes
 from fuser.lower.kernel import Kernel, roots
 from fuser.symbolic import DataType, Node, capped_bounds, walk
 
-GROWTHS = (1 << 20, 4096, 256, 32)  # tried in turn; less room would mean many recompiles
+GROWTHS = (1 << 20, 4096, 256, 32, 8, 4, 2)  # tried in turn; only large tensors get little room
 
 
 def narrow_indices(kernel: Kernel, sizes: Sizes) -> Kernel:

@@ -1,7 +1,7 @@
 """What ptxas may spend a thread's registers on.
 
-Left to itself it keeps them few, so that more blocks fit, and sinks each load to its use. Told that
-one block for each multiprocessor will do, it issues a thread's loads together.
+Left to itself it keeps them few, so that more blocks fit, and sinks each load to its use. Told
+how many blocks must fit, it issues a thread's loads together.
 """
 
 from __future__ import annotations
@@ -10,11 +10,20 @@ import math
 from dataclasses import replace
 
 from fuser.ir import Sizes
-from fuser.lower.kernel import Kernel
+from fuser.lower.kernel import Kernel, loops_in, roots
+from fuser.symbolic import Op, walk
 from fuser.target import Target
 
 
 def spend_registers(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
     """Where all blocks could be resident at once, no later ones hide the wait for a load."""
-    threads = math.prod(map(sizes.typical, kernel.grid)) * math.prod(kernel.block)
-    return replace(kernel, has_few_blocks=threads <= target.processors * target.resident_threads)
+    threads = math.prod(kernel.block)
+    blocks = -(-math.prod(map(sizes.typical, kernel.grid)) // target.processors)
+    if blocks * threads > target.resident_threads:
+        return kernel
+    # Blocks that go round a loop run long, so a few that must wait for a place double the time.
+    are_long = any(loops_in(kernel.body)) or any(
+        x.op is Op.REDUCE for x in walk(roots(kernel.body))
+    )
+    has_room = blocks * threads <= target.max_threads  # as many registers each as in one such block
+    return replace(kernel, resident=max(blocks, 1) if are_long and has_room else 1)

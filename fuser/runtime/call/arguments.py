@@ -42,6 +42,7 @@ def check_arguments(plan: Plan, device: Device, examples: Mapping[int, Array]) -
             _check_alignment(script, position, spec)
     for guard in plan.guards:
         _check_condition(script, "guard", guard, guard)
+    script.variables.update([(symbol, script.value(x)) for symbol, x in plan.derived])
     for condition, words in plan.checks:
         _check_condition(script, "check", condition, words)
     for position in sorted(plan.overwritten.values()):

@@ -16,10 +16,11 @@ from dataclasses import dataclass, replace
 from fuser import ir
 from fuser.idmodel import Dependence, Direction, Path, ValGraph, ValGroup, bfs
 from fuser.ir import IterDomain, Merge, Pad, ParallelType, Resize, Sizes, Split, TensorView
-from fuser.symbolic import ONE, ZERO, Node, simplify
+from fuser.symbolic import ONE, ZERO, Node, bounds, simplify
 
 MAX_UNROLL = 8  # copies of the loop body; compile time and register use grow with it
 SHORT_AXIS = 4  # too short to fill lanes, so it is unrolled and the next axis gets them
+NEAR = 4  # a bound of up to this many times a size is worth unrolling for
 
 Stride = int | None  # in elements: 0 along a broadcast, and None if the steps are uneven
 Strides = dict[ValGroup, Stride]
@@ -50,6 +51,12 @@ class Axis:
     @property
     def is_constant(self) -> bool:
         return self.extent.is_const
+
+    @property
+    def most(self) -> int:
+        """The most trips that guards allow, if that is near the size. Otherwise the size."""
+        high = bounds(self.extent)[1]
+        return int(high) if self.size <= high <= NEAR * self.size else self.size
 
     @property
     def strides(self) -> tuple[Stride, ...]:

@@ -2,20 +2,25 @@
 
 The size that happened to come first says little about the next. A loop nest that suits many rows
 suits few as well, so a symbol is taken to be fairly large. How a reduction is best done does
-depend on its length, so that is guarded to stay within a class, and the classes are wide.
+depend on its length, so that is guarded to stay within a class, and the classes are wide. A GPU
+has narrower ones too, in `gpu/symbols.py`.
 """
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from fuser.ir import Fusion, Reduce, Sizes
+from fuser.ir import Fusion, Reduce, Sizes, TensorView
+from fuser.scheduler.heuristics.gpu.rows import LONGEST_IN_ONE_BLOCK
+from fuser.scheduler.heuristics.gpu.symbols import narrow_symbols
 from fuser.symbolic import (
     ONE,
     DataType,
     Node,
     Op,
     Substitution,
+    bounds,
     const,
     simplify,
     split_terms,
@@ -32,10 +37,12 @@ def choose_size_classes(fusion: Fusion, target: Target) -> None:
     """Fill in the typical values and limits of `fusion.sizes`, with the guards that they need."""
     sizes = fusion.sizes
     _unify_equal_sizes(fusion)
+    if target.simt and sizes.examples:
+        _replace_symbols(fusion, narrow_symbols(fusion, target))
     symbols = {x for tv in fusion.tvs for size in tv.shape for x in size.free if x.op is Op.VAR}
     if not symbols:
         return
-    sizes.typicals = {x: const(max(TYPICAL, sizes.estimate(x))) for x in symbols}
+    sizes.typicals = {x: const(max(_least_typical(x, sizes), sizes.estimate(x))) for x in symbols}
     for tv in fusion.tvs:
         if isinstance(tv.definition, Reduce):
             length = math.prod((x.extent for x in tv.logical if x.is_reduction), start=ONE)
@@ -47,8 +54,20 @@ def choose_size_classes(fusion: Fusion, target: Target) -> None:
             _keep_within(sizes, length, limit)
             # Long rows are divided between blocks only if there are few of them.
             rows = math.prod(tv.shape, start=ONE)
-            if limit > SHORTEST_CLASS * CLASS_RATIO and sizes.decide(rows < target.processors):
+            is_long = limit > SHORTEST_CLASS * CLASS_RATIO
+            is_long |= target.simt and sizes.typical(length) > LONGEST_IN_ONE_BLOCK
+            if is_long and sizes.decide(rows < target.processors):
                 sizes.typicals.update((x, sizes.examples[x]) for x in rows.free)
+
+
+def _least_typical(symbol: Node, sizes: Sizes) -> int:
+    """A symbol in a narrow class is much like its example. One of multiples counts for as many."""
+    if symbol not in sizes.derived:
+        return TYPICAL
+    if bounds(symbol)[1] < math.inf:
+        return 0
+    (whole,) = sizes.derived[symbol].free
+    return TYPICAL * sizes.estimate(symbol) // sizes.estimate(whole)
 
 
 def _keep_within(sizes: Sizes, length: Node, limit: int) -> None:
@@ -76,9 +95,32 @@ def _unify_equal_sizes(fusion: Fusion) -> None:
                 value = {symbol: simplify(-rest if part is symbol else rest)}
                 known = {old: substitute(new, value) for old, new in known.items()} | value
                 break
-    replace = Substitution(known)
+    equal = Substitution(known)
     for tv in fusion.tvs if known else ():
-        for x in tv.ids:
-            x.extent = replace(x.extent)
-        for transform in tv.transforms:
-            transform.replace_parameters(replace)
+        _replace_extents(tv, equal)
+
+
+def _replace_symbols(fusion: Fusion, values: dict[Node, Node]) -> None:
+    """Put `values` for their symbols in all extents, strides and operands."""
+    equal = Substitution(values)
+
+    def replaced(field: object) -> object:
+        if type(field) is tuple:
+            return tuple(map(replaced, field))
+        return equal(field) if isinstance(field, Node) else field
+
+    for tv in fusion.tvs if values else ():
+        _replace_extents(tv, equal)
+        if tv.layout:
+            tv.layout = replace(tv.layout, strides=tuple(map(equal, tv.layout.strides)))
+        if expr := tv.definition:
+            vars(expr).update({name: replaced(x) for name, x in vars(expr).items()})
+
+
+def _replace_extents(tv: TensorView, equal: Substitution) -> None:
+    for x in tv.ids:
+        x.extent = equal(x.extent)
+        if x.expanded is not None:
+            x.expanded = equal(x.expanded)
+    for transform in tv.transforms:
+        transform.replace_parameters(equal)

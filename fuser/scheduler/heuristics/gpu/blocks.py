@@ -16,12 +16,14 @@ from dataclasses import dataclass
 from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import (
     MAX_UNROLL,
+    NEAR,
     SHORT_AXIS,
     Axis,
     ceil_div,
     next_power_of_two,
     volume,
 )
+from fuser.symbolic import const_factor
 from fuser.target import BANK_BYTES, WARP, WORD_BYTES, Target
 
 THREADS = 4 * WARP  # in a block, unless one row needs more: a warp for each of four schedulers
@@ -69,31 +71,53 @@ def threads_for_a_row(nest: NestFacts, kernel: Sequence[NestFacts], target: Targ
     stored = [axis for axis in nest.axes if axis.level == nest.row_level]
     passes = [(stored, vector_width(nest, target))]
     passes += [(x.reduced, vector_width(nest, target, x)) for x in nest.inner_reductions]
-    vectors = max(volume(axes) // width for axes, width in passes)
+    vectors = max(_most(axes) // width for axes, width in passes)
     threads = next_power_of_two(vectors // LOADS_IN_FLIGHT)
     if nest.has_dots:
         return min(threads, target.max_threads)
 
-    # With rows to spare, fewer threads for each spend less on shuffles and barriers. They hold
-    # more of the row instead, unless sums down the columns need those registers.
-    has_registers = all(each.only_inner_reductions for each in kernel)
-    has_spare_rows = volume(nest.independent) >= target.processors
-    if has_registers and has_spare_rows and all(_is_whole_vectors(*each) for each in passes):
-        loads = min(MAX_UNROLL, target.row_registers // vector_width(nest, target))
-        threads = min(threads, max(WARP, next_power_of_two(ceil_div(vectors, loads))))
+    holding = max(_threads_to_hold(*each, target) for each in passes)
+    filling = next_power_of_two(target.busy_threads // max(1, volume(nest.independent)))
+    if holding > target.max_threads and not stored:
+        # Nothing reads such a row again, and smaller blocks share the work out more evenly.
+        return min(max(2 * filling, 2 * THREADS), target.max_threads)
+    if volume(nest.independent) < target.processors and threads >= WARP:
+        # Latency decides, so each thread gets one vector, until the last barrier costs more.
+        threads = min(next_power_of_two(vectors), target.max_threads // 2)
+    elif all(each.only_inner_reductions for each in kernel) and not _has_seams(passes):
+        # With rows to spare, fewer threads for each spend less on shuffles and barriers. They hold
+        # more of the row instead, unless sums down the columns need those registers.
+        threads = min(threads, max(WARP, filling))
+    # A warp's narrow accesses use whole sectors only if it has few rows.
+    narrow = max(_accesses(*each) for each in passes)
+    in_sectors = min(WARP, next_power_of_two(ceil_div(narrow, MAX_UNROLL)))
+    return min(max(threads, holding, in_sectors), target.max_threads)
 
-    # Odd rows get narrower vectors, and so need more threads to hold them.
-    for axes, width in passes:
-        if axes and axes[-1].size > SHORT_AXIS and all(x.is_constant for x in axes):
-            loads = volume(axes) // math.gcd(axes[-1].size, width)
-            if loads <= MAX_UNROLL * target.max_threads:
-                threads = max(threads, next_power_of_two(ceil_div(loads, MAX_UNROLL)))
-    return min(threads, target.max_threads)
+
+def held_elements(width: int, target: Target) -> int:
+    """As much of a row as one thread keeps in registers, if `width` elements fill an access."""
+    return min(MAX_UNROLL * width, target.row_registers)
 
 
-def _is_whole_vectors(axes: list[Axis], width: int) -> bool:
-    is_plain = all(axis.is_constant and not axis.seam for axis in axes)
-    return is_plain and (not axes or axes[-1].size % width == 0)
+def _threads_to_hold(axes: list[Axis], width: int, target: Target) -> int:
+    return next_power_of_two(ceil_div(_most(axes), held_elements(width, target)))
+
+
+def _accesses(axes: list[Axis], width: int) -> int:
+    """Odd rows get narrower vectors. Those of a short axis are unrolled, and so join."""
+    if not axes or axes[-1].size <= SHORT_AXIS:
+        return 1
+    return _most(axes) // math.gcd(const_factor(axes[-1].extent), width)
+
+
+def _most(axes: list[Axis]) -> int:
+    """The longest that a row can be, unless most of the threads for that would be idle."""
+    most = math.prod(axis.most for axis in axes)
+    return most if most <= NEAR * volume(axes) else volume(axes)
+
+
+def _has_seams(passes: list[tuple[list[Axis], int]]) -> bool:
+    return any(axis.seam for axes, _ in passes for axis in axes)
 
 
 def _needs_whole_rows(nest: NestFacts, target: Target) -> bool:

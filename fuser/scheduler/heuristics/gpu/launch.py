@@ -16,6 +16,7 @@ from fuser.scheduler.heuristics.gpu.blocks import (
 from fuser.scheduler.heuristics.tiling import (
     Tiler,
 )
+from fuser.symbolic import const_factor
 from fuser.target import Target
 
 X, Y, Z = BLOCK
@@ -34,15 +35,9 @@ class Launch:
 def take_lanes(launch: Launch, tiler: Tiler, width: int, allows_tail: bool) -> None:
     """Take up to `width` lanes. After a row with a tail, the next would not be aligned."""
     last = tiler.outer[-1]
-    while width > last.size or not (allows_tail or _divides(launch, width, last, tiler)):
-        width = width // 2 if last.is_constant else 1  # each width would be another compile
+    while width > last.size or not (allows_tail or const_factor(last.extent) % width == 0):
+        width //= 2
     tiler.take_lanes(width)
-
-
-def _divides(launch: Launch, width: int, axis: Axis, tiler: Tiler) -> bool:
-    if width > 1 and not axis.is_constant:
-        tiler.guards.append((axis, width))
-    return launch.sizes.estimate(axis.extent) % width == 0
 
 
 def spread(axes: list[Axis], counts: dict[ParallelType, int]) -> list[Axis]:

@@ -65,10 +65,8 @@ class Threads(Machine):
         return tiler.inside(rows.tile_row(self.launch, tiler, nest, reduction))
 
     def added_first(self, reduction: Reduction) -> tuple[ParallelType, ...]:
-        """Down a column, each unrolled term would otherwise have a vector of accumulators."""
-        if reduction.is_dot:
-            return TILE
-        return () if reduction.is_inner else (ParallelType.unroll,)
+        """Each unrolled term would otherwise have a vector of accumulators."""
+        return TILE if reduction.is_dot or reduction.is_inner else (ParallelType.unroll,)
 
     def shares_columns(self, reduction: Reduction) -> bool:
         is_long = volume(reduction.reduced) > MAX_UNROLL

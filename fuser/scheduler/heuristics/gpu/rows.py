@@ -16,6 +16,7 @@ from fuser.scheduler.heuristics.axes import (
 )
 from fuser.scheduler.heuristics.gpu.blocks import (
     LOADS_IN_FLIGHT,
+    held_elements,
     vector_width,
 )
 from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread, take_lanes
@@ -24,11 +25,15 @@ from fuser.scheduler.heuristics.tiling import (
     Tiler,
     short_runs,
 )
+from fuser.symbolic import bounds
 from fuser.target import DOT_TERMS, Target
 
+LOADS_IN_A_TRIP = 4  # of whole vectors, along a row that is too long to hold
+BUSY = 0.75  # the share of a block's threads that must have work
 BLOCKS_PER_PROCESSOR = 4  # of a divided row, so that some load while others wait at a barrier
 # While other processors are idle, this many rows take about as long as another launch.
 MAX_IN_TURN = 8
+LONGEST_IN_ONE_BLOCK = 16384  # and so does a row of this many elements
 
 
 def place_rows(launch: Launch, tiler: Tiler, nest: NestFacts) -> list[Axis]:
@@ -47,16 +52,44 @@ def tile_row(
         tiler.unroll_short_axes()
     if not tiler.outer:
         return []
-    take_lanes(launch, tiler, vector_width(nest, launch.target, reduction), allows_tail=False)
-    trips, threads = merge_axes(tiler.outer).split(launch.block.x)
+    width = vector_width(nest, launch.target, reduction)
+    take_lanes(launch, tiler, width, allows_tail=False)
+    lanes = volume(tiler.lanes)
+    # Narrow vectors get as many more copies, or too few bytes would be in flight.
+    copies = tiler.max_unroll * width // lanes
+    if runs := _runs_in_a_trip(tiler.outer, launch.block.x):
+        *outer, run = tiler.outer
+        trips, taken = merge_axes(outer).split(runs)
+        one, threads = merge_axes([taken, run]).split(launch.block.x)
+        trips = merge_axes([trips, one])
+    else:
+        trips, threads = merge_axes(tiler.outer).split(launch.block.x)
+    if len(tiler.outer) > 1 and not (runs and tiler.outer[-1].is_constant):
+        copies = tiler.max_unroll  # each needs registers for an address of its own
     tiler.outer = [trips]
-    tiler.max_unroll = min(tiler.max_unroll, launch.target.row_registers // volume(tiler.lanes))
-    # Rows that are not aligned have no lanes, and a dot product still wants whole words.
-    terms = LOADS_IN_FLIGHT * DOT_TERMS if reduction and reduction.is_dot else 1
-    tiler.unroll_last(max(LOADS_IN_FLIGHT, terms // volume(tiler.lanes)))
+    tiler.max_unroll = min(copies, held_elements(width, launch.target) // lanes)
+    if trips.most == bounds(trips.extent)[1] <= tiler.unroll_budget:
+        tiler.unroll_last(trips.most)
+    elif reduction and reduction.is_dot:
+        tiler.unroll_last(max(LOADS_IN_FLIGHT, LOADS_IN_FLIGHT * DOT_TERMS // lanes))
+    else:
+        tiler.unroll_last(min(LOADS_IN_A_TRIP * width // lanes, RUN, trips.most))
     # An outer loop costs a GPU nothing if it leaves no tail, and halves a sum's error.
     longest = 2 * RUN if volume(tiler.outer) % RUN else RUN
     return [*short_runs(tiler.outer, longest), threads.on(X)]
+
+
+def _runs_in_a_trip(row: list[Axis], threads: int) -> int:
+    """Of a row that lies in several runs, as many whole ones as keep most `threads` busy, or 0.
+
+    Each thread then keeps its place in a run, and divides once to find it, not at every load.
+    """
+    *outer, run = row
+    runs = threads // run.most
+    if not (outer and runs and bounds(run.extent)[1] == run.most):
+        return 0
+    is_full = runs * run.most >= BUSY * threads and threads % run.size != 0
+    return runs if is_full or not run.is_constant else 0
 
 
 def are_too_few(nest: NestFacts, target: Target) -> bool:
