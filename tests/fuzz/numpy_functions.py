@@ -133,7 +133,9 @@ def check_call(case, plain, jitted, call):
         raise Mismatch(f"raises {type(got).__name__}", str(got)) from got
     for name, a, b in zip(case.results, got, wanted, strict=True):
         operands = operands_of(case, name, call) if name in case.loose else None
-        if any(re.match(rf"{name} = \w+\.dot", x) for x in case.lines) and is_skipped(operands):
+        if any(re.match(rf"{name} = \w+\.dot", x) for x in case.lines) and is_skipped(
+            operands or []
+        ):
             raise Undefined
         compare(name, a, b, operands, any(re.match(f"{name} = .*prod", x) for x in case.lines))
     for name, a, b in zip(call, ours, theirs):
