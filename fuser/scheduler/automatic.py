@@ -10,13 +10,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 
 from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel, ValGraph, build_graph
 from fuser.idmodel.promotion import promote_along_edge
 from fuser.ir import (
+    BLOCK,
     GRID,
     TILE,
     Fusion,
@@ -34,7 +35,7 @@ from fuser.ir import (
     producers,
 )
 from fuser.scheduler.caches import cache_inputs
-from fuser.scheduler.heuristics.analysis import CHEAP, Cut, Facts, NestFacts
+from fuser.scheduler.heuristics.analysis import CHEAP, Cut, Facts, NestFacts, result_bytes
 from fuser.scheduler.heuristics.axes import volume
 from fuser.scheduler.heuristics.nests import holds_row_results, rows_in_a_chunk
 from fuser.scheduler.heuristics.reductions import ACROSS, leaves_free
@@ -104,7 +105,8 @@ def apply(facts: Facts, params: Params, target: Target) -> ScheduledKernel | Cut
         for tv in others:
             calc.share_outer_loops(tv, reference)
     inline_most(calc)
-    return _check_arrays(calc.model, sweep.originals, target) or ScheduledKernel(calc.model, params)
+    cuts = (check(calc.model, sweep.originals, target) for check in (_check_arrays, _check_warps))
+    return next(filter(None, cuts), ScheduledKernel(calc.model, params))
 
 
 def _resolved(params: NestParams, facts: Facts) -> _Nest:
@@ -185,13 +187,14 @@ class _Sweep:
         self, original: TensorView, copy: TensorView, reader: TensorView, number: int
     ) -> TensorView | None:
         """None ends the sweep, whose copies might otherwise grow exponentially."""
-        nest = self.nests[number]
+        nest, stages = self.nests[number], list[TensorView]()
         self.originals[copy] = original
         promote_along_edge(copy, reader, self.promoted)
         if original in self.caches:
             self._turn_tile(copy)
         if original in nest.column_sums:
             _reduce_in_loop(copy, nest.facts.outputs[0], self.promoted)
+            stages = _in_stages(copy, [[ParallelType.serial], ACROSS[:1]])
         elif reason := self._too_often(original, copy, nest.facts):
             self.cut = Cut({original: reason})
             return None
@@ -202,11 +205,10 @@ class _Sweep:
             if original.definition.depends_on_order and not is_same:
                 self.cut = Cut({original: "its readers would add it up in different orders"})
                 return None
-            self.originals.update(dict.fromkeys(stages, original))
-            for stage, later in reversed(list(itertools.pairwise([*stages, copy]))):
-                promote_along_edge(stage, later, self.promoted)
-            return stages[0] if stages else copy
-        return copy
+        self.originals.update(dict.fromkeys(stages, original))
+        for stage, later in reversed(list(itertools.pairwise([*stages, copy]))):
+            promote_along_edge(stage, later, self.promoted)
+        return stages[0] if stages else copy
 
     def _too_often(self, original: TensorView, copy: TensorView, nest: NestFacts) -> str | None:
         if reduction := nest.reductions.get(original):
@@ -260,15 +262,10 @@ class _Sweep:
         tile.sort(key=lambda x: x.parallel is ParallelType.vectorize)
         tv.loop = [*outer, *(x for x in placed if x.parallel not in TILE), *column, *tile]
         check_tile(tv, self.target)
-        stages: list[TensorView] = []
         kinds: list[Collection[ParallelType]] = [plan.first, _IN_TURN[:1], TILE, ACROSS[:1]]
         if column or is_state(tv):  # lowering gives a state its stages, but for that of an array
             kinds = [TILE] if column and is_state(tv) else []
-        for types in kinds:
-            reducing = [at for at, x in enumerate(tv.loop) if x.is_reduction]
-            first = [at for at in reducing if tv.loop[at].parallel in types]
-            if first and first != reducing:
-                stages.append(rfactor(tv, first, f"{tv.name}_rf{len(stages)}"))
+        stages = _in_stages(tv, kinds)
         return stages, (tiling, len(stages), plan.first)
 
     def _turn_tile(self, cache: TensorView) -> None:
@@ -296,18 +293,36 @@ class _Sweep:
             cache.memory = MemoryType.shared
 
 
+def _in_stages(tv: TensorView, kinds: Iterable[Collection[ParallelType]]) -> list[TensorView]:
+    """Give each kind of reduction loop in turn a producer of its own, and `tv` the last."""
+    stages: list[TensorView] = []
+    for types in kinds:
+        reducing = [at for at, x in enumerate(tv.loop) if x.is_reduction]
+        first = [at for at in reducing if tv.loop[at].parallel in types]
+        if first and first != reducing:
+            stages.append(rfactor(tv, first, f"{tv.name}_rf{len(stages)}"))
+    return stages
+
+
 def _reduce_in_loop(
     tv: TensorView, reference: TensorView, promoted: dict[IterDomain, IterDomain]
 ) -> None:
-    """Put the loop of a column sum where it has a placeholder for the rows of a block."""
-    reduced, kept = ([x for x in tv.loop if x.is_reduction is which] for which in (True, False))
-    places = [x for x in kept if x.is_broadcast and promoted.get(x) in reference.loop[1:2]]
-    if not places or reference.loop[1].extent is not reduced[0].extent:
+    """Put the loops of a column sum where it has placeholders for those over a block's rows."""
+    (reduced,), kept = ([x for x in tv.loop if x.is_reduction is which] for which in (True, False))
+    chunk = division.outputs[-1] if (division := reference.loop[0].definition) else None
+    own = {chunk: reduced} if chunk and chunk.extent is reduced.extent else {}
+    for step in history(reference.loop):
+        if all(x in own for x in step.inputs):
+            own.update(zip(step.outputs, step.replay([own.pop(x) for x in step.inputs]).outputs))
+    places = {x: promoted[x] for x in kept if x.is_broadcast and promoted.get(x) in own}
+    if not own or len(places) < len(own):
         raise ScheduleError(
-            f"{tv.name} adds chunks of {reduced[0].extent} rows, so those must be the second loop "
-            f"of {reference}: keep that split, or give the column sums a nest of their own"
+            f"{tv.name} adds chunks of {reduced.extent} rows, so the first loop of {reference} "
+            "must go over those: keep that split, or give the column sums a nest of their own"
         )
-    tv.loop = [reduced[0] if x in places else x for x in kept]
+    for x in places.values():
+        own[x].parallel = x.parallel
+    tv.loop = [own[places[x]] if x in places else x for x in kept]
 
 
 def _quantizes(tv: TensorView) -> bool:
@@ -329,4 +344,19 @@ def _check_arrays(
         adds_in_parallel = any(x.is_reduction and x.parallel not in _IN_TURN for x in tv.loop)
         if adds_in_parallel or size > MAX_ARRAY or target.simt:
             return Cut({original: "its readers loop over it in different orders"})
+    return None
+
+
+def _check_warps(
+    model: IdModel, originals: dict[TensorView, TensorView], target: Target
+) -> Cut | None:
+    """Warps that reduce together each leave their results in shared memory."""
+    total = 0
+    for tv, original in originals.items():
+        if any(x.is_reduction and x.parallel is ParallelType.block_z for x in tv.loop):
+            own = (x for x in tv.loop if x.parallel in BLOCK + TILE)
+            cells = (x for x in own if not x.is_reduction or x.parallel is ParallelType.block_z)
+            count = math.prod(model.fusion.sizes.typical(model.promotion(x).extent) for x in cells)
+            if (total := total + count * result_bytes(tv)) > target.shared_bytes:
+                return Cut({original: "the warps' partial results would outgrow shared memory"})
     return None

@@ -13,6 +13,7 @@ from fuser.scheduler.segmenter.limits import Limits
 
 SERIAL, UNROLL, LANES = ParallelType.serial, ParallelType.unroll, ParallelType.vectorize
 BLOCKS, THREADS, ROWS = ParallelType.grid_x, ParallelType.block_x, ParallelType.block_y
+WARPS = ParallelType.block_z
 
 
 def draw_params(rng, case):
@@ -26,20 +27,21 @@ def draw_params(rng, case):
 
 
 def _kernel(rng, params, has_threads):
-    block = (rng.choice([1, 2, 8, 32, 64]), rng.choice([1, 1, 2, 4]), 1)
+    block = (rng.choice([1, 2, 8, 32, 64]), rng.choice([1, 1, 2, 4]), rng.choice([1, 2, 3]))
     nests = [_nest(rng, x, has_threads) for x in params.nests]
     return replace(params, block=block if has_threads else params.block, nests=tuple(nests))
 
 
 def _nest(rng, nest, has_threads):
     def tiling(old, types):
-        types = [x for x in types if has_threads or x not in (THREADS, ROWS)]
+        types = [x for x in types if has_threads or x not in (THREADS, ROWS, WARPS)]
         return old and _tiling(rng, old.rank, [x for x in types if rng.random() < 0.6])
 
+    shared = [[THREADS, UNROLL, LANES]] * 2 + [[WARPS, ROWS, UNROLL]]  # along or across memory
     plans = [
         replace(
             plan,
-            together=tiling(plan.together or plan.alone, [THREADS, UNROLL, LANES]),
+            together=tiling(plan.together or plan.alone, rng.choice(shared)),
             alone=tiling(plan.alone or plan.together, [UNROLL]),
             into_array=rng.random() < 0.3,
         )

@@ -138,10 +138,11 @@ def check_shuffles(
     """Threads that reduce `value` together must all put the same `moved` indices into it."""
     threads = {x.parallel: x.index for x in loops if x.parallel in BLOCK}
     for x in walk([value]) if threads and folded else ():
-        if x.op is Op.REDUCE and (parallel := folded.get(x.operands[2])) in threads:
-            if any(threads[parallel] in moved[old].free for old in x.free & moved.keys()):
-                raise ScheduleError(
-                    f"each {parallel.name} thread of {reader} reads another element of {tv}, "
-                    "which all those threads reduce together: parallelize the two alike, or keep "
-                    "it in shared memory"
-                )
+        if x.op is not Op.REDUCE or (parallel := folded.get(x.operands[2])) not in threads:
+            continue
+        if any(threads[parallel] in moved[old].free for old in x.free & moved.keys()):
+            raise ScheduleError(
+                f"each {parallel.name} thread of {reader} reads another element of {tv}, which "
+                "all those threads reduce together: parallelize the two alike, or keep it in "
+                "shared memory"
+            )

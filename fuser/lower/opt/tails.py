@@ -48,7 +48,8 @@ def peel_tails(kernel: Kernel) -> Kernel:
     if not kernel.folded:
         return kernel
     serial = {x for x, parallel in kernel.folded.items() if parallel is ParallelType.serial}
-    names = {x.arg for x in serial}
+    # A reduction that is taken on the way through a loop of stores must stay in that loop.
+    names = {x.arg for x in serial - {x.index for x in loops_in(kernel.body)}}
     tile = kernel.folded.keys() - serial
     tile |= {x.index for x in loops_in(kernel.body) if x.parallel in TILE + BLOCK}
 

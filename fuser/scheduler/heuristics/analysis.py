@@ -303,3 +303,9 @@ def _sources(tv: TensorView, is_source: Callable[[TensorView], bool]) -> list[Te
 def kept_groups(tv: TensorView, graph: ValGraph) -> list[ValGroup]:
     """The groups of a reduction's result, and of the parts of any reshape cancelled there."""
     return [graph.group(x) for x in (*tv.logical, *tv.loop) if x.kind is IterType.iteration]
+
+
+def result_bytes(tv: TensorView) -> int:
+    """Of one result of a reduction, with all its accumulators."""
+    assert tv.definition
+    return sum(x.dtype.itemsize for x in tv.definition.operands)

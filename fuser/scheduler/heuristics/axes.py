@@ -110,6 +110,10 @@ def next_power_of_two(at_least: int) -> int:
     return 1 << (max(1, at_least) - 1).bit_length()
 
 
+def power_of_two_within(most: int) -> int:
+    return 1 << max(1, most).bit_length() - 1
+
+
 def merge_axes(axes: Sequence[Axis]) -> Axis:
     """One axis, which has the strides of the innermost."""
     merged = axes[0]

@@ -10,6 +10,7 @@ from fuser.scheduler.heuristics.gpu.loops import Threads
 from fuser.scheduler.heuristics.machine import Machine
 from fuser.scheduler.heuristics.nests import adopt_followers
 from fuser.scheduler.heuristics.reductions import Tilers, place_reductions
+from fuser.scheduler.heuristics.tiling import Tiler
 from fuser.scheduler.params import NestParams, Params, ReductionPlan
 from fuser.target import Target
 
@@ -27,7 +28,7 @@ def choose(facts: Facts, target: Target, share_work: bool = True) -> Params | Cu
             outputs = (
                 tv for at in (nest.number, *nest.followers) for tv in facts.nests[at].outputs
             )
-            return Cut(dict.fromkeys(outputs, "its rows need a narrower block"), apart=True)
+            return Cut(dict.fromkeys(outputs, "it needs a block of another shape"), apart=True)
 
     tiled = [machine.place(nest.facts, nest.chunk) for nest in nests]
     tilers: Tilers = {}
@@ -67,7 +68,8 @@ def _reason_to_cut(nest: NestFacts, facts: Facts, machine: Machine) -> Cut | Non
         results = volume(normalizers[tv].kept)
         return Cut({tv: f"its {results} results are too few to keep the machine busy"})
     # Finishing a divided column sum in its readers' kernel would give each block whole columns.
-    for tv in () if nest.has_rows else normalizers:
+    is_one_run = nest.has_rows and len(Tiler.of(nest.row).outer) <= 1
+    for tv in () if is_one_run else normalizers:
         if isinstance(tv.definition, Reduce) and tv.definition.is_divided:
             return Cut({tv: "its readers would go down columns, and not along memory"})
     return None

@@ -6,15 +6,15 @@ from typing import Protocol
 
 from fuser.ir import ParallelType
 from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
-from fuser.scheduler.heuristics.tiling import Tiler
+from fuser.scheduler.heuristics.tiling import Chunks, Tiler
 from fuser.symbolic import Node
 
 
 class Machine(Protocol):
     longest_dot: int  # the most terms of a dot product that one lane or thread unrolls
 
-    def place(self, nest: NestFacts, chunk: int | None) -> Tiler:
-        """The loops of an output. With `chunk`, a block takes exactly that many rows in turn."""
+    def place(self, nest: NestFacts, chunk: Chunks | None) -> Tiler:
+        """The loops of an output. With `chunk`, the blocks divide the rows just so."""
 
     def place_reduction(self, tiler: Tiler, nest: NestFacts, reduction: Reduction) -> Tiler:
         """The loops of a reduction whose lanes or threads work together."""
@@ -34,7 +34,7 @@ class Machine(Protocol):
         """Whether keeping each row in one block leaves processors idle, so that a cut pays."""
 
     def wastes_threads(self, nest: NestFacts) -> bool:
-        """Whether the block that the other nests need is so wide that this one should leave."""
+        """Whether the block that the other nests need is so unsuited that this one should leave."""
         return False
 
     def can_sum_columns(self, nest: NestFacts) -> bool:

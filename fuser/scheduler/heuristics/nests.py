@@ -13,6 +13,7 @@ from fuser.ir import IterDomain, Split, TensorView, producers
 from fuser.scheduler.heuristics.analysis import Facts, NestFacts, distinct_groups
 from fuser.scheduler.heuristics.axes import volume
 from fuser.scheduler.heuristics.machine import Machine
+from fuser.scheduler.heuristics.tiling import Chunks
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Leader:
     number: int
     facts: NestFacts  # with those of the followers that hold row results
     followers: tuple[int, ...] = ()
-    chunk: int | None = None  # the rows of a block, if followers add down its columns
+    chunk: Chunks | None = None  # the rows of a block, if followers add down its columns
 
 
 def adopt_followers(facts: Facts, machine: Machine, column_sums: bool) -> list[Leader]:
@@ -46,8 +47,8 @@ def holds_row_results(nest: NestFacts, leader: NestFacts, graph: ValGraph) -> bo
     return own is not None and theirs is not None and own < theirs
 
 
-def rows_in_a_chunk(nest: NestFacts, leader: NestFacts, graph: ValGraph) -> int | None:
-    """How many rows each element adds, if `nest` holds partial sums down `leader`'s columns."""
+def rows_in_a_chunk(nest: NestFacts, leader: NestFacts, graph: ValGraph) -> Chunks | None:
+    """How the rows are divided, if `nest` holds partial sums down `leader`'s columns."""
     if any(distinct_groups(x.outputs[0].loop, graph) is None for x in (leader, nest)):
         return None
     stored = {x for tv in nest.outputs for x in producers(tv)}
@@ -73,7 +74,7 @@ def _with_row_results(
 
 def _with_column_sums(
     leader: Leader, nest: NestFacts, graph: ValGraph, machine: Machine
-) -> int | None:
+) -> Chunks | None:
     """Partial sums over chunks of the rows that `leader` normalises can be taken on the way."""
     rows = leader.facts.independent
     if not (rows and leader.facts.has_rows and machine.can_sum_columns(leader.facts)):
@@ -82,8 +83,8 @@ def _with_column_sums(
     return chunk if leader.chunk in (None, chunk) else None
 
 
-def _chunk_of(total: TensorView, leader: NestFacts, graph: ValGraph) -> int | None:
-    """How many rows each element of `total` adds, if it is partial sums down `leader`'s columns."""
+def _chunk_of(total: TensorView, leader: NestFacts, graph: ValGraph) -> Chunks | None:
+    """How the rows are divided, if `total` is partial sums down `leader`'s columns."""
     reduced, *others = (x for x in total.logical if x.is_reduction)
     if others or not isinstance(split := reduced.definition, Split):
         return None
@@ -91,7 +92,7 @@ def _chunk_of(total: TensorView, leader: NestFacts, graph: ValGraph) -> int | No
     keeps_columns = kept == distinct_groups([axis.id for axis in leader.row], graph)
     rows = [graph.group(axis.id) for axis in leader.independent]
     takes_rows = _merged_groups(split.inputs[0], graph) == rows
-    return split.factor.arg if keeps_columns and takes_rows else None
+    return (split.factor.arg, split.inner_split) if keeps_columns and takes_rows else None
 
 
 def _merged_groups(x: IterDomain, graph: ValGraph) -> list[ValGroup]:

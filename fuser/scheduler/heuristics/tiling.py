@@ -24,8 +24,10 @@ from fuser.scheduler.heuristics.axes import (
     MAX_UNROLL,
     SHORT_AXIS,
     Axis,
+    ceil_div,
     largest_input,
     merge_axes,
+    next_power_of_two,
     volume,
 )
 from fuser.target import CACHE_LINE, WORD_BYTES
@@ -36,6 +38,9 @@ RUN = 16  # terms that a long sum adds one after another. Runs nest, which keeps
 MIN_CHUNK = 32  # rows for each partial result; with fewer, those would be much of the traffic
 PAYS_FOR_GUARD = 64  # elements, beside which one test of a guard costs little
 MIN_TRANSPOSED = CACHE_LINE // WORD_BYTES  # a shorter side or stride wastes no line, tiled or not
+
+Chunks = tuple[int, bool]  # a split's factor, and whether that is a chunk's length or their number
+Division = tuple[list[Axis], list[Axis]]  # the axes of partial results, and those that each reduces
 
 
 @dataclass
@@ -211,9 +216,9 @@ def transposed_inputs(across: Axis, last: Axis) -> list[int]:
     return [at for at, (near, far) in steps if near == 1 and far and abs(far) >= MIN_TRANSPOSED]
 
 
-def in_chunks(rows: list[Axis], chunk: int) -> list[Axis]:
-    """`rows` as blocks that each take `chunk` of them in turn."""
-    blocks, serial = merge_axes(rows).split(chunk)
+def in_chunks(rows: list[Axis], chunks: Chunks) -> list[Axis]:
+    """`rows` as blocks that each take a chunk of them in turn."""
+    blocks, serial = merge_axes(rows).split(*chunks)
     return [blocks.on(ParallelType.grid_x), serial]
 
 
@@ -227,3 +232,19 @@ def short_runs(axes: list[Axis], longest: int = 2 * RUN) -> list[Axis]:
             runs.append(run)
         runs.append(axis)
     return runs[::-1]
+
+
+def in_parts(reduced: list[Axis], parts: int) -> Division:
+    """Keep the outermost of the `reduced` axes apart, until there are about `parts`."""
+    if parts <= 1:
+        return [], reduced
+    axes, apart = Tiler.of(reduced, max_unroll=1).outer, list[Axis]()
+    while len(axes) > 1 and axes[0].size <= parts:
+        apart.append(axes.pop(0))
+        parts //= apart[-1].size
+    # A power of two keeps every chunk aligned, and all but the last free of tails.
+    chunk = next_power_of_two(ceil_div(axes[0].size, parts))
+    if chunk < axes[0].size:
+        chunks, axes[0] = axes[0].split(chunk)
+        apart.append(chunks)
+    return apart, axes

@@ -7,10 +7,10 @@ keep the machine busy is divided by rfactor, and the segmenter cuts at the *part
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from fuser.idmodel import IdModel
+from fuser.idmodel import IdModel, ValGraph
 from fuser.ir import (
     Fusion,
     Layout,
@@ -23,10 +23,10 @@ from fuser.ir import (
     tensor_like,
 )
 from fuser.scheduler.heuristics.analysis import Reduction, describe_reduction
-from fuser.scheduler.heuristics.axes import Axis, ceil_div, next_power_of_two, volume
+from fuser.scheduler.heuristics.axes import Axis, volume
 from fuser.scheduler.heuristics.cpu import loops as cpu
-from fuser.scheduler.heuristics.gpu import loops as gpu
-from fuser.scheduler.heuristics.tiling import Tiler
+from fuser.scheduler.heuristics.gpu import division as gpu
+from fuser.scheduler.heuristics.tiling import Division, in_parts
 from fuser.symbolic import DataType, Op
 from fuser.symbolic.combiners import Combiner
 from fuser.target import Target
@@ -44,8 +44,9 @@ def divide_long_reductions(fusion: Fusion, target: Target) -> dict[TensorView, s
     cuts: dict[TensorView, str] = {}
     for expr, reduction in described.items():
         tv, results = expr.output, volume(reduction.kept)
-        parts, terms = parts_for(reduction, target), expr.operands
-        if parts > 1 and (partial := _divide(expr, reduction, parts)):
+        apart, together = division(reduction, described.values(), graph, target)
+        if apart:
+            terms, partial = expr.operands, _divide(expr, reduction, apart, together)
             count = math.prod(map(fusion.sizes.typical, partial.shape)) // results
             reason = (
                 f"{tv.name} reduces {volume(reduction.reduced)} values into each of only "
@@ -60,8 +61,13 @@ def divide_long_reductions(fusion: Fusion, target: Target) -> dict[TensorView, s
     return cuts
 
 
-def parts_for(reduction: Reduction, target: Target) -> int:
-    return (gpu.parts_for if target.simt else cpu.parts_for)(reduction, target)
+def division(
+    reduction: Reduction, part: Collection[Reduction], graph: ValGraph, target: Target
+) -> Division:
+    """`part` has all the reductions that would share a kernel."""
+    if target.simt:
+        return gpu.divide(reduction, part, graph, target)
+    return in_parts(reduction.reduced, cpu.parts_for(reduction, target))
 
 
 def _through_members(
@@ -78,26 +84,17 @@ def _through_members(
     return stored
 
 
-def _divide(expr: Reduce, reduction: Reduction, parts: int) -> TensorView | None:
-    """Make partial results of the outermost reduced axes, until there are about `parts`."""
-    tv, axes = expr.output, Tiler.of(reduction.reduced, max_unroll=1).outer
-    outer: list[Axis] = []
-    while len(axes) > 1 and axes[0].size <= parts:
-        outer.append(axes.pop(0))
-        parts //= outer[-1].size
-    # A power of two keeps every chunk aligned, and all but the last free of tails.
-    chunk = next_power_of_two(ceil_div(axes[0].size, parts))
-    if chunk < axes[0].size:
-        chunks, axes[0] = axes[0].split(chunk)
-        outer.append(chunks)
-    if not outer:
-        return None
-    expr.is_divided = True
-    tv.loop = [*tv.axes, *(axis.id for axis in outer + axes)]
+def _divide(
+    expr: Reduce, reduction: Reduction, apart: list[Axis], together: list[Axis]
+) -> TensorView:
+    """Make a partial result for each index of `apart`, laid out in the order of the input."""
+    tv, expr.is_divided = expr.output, True
+    tv.loop = [*tv.axes, *(axis.id for axis in apart + together)]
     kept = [tv.axes.index(axis.id) for axis in reduction.kept]
-    partial = rfactor(tv, range(len(tv.loop) - len(axes), len(tv.loop)), f"{tv.name}_partial")
-    order = [at for at in range(partial.ndim) if at not in kept] + kept
-    partial.layout = Layout.dense(partial.shape, order)
+    partial = rfactor(tv, range(len(tv.loop) - len(together), len(tv.loop)), f"{tv.name}_partial")
+    order = [at for at in range(partial.ndim) if at not in kept]
+    inside = len(order) - (reduction.reduced[-1].id in apart[-1].sources - together[-1].sources)
+    partial.layout = Layout.dense(partial.shape, order[:inside] + kept + order[inside:])
     return partial
 
 

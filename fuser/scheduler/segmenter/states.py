@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from fuser.idmodel import IdModel
+from fuser.idmodel import IdModel, ValGraph
 from fuser.ir import (
     Copy,
     Fusion,
@@ -22,7 +22,7 @@ from fuser.scheduler.heuristics.axes import volume
 from fuser.scheduler.heuristics.gpu.rows import longest_row
 from fuser.scheduler.heuristics.tiling import MIN_CHUNK
 from fuser.scheduler.segmenter.limits import Limits
-from fuser.scheduler.segmenter.partials import parts_for
+from fuser.scheduler.segmenter.partials import division
 from fuser.target import WORD_BYTES, Target
 from fuser.transforms.online.laws import find_chains
 from fuser.transforms.online.rewrite import reduce_online
@@ -38,7 +38,8 @@ def save_passes(fusion: Fusion, target: Target, limits: Limits) -> list[str]:
     described = [describe_reduction(chain.leader, graph, fusion.sizes) for chain in chains]
     notes = []
     for chain, length, reduction in zip(chains, lengths, described):
-        if length > limits.two_passes or (length > MIN_CHUNK and _is_read_again(reduction, target)):
+        pays = length > MIN_CHUNK and _is_read_again(reduction, graph, target)
+        if pays or length > limits.two_passes:
             names = ", ".join(x.name for x in (chain.leader, *(x.tv for x in chain.followers)))
             state = reduce_online(chain, fusion.sizes, for_gpu=target.simt)
             notes.append(f"{state.name} finds {names} in one pass")
@@ -49,9 +50,10 @@ def _length(fusion: Fusion, tv: TensorView) -> int:
     return math.prod(fusion.sizes.typical(x.extent) for x in tv.root if x.is_reduction)
 
 
-def _is_read_again(reduction: Reduction, target: Target) -> bool:
+def _is_read_again(reduction: Reduction, graph: ValGraph, target: Target) -> bool:
     """Whether a second pass would find the terms neither in registers nor in a CPU's cache."""
-    if parts_for(reduction, target) > 1:
+    apart, _ = division(reduction, (), graph, target)
+    if apart:
         return True
     length = volume(reduction.reduced)
     if target.simt:

@@ -30,7 +30,14 @@ from fuser.scheduler.heuristics.axes import (
 )
 from fuser.scheduler.heuristics.cpu.blocks import in_blocks, permuted_blocks
 from fuser.scheduler.heuristics.machine import Machine
-from fuser.scheduler.heuristics.tiling import ACCUMULATORS, MIN_CHUNK, Tiler, in_chunks, short_runs
+from fuser.scheduler.heuristics.tiling import (
+    ACCUMULATORS,
+    MIN_CHUNK,
+    Chunks,
+    Tiler,
+    in_chunks,
+    short_runs,
+)
 from fuser.symbolic import APPROXIMATE, Node, Op, const_factor
 from fuser.target import CACHE_LINE, DOT_TERMS, PAGE, STACK_BYTES, WORD_BYTES, Target
 
@@ -57,7 +64,7 @@ class Cores(Machine):
         # Partial results may take half of L1, rounded down to a power of two.
         self.array_words = (1 << target.l1_bytes.bit_length() - 2) // WORD_BYTES
 
-    def place(self, nest: NestFacts, chunk: int | None) -> Tiler:
+    def place(self, nest: NestFacts, chunk: Chunks | None) -> Tiler:
         tiler = Tiler.of(self._with_useful_seams(nest))
         tiler.staged = self._staged(nest)
         if nest.has_rows:
@@ -115,7 +122,7 @@ class Cores(Machine):
 
     # Each kind of nest fills in the tile, and returns the loops around it.
 
-    def _place_rows(self, tiler: Tiler, nest: NestFacts, chunk: int | None) -> list[Axis]:
+    def _place_rows(self, tiler: Tiler, nest: NestFacts, chunk: Chunks | None) -> list[Axis]:
         rows, between = tiler.take_rows(nest.row_level)
         row_work = nest.work * volume(between + tiler.outer + tiler.unrolled)
         if nest.has_dots and not chunk:

@@ -12,13 +12,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
+from fuser.scheduler.heuristics.analysis import NestFacts, Reduction, result_bytes
 from fuser.scheduler.heuristics.axes import (
     MAX_UNROLL,
     Axis,
     ceil_div,
     merge_axes,
     next_power_of_two,
+    power_of_two_within,
     volume,
 )
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape, vector_width
@@ -28,7 +29,6 @@ from fuser.target import ACCESS_BYTES, SECTOR_BYTES, WARP, Target
 
 STRIP_BYTES = 4 * SECTOR_BYTES  # a line of the L1; a strip of one sector is a fifth slower
 BYTES_IN_FLIGHT = ACCUMULATORS * ACCESS_BYTES  # of one thread
-BLOCK_BYTES = 128 << 10  # one multiprocessor loads these while another kernel would be launched
 ENOUGH = 3  # one multiprocessor in so many, if it is full, can use all the bandwidth
 
 
@@ -49,22 +49,24 @@ def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape
     widest = min(WARP, next_power_of_two(run[0].size // lanes))
     x = min(widest, STRIP_BYTES // (lanes * reduction.itemsize))
     # Narrower strips spread a small tensor over more multiprocessors.
-    while results // (x * lanes) * ENOUGH < target.processors and length > WARP:
+    is_small = results * length * reduction.itemsize < target.processors * block_bytes(target) // 2
+    wanted = target.processors // (2 if is_small else ENOUGH)
+    while results // (x * lanes) < wanted and length > WARP:
         if x * lanes * reduction.itemsize <= SECTOR_BYTES:
             break
         lanes, x = (lanes // 2, x) if lanes > 1 else (lanes, x // 2)
 
     room = 2 * target.busy_threads * lanes // results
     useful = next_power_of_two(ceil_div(length, min(MAX_UNROLL, _loads(lanes, nest))))
-    down = min(_power_of_two_within(room), useful, _power_of_two_within(target.max_threads // x))
+    down = min(power_of_two_within(room), useful, power_of_two_within(target.max_threads // x))
     if down == 1:
         return None
-    spare = _power_of_two_within(results // lanes // target.processors)
+    spare = power_of_two_within(results // lanes // target.processors)
     x = max(x, WARP // down, min(THREADS // down, spare))
     y = max(1, min(down, WARP // x))
     # Each warp's results wait in shared memory, for each reduction.
-    stored = sum(tv.dtype.itemsize for each in reducing for tv in each.reductions) * x * lanes
-    z = min(down // y, _power_of_two_within(target.shared_bytes // 4 // stored))
+    stored = sum(result_bytes(tv) for each in reducing for tv in each.reductions) * x * lanes
+    z = min(down // y, power_of_two_within(target.shared_bytes // 2 // stored))
     return BlockShape(x, y, z, column_lanes=lanes)
 
 
@@ -94,11 +96,21 @@ def tile_column(launch: Launch, tiler: Tiler, nest: NestFacts) -> list[Axis]:
     return threads + short_runs(tiler.outer)
 
 
+def need_no_lanes(tiler: Tiler, nest: NestFacts, target: Target) -> bool:
+    """Threads with columns of their own have loads enough, so more threads beat wider accesses.
+
+    Nor can a load be wide where the rows are not aligned.
+    """
+    steps = (axis.stride or 0 for each in nest.reductions.values() for axis in each.reduced)
+    is_odd = len(tiler.outer) == 1 and any(x % 2 and x > MAX_UNROLL for x in steps)
+    return is_odd or volume(tiler.outer) < target.busy_threads
+
+
 def are_too_few(block: BlockShape, nest: NestFacts, target: Target) -> bool:
     """Whether a block for each strip leaves so many multiprocessors idle that a cut pays."""
     strips = ceil_div(volume(nest.independent), block.x * block.column_lanes)
     nbytes = volume(nest.axes) * sum(tv.dtype.itemsize for tv in nest.large)
-    return strips * ENOUGH < target.processors and nbytes > strips * BLOCK_BYTES
+    return strips * ENOUGH < target.processors and nbytes > strips * block_bytes(target)
 
 
 def parts_for(reduction: Reduction, target: Target) -> int:
@@ -106,17 +118,19 @@ def parts_for(reduction: Reduction, target: Target) -> int:
     row_bytes = results * reduction.itemsize
     strips = ceil_div(row_bytes, STRIP_BYTES)
     narrowest = min(ceil_div(row_bytes, SECTOR_BYTES), target.processors // ENOUGH)
-    if strips * ENOUGH >= target.processors or row_bytes * length <= narrowest * BLOCK_BYTES:
+    is_small = row_bytes * length <= narrowest * block_bytes(target)
+    if is_small or strips * ENOUGH >= target.processors:
         return 1
     blocks = 2 * target.busy_threads // (2 * THREADS)
     return min(blocks // strips, length // (ACCUMULATORS * WARP))
+
+
+def block_bytes(target: Target) -> int:
+    """What one multiprocessor loads while another kernel would be launched."""
+    return 2 * target.parallel_work
 
 
 def _loads(lanes: int, nest: NestFacts) -> int:
     """How many rows a thread loads at once."""
     access = lanes * max(tv.dtype.itemsize for tv in nest.large)
     return min(RUN, max(ACCUMULATORS, BYTES_IN_FLIGHT // access))
-
-
-def _power_of_two_within(most: int) -> int:
-    return 1 << max(1, most).bit_length() - 1

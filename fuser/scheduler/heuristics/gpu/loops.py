@@ -8,19 +8,21 @@ from __future__ import annotations
 from fuser.ir import TILE, ParallelType
 from fuser.scheduler.heuristics.analysis import Facts, NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, volume
-from fuser.scheduler.heuristics.gpu import columns, pointwise, rows
+from fuser.scheduler.heuristics.gpu import chunks, columns, pointwise, rows
 from fuser.scheduler.heuristics.gpu.blocks import (
     THREADS,
+    BlockShape,
     choose_block_shape,
     threads_for_a_row,
 )
-from fuser.scheduler.heuristics.gpu.launch import Launch, X, spread
+from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread
 from fuser.scheduler.heuristics.machine import Machine
+from fuser.scheduler.heuristics.nests import rows_in_a_chunk
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
     MIN_CHUNK,
+    Chunks,
     Tiler,
-    in_chunks,
 )
 from fuser.target import ACCESS_BYTES, Target
 
@@ -32,20 +34,18 @@ class Threads(Machine):
 
     def __init__(self, target: Target, facts: Facts) -> None:
         self.target, self.nests = target, facts.nests
-        shared = columns.choose_block_shape(facts.nests, target)
+        shared = _for_chunks(facts, target) or columns.choose_block_shape(facts.nests, target)
         self.block = shared or choose_block_shape(facts.nests, target)
         self.launch = Launch(target, facts.fusion.sizes, facts.graph, self.block)
 
-    def place(self, nest: NestFacts, chunk: int | None) -> Tiler:
-        launch = self.launch
+    def place(self, nest: NestFacts, chunk: Chunks | None) -> Tiler:
+        launch, block = self.launch, self.block
         if self.block.owns_rows:
             *outer, row = nest.axes
             return Tiler(spread(outer, {X: self.block.x}), unrolled=[row])
         tiler = Tiler.of([pointwise.with_fewer_seams(launch, axis, nest) for axis in nest.axes])
         if chunk:
-            outer, between = tiler.take_rows(nest.row_level)
-            inner = between + rows.tile_row(launch, tiler, nest)
-            return tiler.inside(in_chunks(outer, chunk) + inner)
+            return tiler.inside(chunks.place_chunks(launch, tiler, nest, chunk))
         if nest.has_rows:
             return tiler.inside(rows.place_rows(launch, tiler, nest))
         if self.block.column_lanes and nest.reductions:
@@ -53,6 +53,8 @@ class Threads(Machine):
         tiler.take_repeats()
         if not tiler.outer:
             return tiler
+        if nest.reductions and columns.need_no_lanes(tiler, nest, self.target):
+            return tiler.inside(spread(tiler.outer, {X: block.x, Y: block.y, Z: block.z}))
         # A tile has a block shape of its own, which no other nest or reduction could share.
         is_alone = len(self.nests) == 1 and not nest.reductions
         if is_alone and (across := tiler.transposed_axis()):
@@ -84,16 +86,21 @@ class Threads(Machine):
 
     def wastes_threads(self, nest: NestFacts) -> bool:
         """Idle threads matter only if they are most of a block, and the machine is full."""
+        if not (nest.has_rows or self.block.column_lanes):
+            is_long = any(volume(x.reduced) >= chunks.MIN_ROWS for x in nest.reductions.values())
+            return is_long and columns.choose_block_shape([nest], self.target) is not None
         wanted = threads_for_a_row(nest, self.nests, self.target)
         launched = volume(nest.independent) * self.block.x
         return 0 < wanted < self.block.x // 4 and launched > self.target.busy_threads
 
     def can_sum_columns(self, nest: NestFacts) -> bool:
-        """Each column's sum must stay with one thread, in a register."""
-        fits = volume(nest.row) <= self.block.x * self.target.row_registers
-        return self.block.y == 1 and fits and all(axis.is_constant for axis in nest.row)
+        return chunks.fits(nest.row, self.target)
 
 
-def parts_for(reduction: Reduction, target: Target) -> int:
-    """Into how many partial results to divide a reduction; 1 leaves it whole."""
-    return (rows if reduction.is_inner else columns).parts_for(reduction, target)
+def _for_chunks(facts: Facts, target: Target) -> BlockShape | None:
+    """The block of a nest on whose way other nests add down its columns."""
+    for leader in (x for x in facts.nests if x.row and chunks.fits(x.row, target)):
+        if followers := [x for x in facts.nests if rows_in_a_chunk(x, leader, facts.graph)]:
+            sums = sum(len(x.outputs) for x in followers)
+            return chunks.block_shape(volume(leader.independent), volume(leader.row), sums, target)
+    return None

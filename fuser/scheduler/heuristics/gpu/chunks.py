@@ -1,0 +1,83 @@
+"""A GPU's loops for row and column sums together, as in a norm's backward pass.
+
+    [blocks, rows as threads z and y, a chunk's rows in turn, threads x, unrolled, lanes]
+
+Each thread keeps the sums of its own columns in registers while it goes through rows, and the block
+combines them at the end. Partial sums cost traffic, so the blocks are one wave and no more.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
+from fuser.scheduler.heuristics.axes import (
+    MAX_UNROLL,
+    Axis,
+    ceil_div,
+    next_power_of_two,
+    power_of_two_within,
+    volume,
+)
+from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape
+from fuser.scheduler.heuristics.gpu.launch import Launch, Y, Z, spread
+from fuser.scheduler.heuristics.gpu.rows import tile_row
+from fuser.scheduler.heuristics.tiling import Chunks, Tiler, in_chunks
+from fuser.target import ACCESS_BYTES, WARP, WORD_BYTES, Target
+
+COLUMNS = 8  # of a thread: with their sums, their terms and a weight, that is about 64 registers
+REGISTERS = 8  # for each column of a thread
+BLOCKS_PER_PROCESSOR = 2  # so that one loads while the other waits at a barrier
+MIN_ROWS = 16  # fewer are added sooner by a nest of their own than by another kernel
+
+
+def fits(row: Sequence[Axis], target: Target) -> bool:
+    """Whether a block has registers for a sum of each column, with half of them spilled at most."""
+    most = min(_most_columns(volume(row)) * target.max_threads, 2 * target.registers // REGISTERS)
+    return all(x.is_constant for x in row) and volume(row) <= most
+
+
+def block_shape(rows: int, length: int, sums: int, target: Target) -> BlockShape:
+    """Of the threads x that can hold a row, as many as leave the fewest columns unused."""
+    most = min(next_power_of_two(ceil_div(length, COLUMNS)), target.max_threads)
+    fewer = (x for x in (most // 2, most // 4) if x * _most_columns(length) >= length)
+    x = min([most, *fewer], key=lambda x: _columns(length, x) * x)
+    y, padded = max(1, WARP // x), _columns(length, x) * x
+    z = min(
+        target.registers // (BLOCKS_PER_PROCESSOR * REGISTERS * padded * y),
+        target.shared_bytes * 3 // 4 // (sums * WORD_BYTES * padded),
+        max(THREADS // (x * y), rows // (target.processors * y)),
+    )
+    return BlockShape(x, y, power_of_two_within(z))
+
+
+def parts_for(reduction: Reduction, sums: int, target: Target) -> int:
+    """How many blocks share the rows of a column sum that is taken on the way through them."""
+    rows, length = volume(reduction.reduced), volume(reduction.kept)
+    if rows < MIN_ROWS or not fits(reduction.kept, target):
+        return 0
+    block = block_shape(rows, length, sums, target)
+    at_once = block.y * block.z
+    registers = at_once * block.x * _columns(length, block.x) * REGISTERS
+    wave = target.processors * max(1, min(target.registers // registers, target.resident_blocks))
+    trips = ceil_div(rows, at_once * min(wave, max(target.processors, rows // MAX_UNROLL)))
+    return max(2, ceil_div(rows, at_once * trips))
+
+
+def place_chunks(launch: Launch, tiler: Tiler, nest: NestFacts, chunks: Chunks) -> list[Axis]:
+    rows, between = tiler.take_rows(nest.row_level)
+    blocks, chunk = in_chunks(rows, chunks)
+    trips, *threads = spread([chunk], {Y: launch.block.y, Z: launch.block.z})
+    inner = between + tile_row(launch, tiler, nest)
+    return [blocks, *threads, trips.on(chunk.parallel), *inner]
+
+
+def _columns(length: int, threads: int) -> int:
+    """Of each thread."""
+    return ceil_div(length, threads * COLUMNS) * COLUMNS
+
+
+def _most_columns(length: int) -> int:
+    """A thread's loads must all be unrolled, and those of an odd row are narrow."""
+    return min(3 * COLUMNS, MAX_UNROLL * math.gcd(length, ACCESS_BYTES // WORD_BYTES))

@@ -1,0 +1,54 @@
+"""Which reductions a GPU does in two kernels, and what the first leaves for the second."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+from fuser.idmodel import ValGraph, ValGroup
+from fuser.scheduler.heuristics.analysis import Reduction
+from fuser.scheduler.heuristics.axes import Axis, merge_axes, volume
+from fuser.scheduler.heuristics.gpu import chunks, columns, rows
+from fuser.scheduler.heuristics.tiling import MIN_CHUNK, Division, Tiler, in_parts
+from fuser.target import ACCESS_BYTES, WARP, WORD_BYTES, Target
+
+
+def divide(
+    reduction: Reduction, part: Collection[Reduction], graph: ValGraph, target: Target
+) -> Division:
+    """`part` has all the reductions that would share a kernel."""
+
+    def groups(axes: list[Axis]) -> set[ValGroup]:
+        return {graph.group(axis.id) for axis in axes}
+
+    if reduction.is_inner:
+        return _across_runs(reduction, target) or in_parts(
+            reduction.reduced, rows.parts_for(reduction, target)
+        )
+    along, across = groups(reduction.reduced), groups(reduction.kept)
+    if any(x.is_inner and (groups(x.kept), groups(x.reduced)) == (along, across) for x in part):
+        sums = sum(groups(x.reduced) == along for x in part)
+        if parts := chunks.parts_for(reduction, sums, target):
+            blocks, chunk = merge_axes(reduction.reduced).split(parts, inner_split=False)
+            return [blocks], [chunk]
+    return in_parts(reduction.reduced, columns.parts_for(reduction, target))
+
+
+def _across_runs(reduction: Reduction, target: Target) -> Division | None:
+    """Short runs that no vector suits, as a batch norm has in 7 x 7 images, are added last.
+
+    With the kept axis around them they make long rows, and the first stage is a column sum.
+    """
+    *outer, run = Tiler.of(reduction.reduced, max_unroll=1).outer
+    if not (outer and reduction.kept and run.is_constant):
+        return None
+    run_bytes = run.size * reduction.itemsize
+    is_awkward = math.gcd(run_bytes, ACCESS_BYTES) <= WORD_BYTES and run_bytes < WARP * ACCESS_BYTES
+    each = run_bytes * volume(outer + reduction.kept) // target.processors
+    is_large = volume(outer) >= MIN_CHUNK and each > columns.block_bytes(target) // 2
+    if not (is_awkward and is_large and reduction.kept[-1].stride == run.size):
+        return None
+    first = replace(reduction, reduced=outer, kept=[*reduction.kept, run], is_inner=False)
+    apart, together = in_parts(outer, columns.parts_for(first, target))
+    return [*apart, run], together

@@ -1,0 +1,93 @@
+"""Reductions across memory on a GPU: threads share columns, alone and beside the sums of rows."""
+
+import math
+
+import pytest
+import torch
+
+import fuser
+from fuser.target import H100
+from tests.scheduler.heuristics.choosing import Choice
+
+
+def whole(*shape, dtype=torch.float32):
+    """Small whole numbers, whose sums are exact in any order."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randint(-4, 5, shape, generator=generator).to(dtype)
+
+
+def compiled(function, inputs, device, symbolic=False):
+    axes = [(at, axis) for at, x in enumerate(inputs) for axis, n in enumerate(x.shape) if n > 1]
+    return fuser.jit(function).compile(*inputs, device=device, symbolic_axes=axes * symbolic)
+
+
+def check(function, inputs, device, symbolic=False, tolerance=0.0):
+    program = compiled(function, inputs, device, symbolic)
+    for result, wanted in zip(program(*inputs), function(*inputs), strict=True):
+        torch.testing.assert_close(result.cpu(), wanted, rtol=tolerance, atol=tolerance)
+    return program
+
+
+def column_sum(x):
+    return (x.float().sum(0),)
+
+
+def norm_backward(grad, x):
+    grad, x = grad.float(), x.float()
+    return grad - x * (grad * x).sum(-1, keepdim=True), (grad * x).sum(0), grad.sum(0)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shape", [(9, 5), (300, 7), (1001, 24), (77, 1001), (30011, 9), (33, 520)])
+def test_column_sums_are_right_at_any_shape(shape, dtype, symbolic, cuda_device):
+    check(column_sum, [whole(*shape, dtype=dtype)], cuda_device, symbolic)
+
+
+@pytest.mark.parametrize("axes", [(0, 2), (0, 1), (1,), (0, 2, 3)])
+def test_several_axes_are_reduced_together(axes, cuda_device):
+    check(lambda x: (x.sum(axes), x.amax(axes)), [whole(37, 6, 5, 24)], cuda_device)
+
+
+@pytest.mark.parametrize("shape", [(40, 24), (700, 65), (13, 300)])
+def test_a_small_normalisation_down_columns_is_one_kernel(shape, cuda_device):
+    program = check(lambda x: (x.softmax(0),), [whole(*shape)], cuda_device, tolerance=1e-5)
+    assert len(program.kernels) == 1
+
+
+@pytest.mark.parametrize("columns", [5, 7, 24, 64, 1000])
+def test_few_columns_are_shared_by_many_threads(columns):
+    x, y, z = Choice(column_sum, H100, (1000, columns)).params.block
+    assert y * z >= 64 and x * y == 32
+
+
+def test_many_columns_have_a_thread_each():
+    (plan,) = Choice(column_sum, H100, (64, 1 << 20)).nest.reductions
+    assert plan.alone and not plan.together
+
+
+def test_many_sums_leave_room_in_shared_memory(cuda_device):
+    check(lambda x: [(x + n).sum(0) for n in range(40)], [whole(600, 64)], cuda_device)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("shape", [(17, 8), (1031, 10), (300, 128), (90, 565), (50, 768), (9, 40)])
+def test_row_and_column_sums_are_right_at_any_shape(shape, symbolic, cuda_device):
+    inputs = [whole(*shape, dtype=torch.bfloat16), whole(*shape, dtype=torch.bfloat16).flip(0)]
+    check(norm_backward, inputs, cuda_device, symbolic)
+
+
+@pytest.mark.parametrize("shape", [(40_003, 8), (9001, 130), (5000, 768), (999, 4104), (301, 8200)])
+def test_row_and_column_sums_take_one_pass_in_one_wave(shape):
+    inputs = [torch.empty(shape, dtype=torch.bfloat16) for _ in range(2)]
+    first, _ = compiled(norm_backward, inputs, "sim").kernels
+    assert first.params.nests[0].followers
+    assert first.source.count("for (") == 1
+    threads = first.ir.grid[0].arg * math.prod(first.ir.block)
+    assert threads <= H100.processors * H100.resident_threads // 2
+
+
+def test_short_odd_runs_are_added_last(cuda_device):
+    x = whole(100, 1024, 7, 7, dtype=torch.bfloat16)
+    first, _ = check(lambda x: (x.float().sum((0, 2, 3)),), [x], cuda_device).kernels
+    assert "uint4" in first.source or "uint2" in first.source
