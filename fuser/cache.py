@@ -20,6 +20,8 @@ from fuser.symbolic import keeping_nodes
 
 MAX_PROGRAMS = 64  # for one definition
 MAX_DEFINITIONS = 512
+NARROW_TRIES = 2
+SMALL = 1 << 18  # elements, which a GPU moves in a fraction of the time of a launch
 
 Axes = Collection[tuple[int, int]]  # (position among the inputs, axis)
 Bind = Callable[[Axes], Fusion]
@@ -35,6 +37,7 @@ class ProgramCache:
         self._entries: tuple[tuple[Any, Program], ...] = ()  # with `settled_name`s
         self._first_sizes: dict[_Key, int] = {}
         self._varying: set[_Key] = set()
+        self._narrow_programs = 0
         self._compiling = Lock()
         self._reordering = Lock()
 
@@ -88,7 +91,9 @@ class ProgramCache:
         changed = {key for key, size in sizes.items() if self._first_sizes.get(key, size) != size}
         varying = (self._varying | changed) & sizes.keys()
         fusion = bind(sorted((position, axis) for position, _, axis in varying))
+        prefer_few_programs(fusion, self._narrow_programs)
         program = compile_fusion(fusion, resolve_device(device, inputs), self._options)
+        self._narrow_programs += program.wider is not None
 
         # Only a call that was accepted counts, and only the integers that served as sizes.
         guarded = {x for guard in fusion.sizes.guards for x in guard.free}
@@ -98,6 +103,12 @@ class ProgramCache:
                 self._first_sizes.setdefault(key, size)
         self._varying |= changed
         return program
+
+
+def prefer_few_programs(fusion: Fusion, narrow_programs: int) -> None:
+    """Where sizes keep leaving their narrow classes, small tensors are not worth more compiles."""
+    if narrow_programs >= NARROW_TRIES:
+        fusion.sizes.wide_below = SMALL
 
 
 def settled_name(device: Any, program: Program) -> Any:

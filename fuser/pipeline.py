@@ -7,8 +7,11 @@ Each stage reports its result to `fuser.stages`, from which the log and the expl
 
 from __future__ import annotations
 
+import copy
+import functools
+import math
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ParamSpec
 
 from fuser.codegen import emit_cuda, emit_llvm
@@ -68,7 +71,7 @@ def _entry_point(function: Callable[_P, Program]) -> Callable[_P, Program]:
 def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) -> Program:
     """Compile a fusion whose inputs are bound."""
     report("bind", fusion, context=(device, options))
-    views, target = find_views(fusion), device.target
+    views, target, unscheduled = find_views(fusion), device.target, fusion.sizes.copy()
     stored = _stored(fusion, views)
     overwrites = Overwrites(fusion)
     # Only lowering tells which in-place outputs need a temporary, whose layout may be another.
@@ -84,6 +87,10 @@ def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) 
     witnesses = stored[len(fusion.outputs) - len(views) :]
     temporaries = [*segments.temporaries, *overwrites.staged, *witnesses]
     program = Program(fusion, steps, temporaries, device, "\n".join(notes), views)
+    if fusion.sizes.is_narrow and fusion.sizes.guards != unscheduled.guards:
+        wide = copy.copy(fusion)
+        wide.sizes = replace(unscheduled, wide_below=math.inf)
+        program.wider = functools.cache(functools.partial(compile_fusion, wide, device, options))
     return report("plan", program, Program.explain, segments)
 
 

@@ -9,6 +9,7 @@ Nodes are interned and shared between compiles, so none of this can be kept on t
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import dataclass, field
 
@@ -34,6 +35,12 @@ class Sizes:
     derived: dict[Node, Node] = field(
         default_factory=dict
     )  # `narrow`'s symbols, by the inputs' own
+    # A GPU's kernels are faster for narrow classes of sizes, at the price of more compiles.
+    wide_below: float = 0  # with fewer elements than this in each tensor, the classes stay wide
+    is_narrow: bool = False
+
+    def copy(self) -> Sizes:
+        return Sizes(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def decide(self, condition: Node) -> bool | None:
         condition = simplify(condition)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from fuser import ops, pipeline
-from fuser.cache import MAX_DEFINITIONS, MAX_PROGRAMS
+from fuser.cache import MAX_DEFINITIONS, MAX_PROGRAMS, prefer_few_programs
 from fuser.errors import FuserError, InputError, InternalError
 from fuser.frontend.translation import as_dtype
 from fuser.ir import Fusion
@@ -112,6 +112,7 @@ class Runner:
             if device.target.simt:  # an input for the anchor
                 ops.input(fusion, [0], DataType.Float)
             options = pipeline.Options(settings.algebra, skip_roundings=settings.skip_roundings)
+            prefer_few_programs(fusion, sum(x.wider is not None for _, x in shared.entries))
             program = pipeline.compile_fusion(fusion, device, options)
             if device.target.simt:
                 call = _checked_caller(program, anchor)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from fuser.errors import DeviceError
 from fuser.ir import Fusion, TensorView
 from fuser.ops.strides import View
+from fuser.runtime.call.arguments import check_arguments
 from fuser.runtime.call.caller import Caller, write_caller
 from fuser.runtime.call.gradients import GradientError, detached
 from fuser.runtime.call.mismatches import Mismatch, check_kinds
@@ -37,6 +38,8 @@ class Program:
     # Whether it is the builder's, and so keeps two of nvFuser's rules: it takes a tensor that
     # requires grad, and on a GPU it gives PyTorch's tensors if it takes no array at all.
     is_built = False
+    # If it suits narrow classes of sizes, the program for the others, compiled when first needed.
+    wider: Callable[[], Program] | None = None
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class Program:
         """
         if len(inputs) == 1 and isinstance(inputs[0], list | tuple):
             inputs = tuple(inputs[0])
-        return profile(self._plan, self.device, inputs)
+        return profile(self._plan_for(inputs), self.device, inputs)
 
     def estimate(self) -> Estimate:
         """On "sim", an estimate of the kernels' time on an H100, at the sizes compiled for.
@@ -105,7 +108,15 @@ class Program:
 
     def capture(self, *inputs: object) -> CapturedCall:
         """Record a call on these GPU arrays as a CUDA graph, without running it."""
-        return CapturedCall(self._plan, self.device, inputs)
+        return CapturedCall(self._plan_for(inputs), self.device, inputs)
+
+    def _plan_for(self, inputs: Sequence[object]) -> Plan:
+        plan = self._plan
+        if self.wider is None or check_kinds(plan, inputs, self.device):
+            return plan
+        script = check_arguments(plan, self.device, plan.arrays_in(inputs))
+        mismatch = script.compile("check", [f"in{at}" for at in range(len(inputs))])(*inputs)
+        return self.wider().plan if mismatch and mismatch.rule == "guard" else plan
 
     def __call__(self, *inputs: object) -> list[Any]:
         """The outputs. Inputs that do not fit raise an InputError or a TypeError."""
@@ -116,6 +127,10 @@ class Program:
                 raise
             result = detached(partial(self.run, inputs), warns=True)
         if isinstance(result, Mismatch):
+            if self.wider and result.rule == "guard":
+                wider = self.wider()
+                wider.is_built = self.is_built
+                return wider(*inputs)
             raise result.error(self._plan, inputs)
         return result
 

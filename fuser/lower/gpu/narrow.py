@@ -13,13 +13,14 @@ from fuser.ir import Sizes
 from fuser.lower.kernel import Kernel, roots
 from fuser.symbolic import DataType, Node, capped_bounds, walk
 
-GROWTHS = (1 << 20, 4096, 256, 32, 8, 4, 2)  # tried in turn; only large tensors get little room
+GROWTHS = (1 << 20, 4096, 256, 32)  # tried in turn; less room would mean many recompiles
+NARROW_GROWTHS = (8, 4, 2)  # which large tensors are worth, where classes are narrow anyway
 
 
 def narrow_indices(kernel: Kernel, sizes: Sizes) -> Kernel:
     indices = [x for x in walk(roots(kernel.body)) if x.dtype is DataType.Index]
     symbols = [x for x in kernel.scalars if x.dtype is DataType.Index]
-    for growth in GROWTHS if symbols else (1,):
+    for growth in GROWTHS + NARROW_GROWTHS * sizes.is_narrow if symbols else (1,):
         limits = {x: sizes.estimate(x) * growth for x in symbols}
         if _all_fit(indices, limits):
             for x, limit in limits.items():

@@ -37,7 +37,8 @@ def choose_size_classes(fusion: Fusion, target: Target) -> None:
     """Fill in the typical values and limits of `fusion.sizes`, with the guards that they need."""
     sizes = fusion.sizes
     _unify_equal_sizes(fusion)
-    if target.simt and sizes.examples:
+    if target.simt and sizes.examples and not _is_small(fusion):
+        sizes.is_narrow = True
         _replace_symbols(fusion, narrow_symbols(fusion, target))
     symbols = {x for tv in fusion.tvs for size in tv.shape for x in size.free if x.op is Op.VAR}
     if not symbols:
@@ -55,9 +56,17 @@ def choose_size_classes(fusion: Fusion, target: Target) -> None:
             # Long rows are divided between blocks only if there are few of them.
             rows = math.prod(tv.shape, start=ONE)
             is_long = limit > SHORTEST_CLASS * CLASS_RATIO
-            is_long |= target.simt and sizes.typical(length) > LONGEST_IN_ONE_BLOCK
+            is_long |= sizes.is_narrow and sizes.typical(length) > LONGEST_IN_ONE_BLOCK
             if is_long and sizes.decide(rows < target.processors):
                 sizes.typicals.update((x, sizes.examples[x]) for x in rows.free)
+
+
+def _is_small(fusion: Fusion) -> bool:
+    """Whether the largest tensor in memory is, which may add a guard."""
+    sizes = fusion.sizes
+    counts = (math.prod(tv.shape, start=ONE) for tv in fusion.tvs if tv.layout)
+    largest = max(counts, key=sizes.estimate, default=ONE)
+    return sizes.wide_below == math.inf or bool(sizes.decide(largest < int(sizes.wide_below)))
 
 
 def _least_typical(symbol: Node, sizes: Sizes) -> int:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fuser
+from fuser.errors import InputError
 from fuser.runtime.gpu.simulator import SimDevice
 from fuser.target import H100
 
@@ -50,13 +51,29 @@ def test_short_symbolic_rows_share_a_warp():
     assert program.kernels[0].ir.block[0] <= 4
 
 
-def test_lengths_that_grow_one_by_one_have_two_programs_a_doubling():
+def test_small_rows_of_many_lengths_share_a_program_that_large_ones_do_not_get():
     function = fuser.jit(lambda x: x.sum(-1), device=SMALL)
     before = fuser.cache_info().compiles
-    for length in range(32, 129):
-        x = randn(2, length)
+    for x in (randn(2, length) for length in range(20, 1000, 29)):
         torch.testing.assert_close(function(x), x.sum(-1))
-    assert fuser.cache_info().compiles - before == 1 + 2 * 2
+    assert fuser.cache_info().compiles - before == 4  # static, narrow twice, and wide
+
+    for x in randn(300, 1000), randn(290, 1024):
+        torch.testing.assert_close(function(x), x.sum(-1))
+    assert fuser.cache_info().compiles - before == 5
+
+
+def test_a_program_takes_sizes_outside_its_narrow_classes_by_one_more_compile():
+    x = randn(3, 64)
+    program = fuser.jit(softmax).compile(x, device=SMALL, symbolic_axes=all_axes(x))
+    before = fuser.cache_info().compiles
+
+    for x in randn(2, 7), randn(9, 1000), randn(3, 63):
+        torch.testing.assert_close(program(x)[0], softmax(x))
+        assert program.profile([x]).kernels[0].tensors["T0"].bytes_loaded >= x.nbytes
+    assert fuser.cache_info().compiles - before == 1
+    with pytest.raises(InputError, match="holds only while"):
+        program(randn(2, 1025))
 
 
 def test_a_row_of_symbolic_length_is_overwritten_in_place():
