@@ -263,9 +263,7 @@ class _Sweep:
         tv.loop = [*outer, *(x for x in placed if x.parallel not in TILE), *column, *tile]
         check_tile(tv, self.target)
         kinds: list[Collection[ParallelType]] = [plan.first, _IN_TURN[:1], TILE, ACROSS[:1]]
-        if column or is_state(tv):  # lowering gives a state its stages, but for that of an array
-            kinds = [TILE] if column and is_state(tv) else []
-        stages = _in_stages(tv, kinds)
+        stages = _in_stages(tv, [] if column or is_state(tv) else kinds)  # lowering has a state's
         return stages, (tiling, len(stages), plan.first)
 
     def _turn_tile(self, cache: TensorView) -> None:

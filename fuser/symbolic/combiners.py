@@ -115,7 +115,7 @@ class Moments(Combiner):
 
     The last two add up x - centre and its square. The centre is the mean, but for rounding, and
     the drift makes up for that when a state moves to another centre. So this is Welford's update
-    with the accuracy of the corrected two-pass algorithm. Equal values are their own centre.
+    with the accuracy of the corrected two-pass algorithm.
     """
 
     dtype: DataType  # of x, and of the centre
@@ -132,13 +132,12 @@ class Moments(Combiner):
     def merge(self, fold: Fold) -> State:
         count, total = fold(Op.ADD, lambda each: each[0]), fold(Op.ADD, lambda each: each[1])
         terms = apply(Op.MAX, count, count.like(1))
-        narrow = partial(cast, dtype=self.dtype)
-        rough = narrow(total / cast(terms * self.scale, total.dtype))
-        drift = cast(fold(Op.ADD, lambda each: self.about(each, rough)[0]), count.dtype)
-        centre = rough + narrow(drift / terms)
-        squares = fold(Op.ADD, lambda each: self.about(each, centre)[1])
-        drift = self._add_product(drift, count, cast(rough - centre, count.dtype))
-        return count, total, centre, drift, squares
+        centre = cast(total / cast(terms * self.scale, total.dtype), self.dtype)
+        drift = cast(fold(Op.ADD, lambda each: self.about(each, centre)[0]), count.dtype)
+        if count.dtype is self.dtype:  # in which even the square of a rounding error may overflow
+            rough, centre = centre, centre + drift / terms
+            drift = self._add_product(drift, count, rough - centre)
+        return count, total, centre, drift, fold(Op.ADD, lambda each: self.about(each, centre)[1])
 
     def combine(self, a: State, b: State) -> State:
         """Two states have a centre that takes less work: a step from one to the other."""

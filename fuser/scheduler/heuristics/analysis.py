@@ -29,6 +29,7 @@ from fuser.ir import (
     Sizes,
     TensorView,
     ancestors,
+    is_state,
     producers,
 )
 from fuser.scheduler.caches import materialize_outputs
@@ -63,6 +64,7 @@ class Reduction:
     is_dot: bool  # whether it adds, in Int32, what is computed from bytes
     itemsize: int  # of that input
     block: int  # if each of its terms holds such a dot product, the length of that; or else 0
+    is_state: bool  # whether it has several accumulators, which are costly to combine
 
     @property
     def is_packed(self) -> bool:
@@ -276,7 +278,8 @@ def describe_reduction(
         for each in _sources(tv, lambda x: isinstance(x.definition, Reduce))
         if _is_dot(each) and graph.group(reduced[-1].id) in kept_groups(each, graph)
     )
-    return Reduction(reduced, kept, is_inner, _is_dot(tv), itemsize, max(blocks, default=0))
+    block = max(blocks, default=0)
+    return Reduction(reduced, kept, is_inner, _is_dot(tv), itemsize, block, is_state(tv))
 
 
 def _is_dot(tv: TensorView) -> bool:

@@ -94,7 +94,8 @@ def _place_alone(
         tiler.unrolled += tiler.outer
         return tiler.inside([])
     is_serial = bool(outer) and outer[-1].parallel is ParallelType.serial
-    if is_serial and machine.accumulates_across(outer[-1].extent, volume(tile), terms):
+    is_cheap = is_serial and not reduction.is_state
+    if is_cheap and machine.accumulates_across(outer[-1].extent, volume(tile), terms):
         return replace(tiler, into_array=True)
     if all(x.extent is ONE for x in tile if x.parallel is ParallelType.unroll):
         tiler.unroll_last(ACCUMULATORS)  # it has only one result to work on

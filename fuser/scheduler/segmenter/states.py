@@ -23,7 +23,7 @@ from fuser.scheduler.heuristics.gpu.rows import longest_row
 from fuser.scheduler.heuristics.tiling import MIN_CHUNK
 from fuser.scheduler.segmenter.limits import Limits
 from fuser.scheduler.segmenter.partials import division
-from fuser.target import WORD_BYTES, Target
+from fuser.target import Target
 from fuser.transforms.online.laws import find_chains
 from fuser.transforms.online.rewrite import reduce_online
 
@@ -58,7 +58,8 @@ def _is_read_again(reduction: Reduction, graph: ValGraph, target: Target) -> boo
     length = volume(reduction.reduced)
     if target.simt:
         return not reduction.is_inner or length > longest_row(target)
-    return length * WORD_BYTES > target.l2_bytes
+    step = 1 if reduction.is_inner else abs(reduction.reduced[-1].stride or 1)
+    return length * step * reduction.itemsize > target.l2_bytes
 
 
 def without_states(fusion: Fusion, cuts: Mapping[TensorView, str]) -> dict[TensorView, str]:
