@@ -192,20 +192,33 @@ def test_rows_that_are_at_hand_keep_two_passes(device):
     assert "in one pass" not in program.explain()
 
 
+POOLED = (0, 2, 3)
+
+
 def batch_norm(x, weight, bias):
-    variance, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
-    return (
-        (
-            (x - mean) * (variance + 1e-5).rsqrt() * weight[:, None, None] + bias[:, None, None]
-        ).relu(),
-        mean,
-        variance,
-    )
+    variance, mean = torch.var_mean(x, POOLED, correction=0, keepdim=True)
+    return ((x - mean) * (variance + 1e-5).rsqrt() * weight + bias).relu(), mean, variance
+
+
+def batch_norm_backward(x, mean, scale):
+    grad, unit = x.cos(), (x - mean) * scale
+    shift, stretch = (each.mean(POOLED, keepdim=True) for each in (grad, grad * unit))
+    return (grad - shift - unit * stretch) * scale, shift, stretch
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_batch_norm_is_at_most_three_kernels(layout, device):
-    x = torch.empty(64, 128, 28, 28).contiguous(memory_format=layout)
-    program = fuser.jit(batch_norm, device=device).compile(x, torch.ones(128), torch.ones(128))
-    assert len(program.kernels) <= 3
+@pytest.mark.parametrize("function", [batch_norm, batch_norm_backward])
+def test_a_batch_norm_is_at_most_three_kernels(function, layout, device):
+    for shape in (64, 128, 28, 28), (16, 3, 224, 224):
+        x, channels = torch.empty(shape).contiguous(memory_format=layout), (shape[1], 1, 1)
+        program = fuser.jit(function, device=device).compile(x, randn(*channels), randn(*channels))
+        assert len(program.kernels) <= 3
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_divided_batch_norm(layout, device):
+    x = (randn(9, 12, 60, 51) + 7).contiguous(memory_format=layout)
+    inputs = x, randn(12, 1, 1), randn(12, 1, 1)
+    expected = [each.float() for each in batch_norm(*(each.double() for each in inputs))]
+    torch.testing.assert_close(list(fuser.jit(batch_norm, device=device)(*inputs)), expected)

@@ -64,12 +64,14 @@ def _reason_to_cut(nest: NestFacts, facts: Facts, machine: Machine) -> Cut | Non
     if not (normalizers and nest.row):
         return None
     if machine.leaves_processors_idle(nest):
-        tv = min(normalizers, key=lambda tv: volume(normalizers[tv].kept))
-        results = volume(normalizers[tv].kept)
-        return Cut({tv: f"its {results} results are too few to keep the machine busy"})
+        results = min(volume(x.kept) for x in normalizers.values())
+        fewest = (tv for tv, x in normalizers.items() if volume(x.kept) == results)
+        reason = f"its {results} results are too few to keep the machine busy"
+        return Cut(dict.fromkeys(fewest, reason))
     # Finishing a divided column sum in its readers' kernel would give each block whole columns.
     is_one_run = nest.has_rows and len(Tiler.of(nest.row).outer) <= 1
-    for tv in () if is_one_run else normalizers:
-        if isinstance(tv.definition, Reduce) and tv.definition.is_divided:
-            return Cut({tv: "its readers would go down columns, and not along memory"})
+    divided = [tv for tv in normalizers if isinstance(x := tv.definition, Reduce) and x.is_divided]
+    if divided and not is_one_run:
+        reason = "its readers would go down columns, and not along memory"
+        return Cut(dict.fromkeys(divided, reason))
     return None

@@ -32,10 +32,12 @@ Part = Fusion | TensorView  # the second is the result of a library call
 Tables = Mapping[TensorView, View]  # where in memory the sources of gathers are found
 
 
-def split_at(fusion: Fusion, cuts: Collection[TensorView]) -> list[list[TensorView]]:
+def split_at(
+    fusion: Fusion, cuts: Collection[TensorView], earlier: Mapping[str, Hashable] = {}
+) -> list[list[TensorView]]:
     """What each part between `cuts` stores, in an order in which they can run.
 
-    A delegated tensor is a part by itself.
+    A delegated tensor is a part by itself. `earlier` has, by name, the kernel that wrote an input.
     """
     # A part's stage is the longest chain of cuts before it.
     stage: dict[TensorView, int] = {}
@@ -47,7 +49,9 @@ def split_at(fusion: Fusion, cuts: Collection[TensorView]) -> list[list[TensorVi
             by_stage[stage[tv]].append(tv)
 
     parts: list[list[TensorView]] = []
-    writer: dict[TensorView, int] = {}
+    writer: dict[TensorView, Hashable] = {
+        tv: earlier[tv.name] for tv in stage if tv.definition is None and tv.name in earlier
+    }
     for _, stored in sorted(by_stage.items()):
         # Library calls go first, so that a kernel may then overwrite what they read.
         parts += ([tv] for tv in stored if isinstance(tv.definition, Delegated))
@@ -82,7 +86,7 @@ def shared_sums(
 
 
 def _sharers(
-    stored: list[TensorView], cuts: Collection[TensorView], writer: Mapping[TensorView, int]
+    stored: list[TensorView], cuts: Collection[TensorView], writer: Mapping[TensorView, Hashable]
 ) -> list[list[TensorView]]:
     """Tensors of a stage share a kernel if they read one input, or what one kernel wrote."""
     sets: DisjointSets[Hashable] = DisjointSets()

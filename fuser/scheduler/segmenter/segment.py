@@ -105,6 +105,7 @@ class _Segmenter:
         self._given, self.limits, self.algebra = iter(params), limits, algebra
         self.target, self.segments, self.tables = target, segments, find_tables(fusion)
         self._in_memory = {tv.name for tv in fusion.outputs}
+        self._writers: dict[str, ScheduledKernel] = {}
 
     def schedule_or_divide(self, part: Fusion) -> list[Part]:
         if len(pieces := divide_large_part(part, self.limits)) > 1:
@@ -122,12 +123,13 @@ class _Segmenter:
         if (given := next(self._given, None)) and given != kernel.params:
             kernel = _schedule_by(given, part, self.target)
         self.segments.steps.append(kernel)
+        self._writers |= {tv.name: kernel for tv in part.outputs}
         report("schedule", kernel.model.fusion, context=kernel)
         return []
 
     def cut(self, whole: Fusion, cuts: dict[TensorView, str]) -> list[Part]:
         cuts = without_states(whole, cuts)
-        parts = split_at(whole, cuts)
+        parts = split_at(whole, cuts, self._writers)
         stored = {tv for outputs in parts for tv in outputs}
         for tv, at in reversed(shared_sums(parts, cuts).items()):
             if tv in parts[at] or tv not in stored:
