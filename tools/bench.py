@@ -5,7 +5,7 @@
 Results are checked first. The contestants then take turns in one process, so that a noisy
 machine slows them alike: trust the ratios within a run, not times across runs. A first call is
 timed with cold caches, after each compiler has compiled something else to pay for its start-up.
-On a GPU, a time is that of calls queued back to back, until the last of them has finished.
+On a GPU, a time is that of the GPU alone, with inputs rotated past its L2: see `tools.gpu_timing`.
 
 On a CPU, every third large workload is timed again with few enough rows to stay in cache, and
 again on one thread. That is a new process, tied to one core before any library sizes its pool
@@ -27,10 +27,12 @@ import os
 import statistics
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib import metadata, util
 from pathlib import Path
 
@@ -38,8 +40,10 @@ import torch
 
 import fuser
 from fuser.cache import forget_definitions
+from fuser.errors import one_line
 from fuser.runtime import resolve_device
 from tools import bench_report as report
+from tools import gpu_timing
 from tools.bench_report import Run, Times
 from tools.workloads import WORKLOADS, Workload
 
@@ -92,12 +96,6 @@ def take_turns(contestants: dict[str, Callable[[], object]], rounds: int) -> Tim
     return {name: statistics.median(taken) for name, taken in times.items()}
 
 
-def moved_to(device: str, x: torch.Tensor) -> torch.Tensor:
-    """With the same strides and offset, which `x.to` does not keep for a slice or an expansion."""
-    storage = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())
-    return storage.to(device).as_strided(x.shape, x.stride(), x.storage_offset())
-
-
 def has_jax(device: str) -> bool:
     return device == "cpu" and util.find_spec("jax") is not None
 
@@ -120,23 +118,29 @@ def measure(
     make: Callable[..., Workload], rounds: int, device: str, symbolic: bool = False
 ) -> Times:
     workload = make()
-    inputs = [moved_to(device, x) for x in workload.inputs]
-    reference, expected = workload.reference, workload.reference(*inputs)
+    # Eager rounds some ops in another way on a GPU, so the host's is the reference there too.
+    reference, expected = workload.reference, workload.reference(*workload.inputs)
+    sets = [workload.inputs] if device == "cpu" else gpu_timing.input_sets(workload.inputs)
+    inputs, expected = sets[0], [x.to(device) for x in expected]
     workload = replace(workload, inputs=inputs)
     check = replace(workload, reference=lambda *_: expected).check
     # Or an equal definition at another size would make the sizes symbolic.
     torch.compiler.reset()
     forget_definitions()
     compiled = torch.compile(reference, dynamic=False)
-    peers = {"torch.compile": lambda: compiled(*inputs)}
+    # Each contestant has a call for each set of inputs.
+    peers = {"torch.compile": [partial(compiled, *each) for each in sets]}
     if has_jax(device):
-        peers["JAX"] = jax_call(reference, inputs)
+        peers["JAX"] = [jax_call(reference, inputs)]
 
     figures = {}
-    for name, call in peers.items():
-        start, results = now(), call()
+    for name, calls in peers.items():
+        start, results = now(), calls[0]()
         figures[f"first {name}"] = now() - start
-        check([torch.from_dlpack(x) for x in results])
+        try:
+            check([torch.from_dlpack(x) for x in results])
+        except AssertionError as error:
+            print(f"NOTE {name} differs from eager in {make.__name__}: {one_line(error)}")
     start, fd = now(), workload.define()
     results = fd.execute(inputs)
     figures["first fuser"] = now() - start
@@ -146,23 +150,25 @@ def measure(
     # The copy gets no longer for our temporaries, or for the parts of an input that nobody reads.
     program, whole = fd.compile(inputs), sum(x.nbytes for x in (*inputs, *expected))
     moved = figures["bytes"] = min(whole, sum(kernel.bytes_moved for kernel in program.kernels))
-    source, destination = (torch.ones(moved // 8, device=device) for _ in range(2))
+    floats = partial(torch.ones, moved // 8, device=device)
     contestants = {
-        "fuser": lambda: fd.execute(inputs),
-        "copy": lambda: destination.copy_(source),
+        "fuser": [partial(fd.execute, each) for each in sets],
+        "copy": [partial(floats().copy_, floats()) for _ in sets],
         **peers,
-        "eager": lambda: reference(*inputs),
+        "eager": [partial(reference, *each) for each in sets],
     }
     if symbolic:
         # As a server would get it, once it had seen two numbers of rows.
         general = fd.compile(inputs, symbolic_axes=varying_axes(inputs, make(3).inputs))
         check(general(*inputs))
-        contestants["symbolic"] = lambda: general(*inputs)
+        contestants["symbolic"] = [partial(general, *each) for each in sets]
     has_integers = any(x.dtype in (torch.int8, torch.uint8) for x in inputs)
     if has_integers and program.explain() != fd.compile(inputs, algebra=False).explain():
         check(fd.execute(inputs, algebra=False))
-        contestants["as written"] = lambda: fd.execute(inputs, algebra=False)
-    return take_turns(contestants, rounds) | figures
+        contestants["as written"] = [partial(fd.execute, each, algebra=False) for each in sets]
+    if device != "cpu":
+        return gpu_timing.take_turns(contestants, rounds) | figures
+    return take_turns({name: call for name, (call,) in contestants.items()}, rounds) | figures
 
 
 def varying_axes(inputs: list[torch.Tensor], others: list[torch.Tensor]) -> list[tuple[int, int]]:
@@ -192,15 +198,20 @@ def start_up(device: str) -> None:
 def measure_each(
     makers: dict[str, Callable[..., Workload]], rounds: int, device: str, symbolic: bool = False
 ) -> Iterator[tuple[str, Times]]:
+    """A failure is printed at once, and raised when the other workloads have had their turn."""
     print(report.header(symbolic))
+    failures = []
     for name, make in makers.items():
         try:
             times = measure(make, rounds, device, symbolic)
-        except AssertionError as error:
-            error.add_note(f"in the workload {name}")
-            raise
+        except Exception as error:
+            print(f"FAILED {name}: {one_line(error)}", flush=True)
+            failures.append(f"in the workload {name}:\n{traceback.format_exc()}")
+            continue
         print(report.row(name, times), flush=True)
         yield name, times
+    if failures:
+        raise RuntimeError("\n".join(failures))
 
 
 def on_one_thread(names: list[str], rounds: int) -> Run:
