@@ -24,6 +24,7 @@ from fuser.lower.gpu.grid import fold_grid
 from fuser.lower.gpu.narrow import narrow_indices
 from fuser.lower.gpu.registers import spend_registers
 from fuser.lower.gpu.seeds import load_seeds
+from fuser.lower.gpu.whole_blocks import unswitch_blocks
 from fuser.lower.kernel import Buffer, Kernel, map_nodes, roots
 from fuser.lower.launch import assign_hardware
 from fuser.lower.legalize import legal_rules
@@ -57,6 +58,7 @@ def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[s
         ("tighten bounds", cpu, tighten_loop_bounds),
         ("assign hardware", always, assign_hardware),
         ("merge loads", cpu, merge_chosen_loads),
+        ("unswitch blocks", gpu, unswitch_blocks),
         ("unswitch", always, unswitch),
         ("unroll", always, partial(unroll, target=target)),
         ("write in place", always, write_in_place or (lambda kernel: kernel)),

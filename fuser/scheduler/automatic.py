@@ -22,12 +22,10 @@ from fuser.ir import (
     TILE,
     Fusion,
     IterDomain,
-    MemoryType,
     ParallelType,
     Reduce,
     Resize,
     Sizes,
-    Split,
     TensorView,
     ancestors,
     history,
@@ -42,10 +40,11 @@ from fuser.scheduler.heuristics.reductions import ACROSS, leaves_free
 from fuser.scheduler.inline import MaxPosCalculator, inline_most
 from fuser.scheduler.loop_domain import LoopDomainScheduler
 from fuser.scheduler.manual import check_tile
-from fuser.scheduler.params import NestParams, Params, ReductionPlan
+from fuser.scheduler.params import NestParams, Params, ReductionPlan, Tiling
 from fuser.scheduler.propagate import MAX_COPIES, outer_and_tile, propagate_to_inputs
+from fuser.scheduler.tiles import turn_tile
 from fuser.symbolic import ONE, DataType
-from fuser.target import BANK_BYTES, STACK_BYTES, Target
+from fuser.target import STACK_BYTES, Target
 from fuser.transforms.rfactor import rfactor
 
 MAX_RECOMPUTED = 16  # terms of a reduction for each use of its result, if it is not shared
@@ -71,6 +70,7 @@ class _Nest:
     column_sums: list[TensorView]
     staged: list[TensorView]
     plans: dict[TensorView, ReductionPlan]
+    turned: Tiling | None
 
 
 def apply(facts: Facts, params: Params, target: Target) -> ScheduledKernel | Cut:
@@ -134,6 +134,7 @@ def _resolved(params: NestParams, facts: Facts) -> _Nest:
         [tv for x in columns for tv in x.reductions],
         [tv for tv in staged if tv],
         {tv: plans[tv] for tv in joint.reductions},
+        params.turned,
     )
 
 
@@ -174,7 +175,7 @@ class _Sweep:
         caches: Collection[TensorView],
     ) -> None:
         self.sizes, self.nests, self.block, self.target = sizes, nests, params.block, target
-        self.caches, self.shared_bytes = caches, 0
+        self.caches, self.room = caches, target.shared_bytes
         self.originals: dict[TensorView, TensorView] = {}
         self.copies: Counter[TensorView] = Counter()
         self.orders: dict[TensorView, Hashable] = {}  # in which each reduction takes its terms
@@ -190,8 +191,8 @@ class _Sweep:
         nest, stages = self.nests[number], list[TensorView]()
         self.originals[copy] = original
         promote_along_edge(copy, reader, self.promoted)
-        if original in self.caches:
-            self._turn_tile(copy)
+        if original in self.caches and nest.turned:
+            self.room -= turn_tile(copy, nest.turned, self.block, self.sizes, self.room)
         if original in nest.column_sums:
             _reduce_in_loop(copy, nest.facts.outputs[0], self.promoted)
             stages = _in_stages(copy, [[ParallelType.serial], ACROSS[:1]])
@@ -265,30 +266,6 @@ class _Sweep:
         kinds: list[Collection[ParallelType]] = [plan.first, _IN_TURN[:1], TILE, ACROSS[:1]]
         stages = _in_stages(tv, [] if column or is_state(tv) else kinds)  # lowering has a state's
         return stages, (tiling, len(stages), plan.first)
-
-    def _turn_tile(self, cache: TensorView) -> None:
-        """Exchange the sides of a block's tile, so that its threads follow the input's memory."""
-        types = [x.parallel for x in cache.loop[1:3]]
-        if len(cache.loop) < 5 or types != [ParallelType.block_y, ParallelType.block_x]:
-            return  # a read for a zero-dim tensor, as in `x.T * x[0, 0]`, has no tile
-        blocks, y, x, unrolled, lanes, *units = cache.loop
-        across, along = y.definition, x.definition
-        is_tile = isinstance(across, Split) and isinstance(along, Split)
-        if not (is_tile and across.outputs + along.outputs == (unrolled, y, x, lanes)):  # type: ignore[union-attr]
-            return
-        assert across and along
-        sides = along.inputs[0], across.inputs[0]
-        if any(side.is_broadcast or not side.extent.is_const for side in sides):
-            return
-        # Lowering pads each row by a bank, which holds at most so many elements.
-        elements = (sides[0].extent.arg + BANK_BYTES) * sides[1].extent.arg
-        self.shared_bytes += elements * cache.dtype.itemsize
-        if self.shared_bytes <= self.target.shared_bytes:
-            turned = across.replay(sides[:1]).outputs + along.replay(sides[1:]).outputs
-            for new, old in zip(turned, (unrolled, y, x, lanes)):
-                new.parallel = old.parallel
-            cache.loop = [blocks, turned[1], turned[2], turned[0], turned[3], *units]
-            cache.memory = MemoryType.shared
 
 
 def _in_stages(tv: TensorView, kinds: Iterable[Collection[ParallelType]]) -> list[TensorView]:

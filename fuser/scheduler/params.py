@@ -132,6 +132,7 @@ class NestParams:
     reductions: tuple[ReductionPlan, ...] = ()
     followers: tuple[int, ...] = ()  # nests of row results or column sums, made on the way
     staged: tuple[int, ...] = ()  # the kernel's tensors that go through a local array, by number
+    turned: Tiling | None = None  # of the sides of a block's tile, as staged inputs are loaded
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,8 @@ class Params:
             extras = {"followers": nest.followers, "staged": nest.staged}
             listed = "".join(f"; {name}: {list(x)}" for name, x in extras.items() if x)
             yield f"nest {nest.nest}: {nest.tiling}{listed}"
+            if nest.turned:
+                yield f"  turned: {nest.turned}"
             for plan in nest.reductions:
                 alone = "into an array" if plan.into_array else "alone"
                 for how, tiling in (("together", plan.together), (alone, plan.alone)):

@@ -69,10 +69,10 @@ def test_planes_are_interleaved_and_parted():
     run(lambda x: (x * 2).t().contiguous(), noise(3, 1024))
 
 
-@pytest.mark.parametrize("shape", [(33, 49), (1, 49)])
-def test_a_partial_block_is_not_staged(shape):
-    _, staged = run(lambda x: torch.softmax(x, -1), noise(*shape))
-    assert not staged
+@pytest.mark.parametrize(("rows", "is_staged"), [(1400, True), (200, False)])
+def test_only_whole_blocks_are_staged(rows, is_staged):
+    _, staged = run(lambda x: (x * 2).t().contiguous(), noise(rows, 3))
+    assert bool(staged) == is_staged
 
 
 def test_an_unaligned_input_is_not_staged():

@@ -87,7 +87,7 @@ def allocate(
         strides[loop], size = size, size * int(lengths[loop.promotion])
     name, types = f"{tv.name}_{role or ('shared' if shared else 'local')}", members(value)
     memories = (buffer(f"{name}{at or ''}", x.dtype) for at, x in enumerate(types))
-    aligned = ((x, ACCESS_BYTES if role else x.dtype.itemsize) for x in memories)
+    aligned = ((x, ACCESS_BYTES if role or tv.tile else x.dtype.itemsize) for x in memories)
     buffers = tuple(Buffer(x, const(size), alignment, True, shared) for x, alignment in aligned)
     return Array(buffers, strides, offset, per_trip)
 

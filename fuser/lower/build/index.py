@@ -31,8 +31,21 @@ from fuser.ir import (
     Transform,
     history,
 )
+from fuser.ir.allocation import sides
 from fuser.lower.build.loops import Loop
-from fuser.symbolic import ONE, TRUE, ZERO, Node, bounds, conjunction, simplify, weighted_sum
+from fuser.symbolic import (
+    ONE,
+    TRUE,
+    ZERO,
+    Node,
+    Op,
+    bounds,
+    conjunction,
+    node,
+    simplify,
+    walk,
+    weighted_sum,
+)
 
 Indices = dict[IterDomain, Node]
 Step = tuple[Transform, Direction]
@@ -72,6 +85,21 @@ class Indexer:
             )
         guard = self.in_bounds([*tv.logical, *_guarded(steps)], indices)
         return Point(indices, conjunction([guard, *promoted_guards]), steps)
+
+    def precedes(self, point: Point, x: IterDomain, end: Node) -> Node:
+        """Whether the index of `x` is below `end`, wherever the guard of `point` holds.
+
+        Ranges alone cannot tell which piece a trip is in, if a piece's last tile overhangs it.
+        """
+        tight: Indices = {}
+        for transform, direction in point.steps:
+            near, far = sides((transform, direction is Direction.forward))
+            indices = [tight.get(y, point.indices[y]) for y in near]
+            if isinstance(transform, Split) and direction is Direction.backward:
+                indices[1] = simplify(node(Op.WITHIN, x.extent.dtype, (near[1].extent, indices[1])))
+            tight.update(zip(far, self._step(transform, direction, indices)))
+        test = simplify(tight.get(x, point.indices[x]) < end)
+        return point.indices[x] < end if any(y.op is Op.WITHIN for y in walk([test])) else test
 
     def in_bounds(self, ids: Iterable[IterDomain], indices: Indices) -> Node:
         concrete = (x for x in ids if not x.is_broadcast and x in indices)

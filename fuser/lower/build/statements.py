@@ -190,7 +190,7 @@ class _Builder:
         value = operands.pop()
         if isinstance(expr, Cat):
             for piece, end in reversed(list(zip(operands, expr.ends))):
-                value = where(indices[tv.root[expr.axis]] < end, piece, value)
+                value = where(self.indexer.precedes(point, tv.root[expr.axis], end), piece, value)
         elif isinstance(expr, Check):
             if isinstance(expr, CheckIndex):
                 given, last = value, cast(expr.extent - 1, tv.dtype)
@@ -325,6 +325,7 @@ class _Builder:
                 "give that to a copy, from cache_after"
             )
         cell = allocation.cell([point.indices[x] for x in tv.axes]) if allocation else ()
+        cell = cell or [(IterDomain(const(n)), point.indices[x]) for x, n in tv.tile.items()]
         array = self.arrays[tv] = self._allocate(tv, value, tv.position, own, shared, cell=cell)
         if not isinstance(tv.definition, Reduce):
             # NVRTC may load a trip's cell before it tests the reader's guard.

@@ -6,8 +6,8 @@ taking neighbouring chunks, and the threads' own accesses go to the copy. CUB's 
 loads and stores do the same by hand.
 
 A tile is found by evaluating offsets for every thread. So they must be a base that the block
-shares plus a function of the thread, and gates must depend on the thread alone, which leaves out
-grids whose last block is partial.
+shares plus a function of the thread, and gates must depend on the thread alone. A last block that
+is partial therefore branches off, and keeps its own accesses.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuser.ir import BLOCK
+from fuser.lower.gpu.whole_blocks import assuming, store_guards
 from fuser.lower.kernel import Block, Buffer, If, Kernel, gate_of, map_bodies, roots
 from fuser.symbolic import (
     ZERO,
@@ -29,6 +30,7 @@ from fuser.symbolic import (
     Node,
     Op,
     buffer,
+    conjuncts,
     const,
     const_factor,
     evaluate,
@@ -133,12 +135,21 @@ class _Stager:
 
     def visit(self, body: Block) -> Block:
         """Only where every thread of a block arrives, and only once, may it wait for the others."""
-        if all(isinstance(x, Node) and x.op is Op.STORE for x in body):
-            return self._stage(list(roots(body)))
         match body:
             case (If(condition) as branch,) if self.indices.keys().isdisjoint(condition.free):
                 return (map_bodies(branch, self.visit),)
-        return body
+            case (If(condition),):
+                guards = conjuncts(condition)
+            case _ if all(isinstance(x, Node) and x.op is Op.STORE for x in body):
+                guards = [x for x in store_guards(body) if not x.free <= self.indices.keys()]
+                if not guards:
+                    return self._stage(list(roots(body)))
+            case _:
+                return body
+        test, whole = assuming(body, guards)
+        if test.is_const or whole == body or (staged := self.visit(whole)) == whole:
+            return body
+        return (If(test, staged, body),)
 
     def _stage(self, stores: list[Node]) -> Block:
         """Copy in, wait, compute, wait, copy out. Each wait is a VERSION of a shared array."""

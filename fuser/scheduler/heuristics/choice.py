@@ -41,7 +41,7 @@ def choose(facts: Facts, target: Target, share_work: bool = True) -> Params | Cu
         tiling = tiler.tiling([x for x in nest.facts.outputs[0].loop if not x.is_broadcast])
         plans = tuple(_plan(tv, nest.facts, tilers, facts, machine) for tv in nest.facts.reductions)
         staged = tuple(map(facts.tvs.index, tiler.staged)) if share_work else ()
-        chosen.append(NestParams(nest.number, tiling, plans, nest.followers, staged))
+        chosen.append(NestParams(nest.number, tiling, plans, nest.followers, staged, tiler.turned))
     return Params((x, y, z), tuple(chosen))
 
 

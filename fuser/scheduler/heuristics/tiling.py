@@ -59,12 +59,14 @@ class Tiler:
     max_unroll: int = MAX_UNROLL
     guards: list[tuple[Axis, int]] = field(default_factory=list)  # each with a divisor
     staged: Sequence[TensorView] = ()  # the tensors that are to be computed or loaded only once
+    turned: params.Tiling | None = None  # the loops that load staged inputs into a shared tile
     into_array: bool = False  # whether a reduction encloses its reader's last serial loop
 
     @staticmethod
-    def of(axes: list[Axis], max_unroll: int = MAX_UNROLL) -> Tiler:
+    def of(axes: list[Axis], max_unroll: int = MAX_UNROLL, unrolled: Sequence[Axis] = ()) -> Tiler:
         """Order `axes` by level, unroll their seams, and merge those that run on densely."""
         tiler = Tiler(sorted(axes, key=lambda axis: axis.level), max_unroll=max_unroll)
+        tiler.unrolled += unrolled
         tiler._unroll_seams()
         outer = tiler.outer
         for at in reversed(range(1, len(outer))):

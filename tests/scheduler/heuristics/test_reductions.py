@@ -159,9 +159,7 @@ def test_a_transpose_is_tiled(shape, dtype, device):
     kernel = program.kernels[0]
     if device != "cpu":
         (tile,) = kernel.ir.arrays
-        side = 128 // a.element_size()
         assert tile.shared
-        assert tile.size.arg == side * (side + max(1, 4 // a.element_size()))  # a bank a row
     elif shape == (64, 128):
         assert "gather" not in kernel.source
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 from fuser.ir import TILE, ParallelType
 from fuser.scheduler.heuristics.analysis import Facts, NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, volume
-from fuser.scheduler.heuristics.gpu import chunks, columns, pointwise, rows
+from fuser.scheduler.heuristics.gpu import chunks, columns, pointwise, rows, seams, transposes
 from fuser.scheduler.heuristics.gpu.blocks import (
     THREADS,
     BlockShape,
     choose_block_shape,
     threads_for_a_row,
 )
-from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread
+from fuser.scheduler.heuristics.gpu.launch import Launch, X, spread
 from fuser.scheduler.heuristics.machine import Machine
 from fuser.scheduler.heuristics.nests import rows_in_a_chunk
 from fuser.scheduler.heuristics.tiling import (
@@ -39,27 +39,22 @@ class Threads(Machine):
         self.launch = Launch(target, facts.fusion.sizes, facts.graph, self.block)
 
     def place(self, nest: NestFacts, chunk: Chunks | None) -> Tiler:
-        launch, block = self.launch, self.block
+        launch = self.launch
         if self.block.owns_rows:
             *outer, row = nest.axes
             return Tiler(spread(outer, {X: self.block.x}), unrolled=[row])
-        tiler = Tiler.of([pointwise.with_fewer_seams(launch, axis, nest) for axis in nest.axes])
+        tiler = seams.unroll_seams(launch, nest)
         if chunk:
             return tiler.inside(chunks.place_chunks(launch, tiler, nest, chunk))
         if nest.has_rows:
             return tiler.inside(rows.place_rows(launch, tiler, nest))
         if self.block.column_lanes and nest.reductions:
             return tiler.inside(columns.place_columns(launch, tiler, nest))
-        tiler.take_repeats()
-        if not tiler.outer:
-            return tiler
-        if nest.reductions and columns.need_no_lanes(tiler, nest, self.target):
-            return tiler.inside(spread(tiler.outer, {X: block.x, Y: block.y, Z: block.z}))
-        # A tile has a block shape of its own, which no other nest or reduction could share.
+        # Such a nest may have a block shape of its own, which no other could share.
         is_alone = len(self.nests) == 1 and not nest.reductions
-        if is_alone and (across := tiler.transposed_axis()):
-            return pointwise.place_transposed(launch, tiler, across, nest)
-        return tiler.inside(pointwise.place_pointwise(launch, tiler, nest))
+        if is_alone and (across := transposes.find_across(launch, tiler, nest)):
+            return transposes.place_transposed(launch, tiler, across, nest)
+        return tiler.inside(pointwise.place_pointwise(launch, tiler, nest, is_alone))
 
     def place_reduction(self, tiler: Tiler, nest: NestFacts, reduction: Reduction) -> Tiler:
         if self.shares_columns(reduction):

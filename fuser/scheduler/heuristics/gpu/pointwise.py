@@ -1,71 +1,95 @@
 """A GPU's loops where no thread works with another: each takes a vector of the output.
 
-pointwise   [blocks, threads, repeats, unrolled, lanes]
-transposed  [tiles as blocks, threads y across, threads x along, unrolled across, lanes along]
+[blocks, threads, repeats, unrolled, lanes]
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
-from fuser.scheduler.heuristics.analysis import LARGE, NestFacts
+from fuser.scheduler.heuristics.analysis import NestFacts
 from fuser.scheduler.heuristics.axes import (
     MAX_UNROLL,
     Axis,
-    as_blocks,
-    find_seams,
+    ceil_div,
     merge_axes,
+    next_power_of_two,
     volume,
 )
 from fuser.scheduler.heuristics.gpu.blocks import (
     THREADS,
     vector_width,
 )
+from fuser.scheduler.heuristics.gpu.columns import need_no_lanes
 from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread, take_lanes
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
     Tiler,
-    transposed_inputs,
 )
-from fuser.target import ACCESS_BYTES, BANK_BYTES, BANKS
+from fuser.symbolic import const_factor
+from fuser.target import WARP
 
-TILE_THREADS = BANKS * BANK_BYTES // ACCESS_BYTES  # along a transposed tile: they span the banks
+BLOCKS_EACH = 4  # for each multiprocessor, before a thread is given more work
 
 
-def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts) -> list[Axis]:
+def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: bool) -> list[Axis]:
+    width = vector_width(nest, launch.target)
+    counts = {X: launch.block.x, Y: launch.block.y, Z: launch.block.z}
+    if not nest.reductions:
+        _flatten_odd_rows(tiler, nest, width)
+    tiler.take_repeats()
+    if not tiler.outer or (nest.reductions and need_no_lanes(tiler, nest, launch.target)):
+        return spread(tiler.outer, counts)
     tiler.unroll_interleaved(nest)
-    width = max(1, vector_width(nest, launch.target) // _lane_step(tiler, nest))
+    width = max(1, width // _lane_step(tiler, nest))
     _flatten_odd_rows(tiler, nest, width)
-    take_lanes(launch, tiler, width, allows_tail=len(tiler.outer) == 1)
+    _take_aligned_lanes(launch, tiler, _width_for_pieces(launch, tiler, width))
     if not nest.reductions:
         _share_broadcasts(launch, tiler)
-    return spread(tiler.outer, {X: launch.block.x, Y: launch.block.y, Z: launch.block.z})
+    if is_alone and _interleaves(tiler, width):
+        counts = {X: _threads_for_whole_rows(tiler)}
+    blocks, *threads = spread(tiler.outer, counts)
+    # Narrow accesses serve as well as wide ones, if as many bytes are in flight.
+    trips = ceil_div(width, volume(tiler.unrolled + tiler.lanes))
+    trips = min(trips, tiler.unroll_budget, blocks.size // (BLOCKS_EACH * launch.target.processors))
+    if trips > 1 and not nest.reductions:
+        blocks, inner = blocks.split(trips)
+        tiler.unrolled.insert(0, inner)
+    return [blocks, *threads]
 
 
-def place_transposed(launch: Launch, tiler: Tiler, across: Axis, nest: NestFacts) -> Tiler:
-    """Transposed inputs are read through shared memory."""
-    along = tiler.outer.pop()
-    tiler.outer.remove(across)
-    staged = dict.fromkeys(nest.inputs[at] for at in transposed_inputs(across, along))
-    side = TILE_THREADS * vector_width(nest, launch.target)
-    tiles_across, across = across.split(side)
-    tiles_along, along = along.split(side)
-    blocks = as_blocks([*tiler.outer, tiles_across, tiles_along])
-    unrolled, y = across.split(THREADS // TILE_THREADS)
-    x, lanes = along.split(TILE_THREADS, inner_split=False)
-    loops = [blocks, y.on(Y), x.on(X)]
-    return Tiler(loops, unrolled=[unrolled], lanes=[lanes], staged=list(staged))
+def _width_for_pieces(launch: Launch, tiler: Tiler, width: int) -> int:
+    """A thread that takes many pieces has loads enough, so lanes give way to more threads."""
+    copies, last = volume(tiler.unrolled), tiler.outer[-1]
+    if copies <= MAX_UNROLL:
+        return width
+    most = volume(tiler.outer) // (THREADS * launch.target.processors)
+    if all(abs(x.stride or 0) < abs(last.stride or 0) for x in tiler.unrolled):
+        most = min(most, MAX_UNROLL * width // copies)  # each lane has a whole row of them
+    return min(width, max(1, next_power_of_two(most + 1) // 2))
 
 
-def with_fewer_seams(launch: Launch, axis: Axis, nest: NestFacts) -> Axis:
-    """Of seams too many to unroll, keep the largest tensors': those spare the most loads."""
-    if nest.reductions or axis.size <= axis.piece * MAX_UNROLL:
-        return axis
-    least = volume(nest.axes) / LARGE
-    largest = [tv for tv in nest.tvs if math.prod(map(launch.sizes.typical, tv.shape)) > least]
-    seam = find_seams(largest, launch.graph).get(launch.graph.group(axis.id))
-    return replace(axis, seam=seam or axis.seam)
+def _interleaves(tiler: Tiler, width: int) -> bool:
+    """Whether unrolled pieces take turns in the output's rows, and share sectors there."""
+    *rows, last = tiler.outer
+    run = last.size * volume(tiler.lanes)
+    has_neighbour = any(x.stride == run for x in tiler.unrolled)
+    return bool(rows) and last.is_constant and has_neighbour and run % (2 * width) != 0
+
+
+def _threads_for_whole_rows(tiler: Tiler) -> int:
+    """Whole warps that take whole rows, which `lower.gpu.coalesce` can then store in order."""
+    threads = math.lcm(tiler.outer[-1].size, WARP)
+    return threads * max(1, THREADS // threads) if threads <= 4 * THREADS else THREADS
+
+
+def _take_aligned_lanes(launch: Launch, tiler: Tiler, width: int) -> None:
+    """A vector that had to be stored in parts would leave each sector partly written."""
+    others = [*tiler.outer[:-1], *tiler.repeats, *tiler.unrolled]
+    steps = [x.stride or 0 for x in others if abs(x.stride or 0) > abs(tiler.outer[-1].stride or 0)]
+    take_lanes(
+        launch, tiler, math.gcd(width, *steps), allows_tail=not steps and len(tiler.outer) == 1
+    )
 
 
 def _share_broadcasts(launch: Launch, tiler: Tiler) -> None:
@@ -95,9 +119,10 @@ def _lane_step(tiler: Tiler, nest: NestFacts) -> int:
 def _flatten_odd_rows(tiler: Tiler, nest: NestFacts, width: int) -> None:
     """Let vectors straddle rows that the large tensors hold end to end."""
     outer = tiler.outer
-    while len(outer) > 1 and outer[-1].is_constant and outer[-1].size % width:
+    while len(outer) > 1 and const_factor(outer[-1].extent) % width:
         rows, row = outer[-2:]
         strides = zip(*([x.stride, *nest.large_strides(x)] for x in (rows, row)))
-        if rows.seam or row.seam or any(pair != (row.size, 1) for pair in strides):
+        is_plain = not any(x.seam or x.level for x in (rows, row))
+        if not is_plain or any(pair != (row.size, 1) for pair in strides):
             return
         outer[-2:] = [merge_axes([rows, row])]

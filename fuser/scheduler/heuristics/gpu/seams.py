@@ -1,0 +1,69 @@
+"""Which seams a GPU unrolls, beyond the few that any machine does.
+
+An element of a cat chooses among all the pieces, at a dozen instructions for each. A thread that
+takes the same place in every piece chooses nothing, and its code is no longer.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from fuser.ir import Cat, TensorView, ancestors
+from fuser.scheduler.heuristics.analysis import LARGE, NestFacts
+from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, find_seams, volume
+from fuser.scheduler.heuristics.gpu.launch import Launch
+from fuser.scheduler.heuristics.tiling import Tiler
+from fuser.symbolic import simplify
+
+MANY_PIECES = 5  # with fewer, the choice hides behind the memory's time
+MAX_COPIED = 512  # operations that follow a cat, over all of its unrolled pieces
+
+
+def unroll_seams(launch: Launch, nest: NestFacts) -> Tiler:
+    """The start of a nest's loops."""
+    axes, unrolled = list(nest.axes), []
+    for at, axis in reversed(list(enumerate(axes))):
+        if not (unrolled or nest.reductions) and (count := _count_parts(launch, axis, nest)):
+            parts, *inside = axis.split(count, inner_split=False) if count < axis.size else (axis,)
+            unrolled, axes[at : at + 1] = [parts], inside
+        else:
+            axes[at] = _with_fewer_seams(launch, axis, nest)
+    return Tiler.of(axes, unrolled=unrolled)
+
+
+def _count_parts(launch: Launch, axis: Axis, nest: NestFacts) -> int:
+    """Into how many equal parts with no seam to unroll `axis`, or 0 to leave it to `Tiler`."""
+    group = launch.graph.group(axis.id)
+    cats = {
+        tv: x
+        for tv in nest.tvs
+        if isinstance(x := tv.definition, Cat) and launch.graph.group(tv.root[x.axis]) is group
+    }
+    if not cats:
+        return 0
+    pieces = sum(len(x.ends) for x in cats.values())
+    if axis.is_constant:
+        count = axis.size // axis.piece
+        if pieces < MANY_PIECES or not MAX_UNROLL < count <= 2 * pieces + MAX_UNROLL:
+            return 0
+    else:
+        count = max(len(x.ends) for x in cats.values())
+        ends = ((end, k) for x in cats.values() for k, end in enumerate(x.ends, 1))
+        if any(simplify(end * count) is not simplify(axis.extent * k) for end, k in ends):
+            return 0
+    return count if count * _operations_after(list(cats), nest) <= MAX_COPIED else 0
+
+
+def _operations_after(cats: list[TensorView], nest: NestFacts) -> int:
+    return 1 + len(set(nest.tvs).difference(ancestors(cats)))
+
+
+def _with_fewer_seams(launch: Launch, axis: Axis, nest: NestFacts) -> Axis:
+    """Of seams too many to unroll, keep the largest tensors': those spare the most loads."""
+    if nest.reductions or axis.size <= axis.piece * MAX_UNROLL:
+        return axis
+    least = volume(nest.axes) / LARGE
+    largest = [tv for tv in nest.tvs if math.prod(map(launch.sizes.typical, tv.shape)) > least]
+    seam = find_seams(largest, launch.graph).get(launch.graph.group(axis.id))
+    return replace(axis, seam=seam or axis.seam)
