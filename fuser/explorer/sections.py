@@ -27,6 +27,7 @@ from fuser.idmodel import IdModel, fusion_to_networkx
 from fuser.ir import Fusion, Sizes
 from fuser.runtime import CompiledKernel, Program
 from fuser.runtime.plan import Step, accesses
+from fuser.sim.timing import KernelEstimate
 from fuser.symbolic import Node
 
 if TYPE_CHECKING:
@@ -53,6 +54,12 @@ class Sections:
             " ".join(dict.fromkeys([record.device.name, record.device.target.name])),
             f"compiled in {_duration(record.seconds)}",
         ]
+        times: dict[str, KernelEstimate] = {}
+        if program and program.kernels and program.device.name == "sim":
+            estimate = program.estimate()
+            times = {x.name: x for x in estimate.kernels}
+            facts.append(f"an estimated {estimate.seconds * 1e6:,.1f} µs on an {estimate.card}")
+        kernels = program.kernels if program else []
         return tag(
             "article",
             tag(
@@ -68,7 +75,7 @@ class Sections:
             _steps(program, record.fusion.sizes, anchor) if program else None,
             self._counted(self._definition(record, anchor)),
             self._streams(program, anchor) if program and program.device.target.simt else None,
-            (self._kernel(record, x, anchor) for x in (program.kernels if program else ())),
+            (self._kernel(record, x, times.get(x.ir.name), anchor) for x in kernels),
             id=anchor,
         )
 
@@ -115,10 +122,12 @@ class Sections:
         halves = tag("div.halves.streams", picture, text)
         return tag("section", tag("h3", "Stream plan"), halves, id=f"{anchor}-streams")
 
-    def _kernel(self, record: Compile, kernel: CompiledKernel, anchor: str) -> Element:
+    def _kernel(
+        self, record: Compile, kernel: CompiledKernel, time: KernelEstimate | None, anchor: str
+    ) -> Element:
         name, target = kernel.ir.name, record.device.target
         section = tag("section.scope", tag("h3", f"Kernel {name}"), id=f"{anchor}-{name}")
-        section.append(tag("p.facts", (tag("span.badge", x) for x in _figures(kernel))))
+        section.append(tag("p.facts", (tag("span.badge", x) for x in _figures(kernel, time))))
         if self._bytes > MAX_BYTES:
             section.append(note(_FULL))
             return section
@@ -174,11 +183,11 @@ def size_in_bytes(count: float) -> str:
     return f"{count:.4g} {unit}"
 
 
-def _figures(kernel: CompiledKernel) -> list[str]:
+def _figures(kernel: CompiledKernel, time: KernelEstimate | None) -> list[str]:
     figures = [f"{size_in_bytes(kernel.bytes_moved)} moved", counted(kernel.flops, "flop")]
     if binary := getattr(kernel.executable, "binary", None):
         figures += [counted(binary.registers, "register"), f"{binary.shared_bytes:,} B shared"]
-    return figures
+    return [*figures, str(time)] if time else figures
 
 
 def _steps(program: Program, sizes: Sizes, anchor: str) -> Content:

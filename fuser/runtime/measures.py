@@ -1,4 +1,4 @@
-"""What a profile holds: counts from the simulator or times from a machine, and never both."""
+"""What a profile holds: times from a machine, or else the simulator's counts and estimate."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fuser.runtime.gpu.nvrtc import CudaBinary
 from fuser.runtime.gpu.occupancy import Occupancy
 from fuser.sim import Counts, Sectors, Traffic, Warps
+from fuser.sim.timing import Estimate
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class Profile:
     device: str
     kernels: tuple[KernelCounts, ...] | tuple[KernelTime, ...]
     delegated: tuple[str, ...]  # the library routines, which ran but were not measured
+    estimate: Estimate | None = None  # on "sim", at the sizes that were profiled
 
     def __str__(self) -> str:
         timed = [x for x in self.kernels if isinstance(x, KernelTime)]
@@ -111,7 +113,7 @@ class Profile:
             lines += _table([("kernel", "microseconds", "bytes", "GB/s"), *rows], left=1)
         else:
             lines = ["Counts from the simulator, not times. The tables count 32-byte sectors."]
-            lines += map(str, self.kernels)
+            lines += map(str, (*self.kernels, self.estimate))
         if self.delegated:
             lines.append(f"Delegated, and not measured: {', '.join(self.delegated)}")
         return "\n".join(lines)

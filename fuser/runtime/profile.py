@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from fuser.ir import Sizes
 from fuser.lower.count import count
 from fuser.runtime.call.arguments import check_arguments
 from fuser.runtime.call.caller import write_caller
@@ -25,6 +26,7 @@ from fuser.runtime.cpu.memory import NumpyBlock
 from fuser.runtime.device import Device
 from fuser.runtime.gpu.device import GpuDevice
 from fuser.runtime.gpu.drivers.protocol import ALIGNMENT, Driver
+from fuser.runtime.gpu.estimates import estimate_plan
 from fuser.runtime.gpu.occupancy import occupancy
 from fuser.runtime.gpu.simulator import SimDevice
 from fuser.runtime.libraries import gpu_library, host_view
@@ -32,6 +34,7 @@ from fuser.runtime.libraries.arrays import Array, library_of, numpy_address
 from fuser.runtime.libraries.host import host_window
 from fuser.runtime.measures import KernelCounts, KernelTime, Profile
 from fuser.runtime.plan import CompiledKernel, Plan
+from fuser.symbolic import Node, const
 
 _RUNS = 9  # after one that warms up
 _VECTOR_BYTES = 16  # a program may count on its arguments' alignment up to this
@@ -41,10 +44,11 @@ def profile(plan: Plan, device: Device, inputs: Sequence[Any]) -> Profile:
     if mismatch := check_kinds(plan, inputs, device):
         raise mismatch.error(plan, inputs)
     inputs = [x.detach() if library_of(x) == "torch" else host_view(x) for x in inputs]
-    moved = _bytes_moved(plan, device, inputs)
     delegated = tuple(x.routine for x in plan.steps if not isinstance(x, CompiledKernel))
     if isinstance(device, SimDevice):
-        return Profile(device.name, _count(plan, device, inputs), delegated)
+        estimate = estimate_plan(_at_sizes(plan, device, inputs), device)
+        return Profile(device.name, _count(plan, device, inputs), delegated, estimate)
+    moved = _values(plan, device, inputs, [count(x.ir).distinct_bytes for x in plan.kernels])
     with ExitStack() as stack:
         timers: list[_Timer | _EventTimer]
         if isinstance(device, GpuDevice):
@@ -160,11 +164,19 @@ def _copy(value: Any, array: Array, shift: int, device: Device) -> tuple[Any, ob
     return library.view(block, array.shape, array.strides, offset // dtype.itemsize, dtype), block
 
 
-def _bytes_moved(plan: Plan, device: Device, inputs: Sequence[Any]) -> Sequence[int]:
-    """By each kernel, at the sizes of these inputs. Inputs that do not fit are refused."""
+def _at_sizes(plan: Plan, device: Device, inputs: Sequence[Any]) -> Plan:
+    """With these inputs as its examples, in place of those that it was compiled for."""
+    symbols = list({x: None for kernel in plan.kernels for x in kernel.sizes.examples})
+    values = _values(plan, device, inputs, symbols)
+    sizes = Sizes({symbol: const(x, symbol.dtype) for symbol, x in zip(symbols, values)})
+    return replace(plan, steps=tuple(replace(kernel, sizes=sizes) for kernel in plan.kernels))
+
+
+def _values(plan: Plan, device: Device, inputs: Sequence[Any], nodes: Sequence[Node]) -> list[int]:
+    """At the sizes of these inputs. Inputs that do not fit are refused."""
     script = check_arguments(plan, device, plan.arrays_in(inputs))
-    script.line(f"return {script.values([count(x.ir).distinct_bytes for x in plan.kernels])}")
-    result = script.compile("bytes_moved", [f"in{at}" for at in range(len(inputs))])(*inputs)
+    script.line(f"return {script.values(nodes)}")
+    result = script.compile("values", [f"in{at}" for at in range(len(inputs))])(*inputs)
     if isinstance(result, Mismatch):
         raise result.error(plan, inputs)
     return list(result)

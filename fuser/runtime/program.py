@@ -91,9 +91,9 @@ class Program:
         return f"{self._explanation}\n{self._stream_plan.explain()}"
 
     def profile(self, *inputs: object) -> Profile:
-        """Each kernel's counts on "sim", or its time elsewhere. The inputs may come as one list.
+        """Each kernel's counts and estimate on "sim", or its time elsewhere.
 
-        Inputs that a call would overwrite keep their values.
+        The inputs may come as one list. Those that a call would overwrite keep their values.
         """
         if len(inputs) == 1 and isinstance(inputs[0], list | tuple):
             inputs = tuple(inputs[0])

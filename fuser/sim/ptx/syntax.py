@@ -93,7 +93,7 @@ class Function:
     frame: Layout = field(default_factory=Layout)
     registers: list[Register] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
-    bounds: dict[str, tuple[int, ...]] = field(default_factory=dict)  # "maxntid", "reqntid"
+    bounds: dict[str, tuple[int, ...]] = field(default_factory=dict)  # such as "maxntid"
 
     @cached_property
     def mentions(self) -> Counter[str]:
@@ -226,7 +226,9 @@ class _Reader:
             for text in re.findall(r"\.[^,]+", header[group] or ""):
                 self._declare(text, layout, space)
                 found.append(layout.variables[-1])
-        for bound, extents in re.findall(r"\.(maxntid|reqntid)([\d\s,]+)", header.string):
+        for bound, extents in re.findall(
+            r"\.(maxntid|reqntid|minnctapersm)([\d\s,]+)", header.string
+        ):
             function.bounds[bound] = tuple(map(int, extents.split(",")))
 
     def _declare(self, text: str, layout: Layout, parameter_space: str = "local") -> None:

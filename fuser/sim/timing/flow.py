@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from fuser.sim.faults import SimulatorError
@@ -68,6 +68,7 @@ class Flow:
         # An order in which a block follows all that lead to it, and a loop's blocks lie together.
         self.rank = {start: -at for at, start in enumerate(self._search(self._exits_first)[0])}
         self._find_steering()
+        self.held = self._count_held()
 
     def successors(self, start: int) -> list[int]:
         last = self.blocks[start][-1]
@@ -105,7 +106,7 @@ class Flow:
         loops: dict[int, Loop] = {}
         for latch, header in back:
             loop = loops.setdefault(header, Loop(header, {header}))
-            loop.body |= _closure([latch], lambda x, top=header: () if x == top else before[x])  # type: ignore[misc]
+            loop.body |= _closure([latch], (before | {header: []}).__getitem__)
         return loops
 
     def _exits_first(self, start: int) -> list[int]:
@@ -123,16 +124,41 @@ class Flow:
         )
         self.made_up = {*sources, *(at for at in self.from_data if _is_floating(self.ops[at]))}
         self.accesses = {at for at, op in enumerate(self.ops) if op.space in ("global", "shared")}
-        self.addressing = self._behind(x for at in self.accesses for x in self.places(at))
+        self.addressing = self._behind(x for at in self.accesses for x in self._places(at))
         guarded = (x for at in (*self.targets, *self.accesses) for x in self._guard(at))
         self.steering = self.addressing | self._behind(guarded)
         for loop in self.loops.values():
             leaving = (x for x in loop.body if not loop.body.issuperset(self.successors(x)))
             loop.exits = self._behind(x for at in leaving for x in self._guard(self.blocks[at][-1]))
 
-    def places(self, at: int) -> tuple[int, ...]:
+    def _count_held(self) -> list[int]:
+        """For each instruction, the words of data that are in registers when it starts."""
+        last = {register: at for at, op in enumerate(self.ops) for register in op.reads}
+        for loop in self.loops.values():
+            end = max(self.blocks[start].stop for start in loop.body) - 1
+            for register, at in last.items():
+                if min(self.definitions[register], default=at) < loop.header <= at < end:
+                    last[register] = end
+        changes = [0] * (self.end + 1)
+        for register, at in last.items():
+            places = self.definitions[register]
+            if (
+                self.steering.isdisjoint(places)
+                and not self.from_data.isdisjoint(places)
+                and places[0] < at
+            ):
+                words = (self.function.registers[register].dtype.itemsize + 2) // 4
+                changes[places[0] + 1] += words
+                changes[at + 1] -= words
+        return list(accumulate(changes))
+
+    def _places(self, at: int) -> tuple[int, ...]:
         """The registers of an access's address."""
         return _registers(self.ops[at].instruction, self.ops[at].address)
+
+    def is_gather(self, at: int) -> bool:
+        """Whether data decides an access's address."""
+        return any(x in self.from_data for each in self._places(at) for x in self.definitions[each])
 
     def _guard(self, at: int) -> tuple[int, ...]:
         return _registers(self.ops[at].instruction, self.ops[at].instruction.guard or "")

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from fuser.sim.lanes import WARP_SIZE
 from fuser.sim.ptx.state import Dim3
+from fuser.sim.ptx.types import Value
 
-BUFFER_BITS = 44  # buffers are given addresses that lie this many bits apart
+_BUFFER_BITS = 44  # buffers are given addresses that lie this many bits apart
 
 
 class Buffer(NamedTuple):
@@ -47,7 +48,18 @@ class Launch:
     def warps(self) -> int:
         return -(-self.threads // WARP_SIZE)
 
+    def follows(self, earlier: Launch) -> bool:
+        """Whether it has to wait for that launch."""
+        written = {x.key: x.written for x in earlier.buffers}
+        conflicts = (x.key in written and (x.written or written[x.key]) for x in self.buffers)
+        return self.stream == earlier.stream or any(conflicts)
+
     @property
     def arguments(self) -> list[bytes]:
-        addresses = ((at + 1) << BUFFER_BITS for at in range(len(self.buffers)))
+        addresses = ((at + 1) << _BUFFER_BITS for at in range(len(self.buffers)))
         return [*(address.to_bytes(8, "little") for address in addresses), *self.scalars]
+
+    def buffer_at(self, addresses: Value) -> Value:
+        """The nearest one to each address: a negative stride leads below a buffer's own."""
+        nearest: Value = (addresses - (1 << _BUFFER_BITS - 1)) >> _BUFFER_BITS
+        return nearest.clip(0, len(self.buffers) - 1)

@@ -16,7 +16,7 @@ from fuser.sim.profiler import wavefronts
 from fuser.sim.ptx.types import Value
 from fuser.sim.timing.costs import Cost, cost_of
 from fuser.sim.timing.flow import Flow, ops_of
-from fuser.sim.timing.launches import BUFFER_BITS, Launch
+from fuser.sim.timing.launches import Launch
 from fuser.sim.timing.trace import Event, Leap, Tracer, Visit, repeats
 from fuser.sim.timing.traffic import LINE_BYTES, Traffic, traffic_of
 
@@ -36,9 +36,9 @@ class Pass:
 @dataclass(frozen=True)
 class Kind:
     blocks: float  # how many of the grid it stands for
-    begins: float  # the share of the grid that comes before its first
     path: list[Pass | Leap | None]  # for each event of the trace
-    slots: Cost  # summed over its warps
+    instructions: float  # of the PTX, summed over its warps
+    slots: Cost
     wavefronts: float  # through shared memory, shuffles and local memory
     traffic: Traffic
 
@@ -49,9 +49,8 @@ class Sample:
     flow: Flow
     costs: list[Cost]  # of each instruction
     kinds: list[Kind]
-    # For each buffer: the share of the first blocks that start at a line where none before them
-    # did, and how many blocks were looked at.
-    novelty: dict[int, tuple[float, int]]
+    # For each buffer: the share of the first blocks that start at a line where no other does.
+    novelty: dict[int, float]
 
 
 def sample(launch: Launch) -> Sample:
@@ -65,7 +64,7 @@ def sample(launch: Launch) -> Sample:
     trace = tracer.run(scouts[chosen], launch.warps * WARP_SIZE)
     counts = repeats(trace, len(chosen))
     kinds = []
-    for block, (members, share) in enumerate(groups):
+    for block, (_, share) in enumerate(groups):
         path = _path(trace, counts[:, block], block)
         runs = np.zeros(flow.end)
         for each in path:
@@ -73,14 +72,14 @@ def sample(launch: Launch) -> Sample:
                 runs[each.start : flow.blocks[each.start].stop] += each.warps * each.repeats
         kind = Kind(
             share,
-            scouts[members[0]] / launch.blocks,
             path,
-            Cost(*runs @ np.array(costs)),
+            float(runs.sum()),
+            _total(runs @ np.array(costs)),
             float(runs @ _wavefronts(flow, trace, block)),
             traffic_of(flow, launch, trace, counts[:, block], block),
         )
         kinds.append(kind)
-    return Sample(launch, flow, costs, kinds, _novelty(flow, scouted))
+    return Sample(launch, flow, costs, kinds, _novelty(flow, launch, scouted))
 
 
 def _costs(flow: Flow) -> list[Cost]:
@@ -90,8 +89,12 @@ def _costs(flow: Flow) -> list[Cost]:
         if op.name == "call":
             for callee in flow.listing.functions.keys() & op.instruction.operands:
                 inner = map(cost_of, ops_of(flow.listing.functions[callee]))
-                costs[at] = Cost(*map(sum, zip(*inner)))
+                costs[at] = _total(np.array([*inner]).sum(axis=0))
     return costs
+
+
+def _total(sums: Value) -> Cost:
+    return Cost(*sums.tolist())._replace(branches=True)
 
 
 def _scouts(blocks: int) -> tuple[Value, Value]:
@@ -150,12 +153,12 @@ def _wavefronts(flow: Flow, trace: list[Event], block: int) -> Value:
     return each
 
 
-def _novelty(flow: Flow, scouted: list[Event]) -> dict[int, tuple[float, int]]:
-    found: dict[int, tuple[float, int]] = {}
+def _novelty(flow: Flow, launch: Launch, scouted: list[Event]) -> dict[int, float]:
+    found: dict[int, float] = {}
     for touch in (x for event in scouted if isinstance(event, Visit) for x in event.touches):
         lines = touch.addresses[:_SCOUTS][touch.mask[:_SCOUTS]] // LINE_BYTES
         if flow.ops[touch.at].space == "global" and len(lines):
-            buffer = (int(lines.max()) * LINE_BYTES >> BUFFER_BITS) - 1
+            buffer = int(launch.buffer_at(lines.max() * LINE_BYTES))
             if buffer not in found:
-                found[buffer] = len(np.unique(lines)) / len(lines), len(lines)
+                found[buffer] = len(np.unique(lines)) / len(lines)
     return found

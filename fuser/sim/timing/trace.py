@@ -128,8 +128,19 @@ class Tracer:
             for axis, values, extent in zip("xyz", coordinates(index, extents), extents):
                 specials[f"{stem}.{axis}"] = values if extent > 1 else values[:1] * 0
         known = {name: values.astype(np.uint32) for name, values in specials.items()}
-        unused = range(0), Stack(0), {}, 0, Counts(), Clock(1, 1, 1), None  # type: ignore[var-annotated]
-        batch = Batch(launch.grid, launch.block, *unused, known)
+        # Steps that do not reach memory ask a batch for nothing but its special registers.
+        batch = Batch(
+            launch.grid,
+            launch.block,
+            range(0),
+            Stack(0),
+            {},
+            0,
+            Counts(),
+            Clock(1, 1, 1),
+            None,
+            known,
+        )
         registers = list(map(unset, self._flow.function.registers))
         return Frame(batch, 0, registers, Lanes(threads < launch.threads))
 

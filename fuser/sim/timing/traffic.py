@@ -7,7 +7,9 @@ Whether a cache still holds it then depends on the card, and on how many blocks 
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,28 +17,50 @@ from fuser.sim.counts import SECTOR_BYTES
 from fuser.sim.lanes import WARP_SIZE
 from fuser.sim.ptx.types import Value
 from fuser.sim.timing.flow import Flow
-from fuser.sim.timing.launches import BUFFER_BITS, Launch
-from fuser.sim.timing.trace import Event, Leap, Touch, Visit
+from fuser.sim.timing.launches import Launch
+from fuser.sim.timing.trace import Event, Leap, Visit
 
 LINE_BYTES = 128
-AGES = np.append(2 ** np.arange(10, 31, 0.5), np.inf)  # in bytes; the last is for a first use
+AGES = np.append(2 ** np.arange(10, 31, 0.25), np.inf)  # in bytes; the last is for a first use
+_AGE_BOUNDS = np.sqrt(AGES[:-2] * AGES[1:-1])
 _MOST_SECTORS = 1 << 16  # that one leap fills in; past that, each stands for several
-_RECENT = 1 << 10  # sectors, within which a repeat does not make the others older
+_FLEETING = re.compile(r"\.cs\.|L2::evict_first")  # hints by which an access displaces nothing
+_PROBES = np.arange(1, 14) * 0.618034 % 1  # spread evenly, and in step with no loop
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """Each array has a row for each load or store instruction that the block runs."""
+    """Each array has a row for each load or store instruction that the block runs.
 
-    sites: Value  # their positions
+    Counts are summed over its requests, of which each warp makes one in each run.
+    """
+
+    sites: Value  # the instructions' positions
     buffers: Value
     is_store: Value
-    is_gather: Value  # whether data decides its address
-    requests: Value  # by warps
-    lines: Value  # summed over the requests
+    lines: Value
     used_bytes: Value
-    sectors: Value  # summed over the requests, with a column for each of `AGES`
-    first_uses: Value  # the share of its runs that reach a sector for the first time
+    sectors: Value  # with a column for each of `AGES`
+    partial: Value  # sectors of which a request uses only a part
+    first_uses: Value  # the share of its runs that reach some sector for the first time
+
+
+class _Touches(NamedTuple):
+    """The runs of loads and stores that the trace has."""
+
+    events: Value
+    sites: Value
+    highest: Value  # address
+
+
+class _Stream(NamedTuple):
+    """The sectors of all requests, in order."""
+
+    addresses: Value
+    touches: Value  # the one that each belongs to, or repeats
+    runs: Value  # a number that tells the repeats apart
+    weights: Value
+    events: Value
 
 
 def traffic_of(
@@ -44,111 +68,98 @@ def traffic_of(
 ) -> Traffic:
     """`counts` has the repeats of each event by this block."""
     found = [
-        (index, touch)
+        (index, touch.at, np.where(touch.mask[block], touch.addresses[block], -1))
         for index, event in enumerate(trace)
         if isinstance(event, Visit)
         for touch in event.touches
         if flow.ops[touch.at].space == "global" and touch.mask[block].any()
     ]
-    events, touches = np.array([x for x, _ in found], int), [x for _, x in found]
-    sites, site_of = np.unique(np.array([x.at for x in touches], int), return_inverse=True)
-    shape = len(touches), launch.warps, WARP_SIZE
-    masks = np.array([x.mask[block] for x in touches], bool).reshape(shape)
-    addresses = np.array([x.addresses[block] for x in touches], np.int64).reshape(shape)
-    addresses = np.sort(np.where(masks, addresses, -1), axis=2)
-    highest = addresses.max(axis=(1, 2), initial=0)
-    buffers = np.zeros(len(sites), int)
-    buffers[site_of] = np.clip(
-        ((highest + (1 << BUFFER_BITS - 1)) >> BUFFER_BITS) - 1, 0, len(launch.buffers) - 1
-    )
-    ops = [flow.ops[at] for at in sites]
-    is_store = np.array([op.name == "st" for op in ops], bool)
-    is_gather = np.array([is_gathered(flow, at) for at in sites], bool)
+    events, places, addresses = (np.array([x[at] for x in found], np.int64) for at in range(3))
+    addresses = np.sort(addresses.reshape(-1, launch.warps, WARP_SIZE), axis=2)
+    sites, firsts, site_of = np.unique(places, return_index=True, return_inverse=True)
+    touches = _Touches(events, site_of, addresses.max(axis=(1, 2), initial=0))
+    widths = np.array([flow.ops[at].width for at in sites], int)
 
-    def total(each: Value) -> Value:
+    def by_site(each: Value) -> Value:
         return np.bincount(site_of, each * counts[events], len(sites))
 
-    def starts(unit: int) -> Value:
-        starting: Value = np.diff(addresses // unit, axis=2, prepend=-1) != 0
-        return starting
-
-    fresh = starts(SECTOR_BYTES)
-    owners, reached = np.nonzero(fresh)[0], addresses[fresh]
-    stream = _fill_in(trace, block, events, touches, highest, owners, reached)
-    reached, owners, runs, weights = stream
-    # No two runs of a gather are taken to meet.
-    reached = reached + is_gather[site_of[owners]] * (runs % 4093 << 30)
-    ages = _ages(reached // SECTOR_BYTES, weights)
-    cells = site_of[owners] * len(AGES) + ages
-    sectors = np.bincount(cells, weights, len(sites) * len(AGES)).reshape(-1, len(AGES))
-    heads = np.flatnonzero(np.diff(runs, prepend=-1))
-    is_first = np.maximum.reduceat(ages, heads) == len(AGES) - 1 if len(heads) else heads
-    by_site = site_of[owners[heads]]
-    firsts = np.bincount(by_site, weights[heads] * is_first, len(sites))
+    # Which lanes of each sorted request begin a new item, sector and line.
+    items, sectors, lines = (
+        np.diff(addresses // x, axis=2, prepend=-1) != 0 for x in (1, SECTOR_BYTES, LINE_BYTES)
+    )
+    owners = np.nonzero(sectors)[0]
+    used = np.bincount(np.cumsum(sectors[items]) - 1) * widths[site_of[owners]]
+    stream = _Stream(addresses[sectors], owners, owners, np.ones(len(owners)), events[owners])
+    for at, event in enumerate(trace):
+        if isinstance(event, Leap):
+            stream = _fill_in(stream, touches, event, at, int(event.trips[block]))
+    is_gather = np.array([flow.is_gather(at) for at in sites], bool)
+    stays = np.array([not _FLEETING.search(flow.ops[x].instruction.opcode) for x in sites], bool)
     return Traffic(
         sites,
-        buffers,
-        is_store,
-        is_gather,
-        requests=total(masks.any(axis=2).sum(axis=1)),
-        lines=total(starts(LINE_BYTES).sum(axis=(1, 2))),
-        used_bytes=total(starts(1).sum(axis=(1, 2))) * [op.width for op in ops],
-        sectors=sectors,
-        first_uses=firsts / np.bincount(by_site, weights[heads], len(sites)),
+        launch.buffer_at(touches.highest[firsts]),
+        np.array([flow.ops[at].name == "st" for at in sites], bool),
+        by_site(lines.sum(axis=(1, 2))),
+        by_site(items.sum(axis=(1, 2))) * widths,
+        partial=by_site(np.bincount(owners, used < SECTOR_BYTES, len(events))),
+        **_reuse(stream, site_of[stream.touches], is_gather, stays),
     )
 
 
-def is_gathered(flow: Flow, at: int) -> bool:
-    return any(x in flow.from_data for each in flow.places(at) for x in flow.definitions[each])
+def _fill_in(stream: _Stream, touches: _Touches, leap: Leap, at: int, trips: int) -> _Stream:
+    low, high = np.searchsorted(stream.events, [leap.last, at])
+    if low == high or not trips:
+        return stream
+    before, last, end = np.searchsorted(touches.events, [leap.before, leap.last, at])
+    earlier, later = (
+        dict(zip(touches.sites[x], touches.highest[x]))
+        for x in (slice(before, last), slice(last, end))
+    )
+    steps = np.array([later[x] - earlier.get(x, later[x]) for x in touches.sites[last:end]])
+    trip = _Stream(*(x[low:high] for x in stream))
+    kept = min(trips, max(1, _MOST_SECTORS // (high - low)))
+    ahead = np.arange(1, kept + 1)[:, None]
+    added = (
+        trip.addresses + ahead * steps[trip.touches - last],
+        np.tile(trip.touches, kept),
+        trip.runs + ahead * (stream.runs.max() + 1),
+        np.tile(trip.weights * trips / kept, kept),
+        np.full(kept * (high - low), at),
+    )
+    return _Stream(
+        *(np.concatenate([x[:high], y.ravel(), x[high:]]) for x, y in zip(stream, added))
+    )
 
 
-def _fill_in(
-    trace: list[Event],
-    block: int,
-    events: Value,
-    touches: list[Touch],
-    highest: Value,
-    owners: Value,
-    reached: Value,
-) -> tuple[Value, Value, Value, Value]:
-    """Each sector in order: an address in it, its touch, its run of that touch, and its weight."""
-    runs, weights, times = owners.copy(), np.ones(len(owners)), events[owners]
-    for at, leap in enumerate(trace):
-        if not isinstance(leap, Leap) or not (trips := int(leap.trips[block])):
-            continue
-        low, high = np.searchsorted(times, [leap.last, at])
-        if low == high:
-            continue
-        before, last, end = np.searchsorted(events, [leap.before, leap.last, at])
-        earlier = {touches[x].at: highest[x] for x in range(before, last)}
-        later = {touches[x].at: highest[x] for x in range(last, end)}
-        steps = np.zeros(len(touches), np.int64)
-        for x in range(last, end):
-            steps[x] = later[touches[x].at] - earlier.get(touches[x].at, later[touches[x].at])
-        kept = min(trips, max(1, _MOST_SECTORS // (high - low)))
-        part, ahead = slice(low, high), np.arange(1, kept + 1)[:, None]
-        added = (
-            reached[part] + ahead * steps[owners[part]],
-            np.tile(owners[part], kept),
-            runs[part] + ahead * (runs.max() + 1) % (1 << 40),
-            np.tile(weights[part] * trips / kept, kept),
-            np.full(kept * (high - low), at),
-        )
-        reached, owners, runs, weights, times = (
-            np.concatenate([old[:high], new.ravel(), old[high:]])
-            for old, new in zip((reached, owners, runs, weights, times), added)
-        )
-    return reached, owners, runs, weights
+def _reuse(stream: _Stream, sites: Value, is_gather: Value, stays: Value) -> dict[str, Value]:
+    """The fields of a Traffic that depend on the order of its sectors."""
+    count, weights = len(is_gather), stream.weights
+    begins = np.diff(stream.runs, prepend=-1) != 0
+    runs = np.cumsum(begins) - 1
+    # Indices are made up, so no two runs of a gather are taken to meet.
+    sectors = stream.addresses // SECTOR_BYTES + (is_gather[sites] * runs << 24)
+    ages = _ages(sectors, weights, stays[sites])
+    has_first = np.bincount(runs, ages == len(AGES) - 1) > 0
+    first_uses, all_uses = (
+        np.bincount(sites[begins], weights[begins] * x, count) for x in (has_first, 1)
+    )
+    cells = np.bincount(sites * len(AGES) + ages, weights, count * len(AGES))
+    return {"sectors": cells.reshape(count, len(AGES)), "first_uses": first_uses / all_uses}
 
 
-def _ages(sectors: Value, weights: Value) -> Value:
-    """For each, its place in `AGES`."""
+def _ages(sectors: Value, weights: Value, stays: Value) -> Value:
+    """For each, its place in `AGES`. Probes tell what share of those between two uses differ."""
     order = np.argsort(sectors, kind="stable")
     again = np.flatnonzero(np.diff(sectors[order]) == 0)
     later, earlier = order[again + 1], order[again]
-    is_new = np.ones(len(sectors), bool)
-    is_new[later] = later - earlier > _RECENT
-    clock = np.cumsum(weights * is_new) * SECTOR_BYTES
+    previous = np.full(len(sectors), -1)
+    previous[later] = earlier
+    previous[~stays] = len(sectors)
+    clock = np.cumsum(weights) * SECTOR_BYTES
+    distinct = sum(
+        previous[earlier + ((later - earlier) * x).astype(int)] < earlier for x in _PROBES
+    )
+    ages = (clock[later] - clock[earlier]) * distinct / len(_PROBES)
     places = np.full(len(sectors), len(AGES) - 1)
-    places[later] = np.searchsorted(AGES[:-2], clock[later] - clock[earlier])
+    places[later] = np.searchsorted(_AGE_BOUNDS, ages)
     return places
