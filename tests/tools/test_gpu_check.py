@@ -1,6 +1,5 @@
 """`tools.gpu_check`, whole on the stand-in driver, and its parts on processes that misbehave."""
 
-import gzip
 import json
 import os
 import re
@@ -17,12 +16,12 @@ import torch
 import fuser
 from tests.standin import under_stand_in
 from tools import gpu_timing
+from tools.estimate import records
 from tools.gpu_check import session as sessions
 from tools.gpu_check import steps, suites
 from tools.gpu_check.machine import prepare_environment
 from tools.gpu_check.session import ROOT, Ended, Session, Step, Verdict, run_steps
 
-MEASURED = ROOT / "tests/data/h100/kernels.jsonl.gz"
 # It runs the program that follows its options, each of which has a value.
 SANITIZER = """#!/bin/sh
 while [ "${1#--}" != "$1" ]; do shift 2; done
@@ -62,14 +61,14 @@ def test_a_whole_check_on_the_stand_in(tmp_path):
     assert {status for status, _ in rows.values()} == {"passed"}
     assert rows["fuzzer"][1] == "2 cases, 0 failed"
 
-    with gzip.open(folder / "kernels.jsonl.gz") as new, gzip.open(MEASURED) as old:
-        programs, measured = list(map(json.loads, new)), json.loads(next(old))
+    programs = list(records.read(folder / "kernels.jsonl.gz"))
+    measured = next(records.read(ROOT / "tests/data/h100/kernels.jsonl.gz"))
     assert len(programs) == 2
     for program in programs:
         assert list(program) == list(measured) and program["us"] > 0
-        for kernel in program["kernels"]:
+        for kernel, launch in zip(program["kernels"], records.launches(program), strict=True):
             assert list(kernel) == list(measured["kernels"][0]) and kernel["us"] > 0
-            assert not kernel["buffers"][0]["written"] and kernel["buffers"][-1]["written"]
+            assert not launch.buffers[0].written and launch.buffers[-1].written
 
 
 def test_no_gpu_is_a_failure(tmp_path):
