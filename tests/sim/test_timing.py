@@ -60,6 +60,8 @@ TRACED = {
     "in 64 bits": "LOOP (long long i = t; i < n; i += T) s += x[i];",
     "nested": "LOOP (int j = 0; j < 9; ++j) LOOP (int i = 0; i < 23; ++i) s += x[i * T + t] * j;",
     "a guard that turns": "LOOP (int i = 0; i < 200; ++i) if (i < 70) s += x[i * T + t];",
+    "a guard that turns early": "LOOP (int i = 0; i < 200; ++i) if (i <= 2) s += x[i * T + t];",
+    "a partial block": "if (t < (b == 3 ? 20 : T)) { EACH (int i = 0; i < 8; ++i) s += x[i * t]; }",
     "a break": "LOOP (int i = 0; i < 200; ++i) { if (i * T > n / 3) break; s += x[i * T + t]; }",
     "by doubling": "LOOP (int i = 1; i < n / 2; i *= 2) s += x[i + t];",
     "one warp goes on": "LOOP (int i = 0; i < (t < 32 ? 150 : 40); ++i) s += x[i * T + t];",
@@ -121,7 +123,7 @@ def test_a_copy_takes_what_it_took_on_the_card(moved, measured):
 
 
 def test_rereading_a_long_row_backwards_finds_its_end_in_the_l2():
-    """A softmax of this form took 99 µs backwards with hints, 127 forwards, and 177 in three passes."""
+    """A softmax of this form took 99 µs backwards with hints, 127 forwards, 177 in 3 passes."""
     read = """LOOP (int i = t; i < n; i += 4 * T) EACH (int u = 0; u < 4; ++u) {
         float4 v = x4[b * n + i + u * T];"""
     read += ADD + "} __syncthreads();"

@@ -1,6 +1,7 @@
 """Looks for cliffs in GPU schedules, by the estimate of time. It needs no GPU.
 
 `cases` draws kernels of each of the `kinds`, and `judge` sets their estimates against the limit.
+`peers` has the workloads for which other compilers were timed.
 """
 
 from tools.sweep.cases import Case, cases, draw

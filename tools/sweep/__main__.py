@@ -2,6 +2,7 @@
 
     python -m tools.sweep [--count 300] [--seed 0] [--kind softmax ...] [--symbolic]
     python -m tools.sweep softmax:3 --source     one case again
+    python -m tools.sweep --peers [NAME ...]     named workloads, beside other compilers' times
 
 Every time that it prints is an estimate for an H100, in microseconds.
 """
@@ -13,6 +14,7 @@ import statistics
 from collections import defaultdict
 
 from tools.sweep import KINDS, Case, Result, cases, draw, judge
+from tools.sweep.peers import TIMES, beside_peers
 
 
 def main() -> None:
@@ -26,7 +28,13 @@ def main() -> None:
     parser.add_argument("--symbolic", action="store_true", help="also with all sizes symbolic")
     parser.add_argument("--worst", type=int, default=10, help="how many to list")
     parser.add_argument("--source", action="store_true", help="print parameters and source")
+    parser.add_argument(
+        "--peers", nargs="*", metavar="NAME", help="parts of names, or none for all"
+    )
     options = parser.parse_args()
+    if options.peers is not None:
+        report_peers(options.peers, options.source)
+        return
     kinds = [kind for kind in KINDS if any(part in kind for part in options.kind)]
     if options.kind and not kinds:
         parser.error(f"no kind matches {options.kind}: choose from {', '.join(KINDS)}")
@@ -69,6 +77,19 @@ def report(
         near, far = sum(x <= 1.3 for x in each) / len(each), sum(x > 2.5 for x in each)
         mean = statistics.geometric_mean(each)
         print(f"{kind:26} {len(each):5} {mean:6.2f} {max(each):6.2f} {near:12.0%} {far:10}")
+
+
+def report_peers(parts: list[str], source: bool) -> None:
+    print("Estimated microseconds on an H100, and how many times as long the best peer measured")
+    speeds = []
+    for name, program, peer, seconds in beside_peers(parts):
+        result = Result(program, program.estimate(), 0)
+        speeds.append(seconds / result.estimate.seconds)
+        times = f"{result.estimate.seconds * 1e6:.1f} against {peer}'s {seconds * 1e6:.1f}"
+        print(f"{speeds[-1]:6.2f}x {times}  {name}", *result.kernel_lines(source), sep="\n")
+    if not speeds:
+        raise SystemExit(f"no workload of {TIMES.name} has any of {parts} in its name")
+    print(f"{statistics.geometric_mean(speeds):6.2f}x as a geometric mean of {len(speeds)}")
 
 
 if __name__ == "__main__":

@@ -42,12 +42,18 @@ class Result:
                 yield from (str(kernel.params), kernel.source)
 
 
+def compile_for_sim(
+    function: Callable[..., object], inputs: Sequence[torch.Tensor], symbolic: bool = False
+) -> Program:
+    """With `symbolic`, every size but 1 is a symbol."""
+    axes = [(at, axis) for at, x in enumerate(inputs) for axis, n in enumerate(x.shape) if n > 1]
+    return fuser.jit(function).compile(*inputs, device="sim", symbolic_axes=axes * symbolic)
+
+
 def judge(
     function: Callable[..., object], inputs: Sequence[torch.Tensor], symbolic: bool = False
 ) -> Result:
-    """With `symbolic`, every size but 1 is a symbol."""
-    axes = [(at, axis) for at, x in enumerate(inputs) for axis, n in enumerate(x.shape) if n > 1]
-    program = fuser.jit(function).compile(*inputs, device="sim", symbolic_axes=axes * symbolic)
+    program = compile_for_sim(function, inputs, symbolic)
     nbytes = sum(x.nbytes for x in inputs)
     for spec in program.plan.results:
         if isinstance(spec, TensorSpec) and program.kernels:

@@ -82,27 +82,35 @@ def kind(build):
     return build
 
 
-def _sum(axes: int | Sequence[int]):
+def sum_over(axes: int | Sequence[int]):
     return lambda x: x.float().sum(axes)
 
 
-def _softmax(x):
+def probabilities(x):
     return x.float().softmax(-1).to(x.dtype)
 
 
-def _rms_norm(x, weight):
+def normalise(x, weight):
     wide = x.float()
     return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + 1e-6) * weight).to(x.dtype)
 
 
+def add_silu(x, y):
+    return F.silu(x.float() + y).to(x.dtype)
+
+
+def turn(x):
+    return (x.t() * 2).contiguous()
+
+
 @kind
 def row_sum(d):
-    return _sum(1), [d.laid_out(*d.matrix(1, most=1 << 24))]
+    return sum_over(1), [d.laid_out(*d.matrix(1, most=1 << 24))]
 
 
 @kind
 def column_sum(d):
-    return _sum(0), [d.laid_out(*d.matrix(1, least=1, most=min(1 << 20, d.elements(4))))]
+    return sum_over(0), [d.laid_out(*d.matrix(1, least=1, most=min(1 << 20, d.elements(4))))]
 
 
 @kind
@@ -112,7 +120,7 @@ def several_axes(d):
         sizes.append(d.size(2, max(2, rest ** (1.3 / (left + 1)))))
         rest = max(2, rest // sizes[-1])
     sizes.insert(d.chance.randrange(4), rest)
-    return _sum(
+    return sum_over(
         d.chance.choice([(0, 2), (1, 3), (0, 1), (1, 2), (0, 3), (0, 2, 3), (0, 1, 2), (1,)])
     ), [d.dense(*sizes)]
 
@@ -120,7 +128,7 @@ def several_axes(d):
 @kind
 def rms_norm(d):
     rows, columns = d.matrix(2, least=16, most=1 << 16)
-    return _rms_norm, [d.laid_out(rows, columns), d.dense(columns)]
+    return normalise, [d.laid_out(rows, columns), d.dense(columns)]
 
 
 @kind
@@ -132,7 +140,7 @@ def layer_norm(d):
 
 @kind
 def softmax(d):
-    return _softmax, [d.laid_out(*d.matrix(2))]
+    return probabilities, [d.laid_out(*d.matrix(2))]
 
 
 @kind
@@ -159,12 +167,9 @@ def variance(d):
     return lambda x: torch.var_mean(x.float(), axis, correction=0), [d.laid_out(*d.matrix(1))]
 
 
-def _batch_norm(d, channels_last):
-    def function(x):
-        variance, mean = torch.var_mean(x.float(), (0, 2, 3), correction=0, keepdim=True)
-        return ((x.float() - mean) * torch.rsqrt(variance + 1e-5)).relu().to(x.dtype)
-
-    return function, [d.image(2, channels_last)]
+def normalise_batch(x):
+    variance, mean = torch.var_mean(x.float(), (0, 2, 3), correction=0, keepdim=True)
+    return ((x.float() - mean) * torch.rsqrt(variance + 1e-5)).relu().to(x.dtype)
 
 
 def _batch_norm_backward(d, channels_last):
@@ -178,16 +183,13 @@ def _batch_norm_backward(d, channels_last):
     return function, [image, image, statistic, statistic]
 
 
-KINDS["batch_norm_nchw"] = lambda d: _batch_norm(d, False)
-KINDS["batch_norm_nhwc"] = lambda d: _batch_norm(d, True)
+KINDS["batch_norm_nchw"] = lambda d: (normalise_batch, [d.image(2, False)])
+KINDS["batch_norm_nhwc"] = lambda d: (normalise_batch, [d.image(2, True)])
 KINDS["batch_norm_backward_nchw"] = lambda d: _batch_norm_backward(d, False)
 KINDS["batch_norm_backward_nhwc"] = lambda d: _batch_norm_backward(d, True)
 
 
-@kind
-def norm_backward(d):
-    has_bias = d.chance.random() < 0.5
-
+def norm_gradients(has_bias):
     def function(grad, x, rstd, weight):
         unit, scaled = x.float() * rstd, grad.float() * weight
         inner = scaled - unit * (scaled * unit).mean(-1, keepdim=True)
@@ -196,6 +198,12 @@ def norm_backward(d):
         inner = inner - scaled.mean(-1, keepdim=True)
         return (inner * rstd).to(x.dtype), (grad * unit).sum(0), grad.float().sum(0)
 
+    return function
+
+
+@kind
+def norm_backward(d):
+    function = norm_gradients(has_bias=d.chance.random() < 0.5)
     rows, columns = d.matrix(3, least=8, most=1 << 15)
     matrix = d.dense(rows, columns)
     return function, [matrix, matrix, Input((rows, 1), torch.float32), d.dense(columns)]
@@ -205,13 +213,13 @@ def norm_backward(d):
 def pointwise(d):
     rows, columns = d.matrix(3)
     other = d.dense(*d.chance.choice([(columns,), (rows, 1), (rows, columns), (1,)]))
-    return lambda x, y: F.silu(x.float() + y).to(x.dtype), [d.laid_out(rows, columns), other]
+    return add_silu, [d.laid_out(rows, columns), other]
 
 
 @kind
 def transpose(d):
     rows, columns = d.matrix(2, most=d.elements(4))
-    return lambda x: (x.t() * 2).contiguous(), [d.laid_out(rows, columns)]
+    return turn, [d.laid_out(rows, columns)]
 
 
 @kind
@@ -232,17 +240,17 @@ def cat(d):
 @kind
 def short_rows(d):
     rows, columns = d.matrix(2, most=16)
-    return d.chance.choice([_sum(1), _softmax]), [d.dense(rows, columns)]
+    return d.chance.choice([sum_over(1), probabilities]), [d.dense(rows, columns)]
 
 
 @kind
 def few_long_rows(d):
     rows = d.size(1, 64)
     columns = d.size(*[max(2, d.elements(2) // rows)] * 2)
-    return d.chance.choice([_sum(1), _softmax]), [d.dense(rows, columns)]
+    return d.chance.choice([sum_over(1), probabilities]), [d.dense(rows, columns)]
 
 
 @kind
 def odd_rows(d):
     rows, columns = d.matrix(2, least=1000)
-    return d.chance.choice([_sum(1), _softmax]), [d.dense(rows, columns | 1)]
+    return d.chance.choice([sum_over(1), probabilities]), [d.dense(rows, columns | 1)]

@@ -1,7 +1,7 @@
 """An estimate of time on a card, from PTX and launches alone. No tensor is read or allocated.
 
 `flow` finds a kernel's loops, and the few instructions that steer it. `trace` runs only those, and
-leaps over most trips of a loop. `sampling` does so for one thread of many blocks, to tell their
+leaps over most trips of a loop. `sampling` does so for a few threads of many blocks, to tell their
 kinds apart, and then for one whole block of each kind. From that block's trace come its `traffic`
 and the longest `chain` of waits of one warp, with the `costs` of instructions. `caches` says how
 far each access goes, `demands` what the block takes of each resource of a `card`, and `model` adds

@@ -43,7 +43,8 @@ class Op(NamedTuple):
 class Loop:
     header: int
     body: set[int]  # its basic blocks, with those of inner loops
-    exits: set[int] = field(default_factory=set)  # the instructions that decide when it ends
+    inside: set[int] = field(default_factory=set)  # its instructions that steer
+    exits: set[int] = field(default_factory=set)  # those that decide when it ends
 
 
 class Flow:
@@ -128,6 +129,7 @@ class Flow:
         guarded = (x for at in (*self.targets, *self.accesses) for x in self._guard(at))
         self.steering = self.addressing | self._behind(guarded)
         for loop in self.loops.values():
+            loop.inside = {at for x in loop.body for at in self.blocks[x]} & self.steering
             leaving = (x for x in loop.body if not loop.body.issuperset(self.successors(x)))
             loop.exits = self._behind(x for at in leaving for x in self._guard(self.blocks[at][-1]))
 

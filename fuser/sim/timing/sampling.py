@@ -1,7 +1,7 @@
 """A few blocks that stand for a whole grid, and the work that each does.
 
-One thread of each of many blocks goes first, as a scout. Blocks whose scouts reach the same loads
-and stores, after about as many instructions, are of one kind.
+A few threads of each of many blocks go first, as scouts. Blocks are of one kind if their scouts
+reach the same loads and stores about as often, in about as many instructions.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from fuser.sim.timing.launches import Launch
 from fuser.sim.timing.trace import Event, Leap, Tracer, Visit, repeats
 from fuser.sim.timing.traffic import LINE_BYTES, Traffic, traffic_of
 
-_SCOUTS = 512  # at each end of the grid, and twice as many between
+_SCOUTS = 256  # blocks at each end of the grid, and twice as many between
+_SCOUT_THREADS = np.array([0, 0.09, 0.23, 0.38, 0.62, 0.85, 1])  # as shares of a block
 _MOST_KINDS = 6
 
 
@@ -57,11 +58,11 @@ def sample(launch: Launch) -> Sample:
     flow = Flow(launch.ptx, launch.name)
     tracer, costs = Tracer(flow, launch), _costs(flow)
     scouts, shares = _scouts(launch.blocks)
-    scouted = tracer.run(scouts, 1)
+    scouted = tracer.run(scouts, np.unique((_SCOUT_THREADS * (launch.threads - 1)).astype(int)))
     groups = _group(flow, scouted, shares)
-    # An odd block is less likely than its neighbours to be aligned by luck.
-    chosen = [x[min(len(x) // 2 | 1, len(x) - 1)] for x, _ in groups]
-    trace = tracer.run(scouts[chosen], launch.warps * WARP_SIZE)
+    # An odd block is less likely than others to be aligned by luck, and the last may be cut.
+    chosen = [x[min(len(x) // 2 | 1, max(0, len(x) - 2))] for x, _ in groups]
+    trace = tracer.run(scouts[chosen], np.arange(launch.warps * WARP_SIZE))
     counts = repeats(trace, len(chosen))
     kinds = []
     for block, (_, share) in enumerate(groups):
@@ -109,15 +110,18 @@ def _scouts(blocks: int) -> tuple[Value, Value]:
 
 def _group(flow: Flow, trace: list[Event], shares: Value) -> list[tuple[list[int], float]]:
     """The scouts of each kind, and the blocks that it stands for."""
-    counts, work = repeats(trace, len(shares)), np.zeros(len(shares))
-    reached: dict[int, Value] = defaultdict(lambda: np.zeros(len(shares), bool))
-    for event, count in zip(trace, counts):
+    work, accesses = np.zeros(len(shares)), np.ones(len(shares))
+    reached: dict[int, Value] = defaultdict(lambda: np.zeros(len(shares), int))
+    for event, count in zip(trace, repeats(trace, len(shares))):
         if isinstance(event, Visit):
-            work += event.mask[:, 0] * count * len(flow.blocks[event.start])
+            work += np.count_nonzero(event.mask, axis=1) * count * len(flow.blocks[event.start])
             for touch in event.touches:
-                reached[touch.at] |= touch.mask[:, 0]
-    marks = sum((hash((at, 1)) >> 24) * mask for at, mask in reached.items())
-    keys = marks + np.round(2 * np.log2(work)).astype(int)
+                threads = np.count_nonzero(touch.mask, axis=1)
+                accesses += threads * count
+                reached[touch.at] |= threads > 0
+    marks = sum(((hash((at, 1)) >> 24) * mask for at, mask in reached.items()), 0 * work)
+    amounts = np.round(3 * np.log2([work, accesses]))
+    keys = np.unique([marks, *amounts], axis=1, return_inverse=True)[1].ravel()
     groups = [np.flatnonzero(keys == key) for key in np.unique(keys)]
     groups.sort(key=lambda x: -shares[x] @ work[x])
     groups.insert(1, groups.pop(int(np.argmax([work[x].max() for x in groups]))))
@@ -156,7 +160,7 @@ def _wavefronts(flow: Flow, trace: list[Event], block: int) -> Value:
 def _novelty(flow: Flow, launch: Launch, scouted: list[Event]) -> dict[int, float]:
     found: dict[int, float] = {}
     for touch in (x for event in scouted if isinstance(event, Visit) for x in event.touches):
-        lines = touch.addresses[:_SCOUTS][touch.mask[:_SCOUTS]] // LINE_BYTES
+        lines = touch.addresses[:_SCOUTS, 0][touch.mask[:_SCOUTS, 0]] // LINE_BYTES
         if flow.ops[touch.at].space == "global" and len(lines):
             buffer = int(launch.buffer_at(lines.max() * LINE_BYTES))
             if buffer not in found:

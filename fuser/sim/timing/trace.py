@@ -81,6 +81,7 @@ class Tracer:
                 f"the arguments have {[len(x) for x in arguments]}"
             )
         self._arguments = {x.name: value for x, value in zip(parameters, arguments)}
+        self._guards = {at: _guard(flow.ops[at]) for at in flow.targets}
         self._steps: dict[int, list[Step]] = {}
         self._carried = {header: self._carried_by(loop) for header, loop in flow.loops.items()}
         self._last_rank = {
@@ -90,10 +91,10 @@ class Tracer:
         self._gaps: dict[int, tuple[Value, Value]] = {}
         self._shape = 0, 0
 
-    def run(self, blocks: Value, width: int) -> list[Event]:
-        """The trace of the first `width` threads of each of `blocks`."""
-        flow, self._shape = self._flow, (len(blocks), width)
-        frame = self._enter(blocks, width)
+    def run(self, blocks: Value, threads: Value) -> list[Event]:
+        """The trace of these `threads` of each of `blocks`."""
+        flow, self._shape = self._flow, (len(blocks), len(threads))
+        frame = self._enter(blocks, threads)
         trace: list[Event] = []
         watches: dict[int, _Watch] = {}
         # Lanes that go round a loop again wait for those that are still in its body.
@@ -117,13 +118,13 @@ class Tracer:
                         waiting[place] = waiting[place] | lanes if place in waiting else lanes
         return trace
 
-    def _enter(self, blocks: Value, width: int) -> Frame:
+    def _enter(self, blocks: Value, threads: Value) -> Frame:
         launch = self._launch
-        threads = np.tile(np.arange(width), len(blocks))
+        blocks, threads = blocks.repeat(len(threads)), np.tile(threads, len(blocks))
         specials = {"%laneid": threads % WARP_SIZE}
         for stem, index, extents in (
             ("%tid", threads, launch.block),
-            ("%ctaid", blocks.repeat(width), launch.grid),
+            ("%ctaid", blocks, launch.grid),
         ):
             for axis, values, extent in zip("xyz", coordinates(index, extents), extents):
                 specials[f"{stem}.{axis}"] = values if extent > 1 else values[:1] * 0
@@ -155,7 +156,7 @@ class Tracer:
         targets = flow.successors(start)
         if len(targets) == 1:
             return [(targets[0], lanes)]
-        taken = _guard(flow.ops[flow.blocks[start][-1]])(frame)
+        taken = self._guards[flow.blocks[start][-1]](frame)
         return [(targets[0], lanes.where(taken)), (targets[1], lanes.where(~taken))]
 
     # Instructions
@@ -220,8 +221,7 @@ class Tracer:
     def _carried_by(self, loop: Loop) -> list[int]:
         """A register that has but one definition carries nothing from trip to trip."""
         flow = self._flow
-        inside = (at for start in loop.body for at in flow.blocks[start] if at in flow.steering)
-        written = {register for at in inside for register in flow.ops[at].writes}
+        written = {register for at in loop.inside for register in flow.ops[at].writes}
         numbers = (x for x in written if flow.function.registers[x].dtype.kind != "b")
         return [x for x in numbers if len(flow.definitions[x]) > 1]
 
@@ -230,7 +230,7 @@ class Tracer:
     ) -> list[tuple[int, Lanes]] | None:
         """Leap if that can be done. If the loop is given up, say where its lanes go."""
         flow = self._flow
-        inside = [at for at in self._gaps if any(at in flow.blocks[x] for x in loop.body)]
+        inside = [at for at in self._gaps if at in loop.inside]
         gaps = {at: self._gaps.pop(at) for at in inside}
         if watch.trips:
             watch.trips[-1].gaps.update(gaps)
@@ -256,8 +256,7 @@ class Tracer:
             step = gap - second[at][0]
             closing = (step == second[at][0] - first[at][0]) & (np.sign(gap) * np.sign(step) < 0)
             ahead = np.where(closing & mask, (abs(gap) - 1) // np.maximum(abs(step), 1), _NEVER)
-            if at in loop.exits:  # at a gap of 0, the next trip may be the last
-                ahead = np.where((gap == 0) & (step != 0) & mask, 0, ahead)
+            ahead = np.where((gap == 0) & (step != 0) & mask, 0, ahead)  # it may change at once
             bound = ends if at in loop.exits else changes
             np.minimum(bound, ahead.reshape(self._shape).min(axis=1), out=bound)
         is_careful = watch.leaps < _CAREFUL_LEAPS and len(watch.trips) < 4 * _WATCHED_TRIPS
