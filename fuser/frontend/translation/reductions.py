@@ -123,9 +123,11 @@ def _place(
     (axis,) = _axes(fusion, name, input, dim)
     hit = pointwise("eq", fusion, input, _extreme(name, fusion, input, axis, keepdim=True))
     hit = pointwise("bitwise_or", fusion, hit, pointwise("isnan", fusion, input))
-    shape = input.tv.shape
-    places = arithmetic.where(fusion, hit, positions(fusion, shape, axis), shape[axis] - 1)
-    return _fold("min", fusion, places, axis, keepdim)
+    places, size = positions(fusion, input.tv.shape, axis), input.tv.shape[axis]
+    if fusion.sizes.decide(size < 2**31):  # as many lanes as a Float has, and one GPU register
+        places = to(fusion, places, DataType.Int32)
+    first = _fold("min", fusion, arithmetic.where(fusion, hit, places, size - 1), axis, keepdim)
+    return to(fusion, first, DataType.Int)
 
 
 def vector_norm(

@@ -41,7 +41,7 @@ def save_passes(fusion: Fusion, target: Target, limits: Limits) -> list[str]:
         pays = length > MIN_CHUNK and _is_read_again(reduction, graph, target)
         if pays or length > limits.two_passes:
             names = ", ".join(x.name for x in (chain.leader, *(x.tv for x in chain.followers)))
-            state = reduce_online(chain, fusion.sizes, for_gpu=target.simt)
+            state = reduce_online(chain, for_gpu=target.simt)
             notes.append(f"{state.name} finds {names} in one pass")
     return notes
 

@@ -12,6 +12,7 @@ from fuser.ir import (
     Iota,
     Pointwise,
     Reduce,
+    Sizes,
     TensorExpr,
     TensorView,
     Value,
@@ -133,6 +134,7 @@ class _Matcher:
     """Each law gives a chain of one follower, if `tv` obeys it."""
 
     def __init__(self, fusion: Fusion) -> None:
+        self._sizes = fusion.sizes
         # Equal values get one number, so `x.float()` may be written twice.
         self._numbers: dict[Value, Hashable] = {}
         known: dict[Hashable, int] = {}
@@ -161,7 +163,9 @@ class _Matcher:
         assert isinstance(tv.definition, Reduce) and isinstance(tv.definition.op, Op)
         op = tv.definition.op
         match operands_of(tv.definition.operands[0], Op.WHERE):
-            case (hit, TensorView() as places, Node() as fill) if _never_wins(op, fill, places):
+            case (hit, TensorView() as places, Node() as fill) if _never_wins(
+                op, fill, places, self._sizes
+            ):
                 tests = [x for x in operands_of(hit, Op.OR) or [hit] if not _is_false(x)]
             case _:
                 return None
@@ -227,25 +231,29 @@ def _is_false(test: Value) -> bool:
     return isinstance(expr, Copy) and expr.operands[0] is FALSE
 
 
-def _never_wins(op: Op, fill: Node, places: TensorView) -> bool:
+def _never_wins(op: Op, fill: Node, places: TensorView, sizes: Sizes) -> bool:
     """Whether `places` count from 0, and `op` prefers each to `fill`, which can wait until last."""
     while (expr := places.definition) and len(expr.producers) == 1 and not places.root_to_logical:
-        (source,) = expr.producers
-        if isinstance(expr, Pointwise):  # as in 0 + 1 * place
-            place = var("place", source.dtype)
-            operands = tuple(x if isinstance(x, Node) else place for x in expr.operands)
-            if simplify(node(expr.op, places.dtype, operands)) is not place:
-                return False
-        elif not isinstance(expr, Copy):
+        if not (isinstance(expr, Copy) or (isinstance(expr, Pointwise) and _keeps_places(expr))):
             return False
-        places = source
-    if not isinstance(expr, Iota):
+        (places,) = expr.producers
+    if not isinstance(expr, Iota) or op not in (Op.MIN, Op.MAX):
         return False
     number = fill.operands[0] if fill.op is Op.CAST else cast(fill, DataType.Index)
-    if number.dtype is not DataType.Index:
+    last = places.shape[0] - 1
+    if not (
+        number.dtype is DataType.Index and proves(number >= last if op is Op.MIN else number <= 0)
+    ):
         return False
-    return (
-        proves(number >= places.shape[0] - 1)
-        if op is Op.MIN
-        else op is Op.MAX and proves(number <= 0)
+    return all(
+        sizes.decide(x < 2**31) for x in ([last] if fill.is_const else [last, number, -number])
     )
+
+
+def _keeps_places(expr: Pointwise) -> bool:
+    """Whether `expr` changes no number of 31 bits, as 0 + 1 * place does not."""
+    dtype, place = expr.output.dtype, var("place", expr.producers[0].dtype)
+    if expr.op is Op.CAST:
+        return dtype in (DataType.Int32, DataType.Int)
+    operands = tuple(x if isinstance(x, Node) else place for x in expr.operands)
+    return simplify(node(expr.op, dtype, operands)) is place

@@ -9,7 +9,6 @@ from fuser.ir import (
     Member,
     Pointwise,
     Reduce,
-    Sizes,
     TensorView,
     Value,
     define,
@@ -30,7 +29,7 @@ from fuser.symbolic.combiners import Combiner, Extreme, Moments, Places, identit
 from fuser.transforms.online.laws import Chain, Follower
 
 
-def reduce_online(chain: Chain, sizes: Sizes, for_gpu: bool) -> TensorView:
+def reduce_online(chain: Chain, for_gpu: bool) -> TensorView:
     """Compute the reductions of `chain` from one new state, and return that."""
     leader = chain.leader
     expr = leader.definition
@@ -39,7 +38,7 @@ def reduce_online(chain: Chain, sizes: Sizes, for_gpu: bool) -> TensorView:
     if expr.op is Op.ADD:
         _from_moments(chain, state, expr.operands[0], for_gpu)
     else:
-        _from_extreme(chain, state, expr, sizes)
+        _from_extreme(chain, state, expr)
     return state
 
 
@@ -48,11 +47,11 @@ def member(state: TensorView, number: int, dtype: DataType) -> TensorView:
     return define(Member("member", tv, (state,), number))
 
 
-def _from_extreme(chain: Chain, state: TensorView, leader: Reduce, sizes: Sizes) -> None:
+def _from_extreme(chain: Chain, state: TensorView, leader: Reduce) -> None:
     assert isinstance(leader.op, Op)
     laws = tuple(x.law for x in chain.followers if not isinstance(x.law, int))
     terms = [
-        _narrowed(x, sizes) if isinstance(x.law, Places) else const(1, state.dtype)
+        _narrowed(x) if isinstance(x.law, Places) else const(1, state.dtype)
         for x in chain.followers
     ]
     _define(state, Extreme(leader.op, laws), leader.operands[0], *terms)
@@ -92,13 +91,10 @@ def _define(state: TensorView, combiner: Combiner, *terms: Value) -> None:
     define(Reduce(type(combiner).__name__.lower(), state, terms, combiner))
 
 
-def _narrowed(follower: Follower, sizes: Sizes) -> TensorView:
-    """Places in 32 bits if they fit: as many as a Float has lanes, and one register on a GPU."""
-    places = follower.terms
-    if not all(sizes.decide(x.extent < 2**31) for x in places.axes):
-        return places
-    narrow = tensor_like(places, f"{follower.tv.name}_places", DataType.Int32)
-    return define(Pointwise("cast", narrow, (places,), Op.CAST))
+def _narrowed(follower: Follower) -> TensorView:
+    """Its places in 32 bits, which the law has made sure of."""
+    narrow = tensor_like(follower.terms, f"{follower.tv.name}_places", DataType.Int32)
+    return define(Pointwise("cast", narrow, (follower.terms,), Op.CAST))
 
 
 class _Formulas:
