@@ -41,7 +41,7 @@ from fuser.transforms.roundings import skip_roundings
 class Options:
     """What a caller can choose about a compile. Programs are shared only under equal options."""
 
-    algebra: bool = True  # take float factors out of a sum where that leaves exact integers
+    algebra: bool = True  # hoist float factors out of integer sums, and join passes over a row
     skip_roundings: bool = True  # not where another fusion must compute the very same bits
     params: tuple[Params | None, ...] = ()  # for each kernel in turn, in place of the heuristics'
     limits: Limits = LIMITS  # of one kernel

@@ -10,6 +10,7 @@ import torch
 
 import fuser
 from fuser import pipeline
+from fuser.explorer import Page
 from fuser.lower.verify import verify
 from fuser.runtime import resolve_device
 from fuser.scheduler.segmenter.limits import Limits
@@ -192,6 +193,12 @@ def test_rows_that_are_at_hand_keep_two_passes(device):
     assert "in one pass" not in program.explain()
 
 
+def test_the_explorer_shows_a_running_state():
+    with Page("states").recording() as page:
+        online(lambda x: x.var(1), randn(2, 70_000), "cpu")
+    assert "becomes" in page.html()
+
+
 POOLED = (0, 2, 3)
 
 
@@ -201,7 +208,7 @@ def batch_norm(x, weight, bias):
 
 
 def batch_norm_backward(x, mean, scale):
-    grad, unit = x.cos(), (x - mean) * scale
+    grad, unit = x.abs(), (x - mean) * scale
     shift, stretch = (each.mean(POOLED, keepdim=True) for each in (grad, grad * unit))
     return (grad - shift - unit * stretch) * scale, shift, stretch
 

@@ -172,8 +172,8 @@ class FusionDefinition:
     ) -> list[Any]:
         """The outputs, as arrays of the inputs' own kind. Compiles unless a program fits.
 
-        A manual schedule is followed, if there is one. With `algebra=False`, a sum of scaled
-        integers is computed in floats, as it is written. `params` are a kernel's, or a list with
+        A manual schedule is followed, if there is one. With `algebra=False`, each reduction is
+        computed as it is written, in a pass of its own. `params` are a kernel's, or a list with
         those of each kernel, to be used in place of the chosen. `profile` and the last two options
         address parts of nvFuser that fuser lacks, and have no effect.
         """

@@ -359,7 +359,7 @@ def jit(
 ) -> Any:
     """Decorate a function or a method with `@jit`, or with `@jit(device="sim")`.
 
-    With `algebra=False`, a sum of scaled integers is computed in floats, as it is written.
+    With `algebra=False`, each reduction is computed as it is written, in a pass of its own.
     `params` are a kernel's, or a list with those of each kernel, to be used in place of the chosen.
     """
     decorate = functools.partial(Jitted, device=device, options=Options.of(algebra, params))

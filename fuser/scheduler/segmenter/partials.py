@@ -53,7 +53,7 @@ def divide_long_reductions(fusion: Fusion, target: Target) -> dict[TensorView, s
                 f"{results}, so each goes through {count} partial results"
             )
             if isinstance(expr.op, Combiner):
-                cuts |= dict.fromkeys(_through_members(expr, terms, partial, target), reason)
+                cuts |= dict.fromkeys(_through_members(expr, terms, partial), reason)
                 continue
             cuts[partial] = reason
             if target.simt and tv.dtype is DataType.Float and expr.op is Op.ADD:
@@ -70,17 +70,14 @@ def division(
     return in_parts(reduction.reduced, cpu.parts_for(reduction, target))
 
 
-def _through_members(
-    expr: Reduce, terms: Sequence[Value], partial: TensorView, target: Target
-) -> list[TensorView]:
+def _through_members(expr: Reduce, terms: Sequence[Value], partial: TensorView) -> list[TensorView]:
     """Let the last stage read the members of `partial`, which can be stored, and list those."""
     assert isinstance(expr.op, Combiner)
     stored = [member(partial, number, x.dtype) for number, x in enumerate(terms)]
     for tv in stored:
         tv.layout = partial.layout
     partial.layout = None
-    widens = (target.simt and expr.op.is_sum(at) for at in range(len(stored)))
-    expr.operands = tuple(_widened(tv) if wide else tv for tv, wide in zip(stored, widens))
+    expr.operands = tuple(_widened(x) if expr.op.is_sum(at) else x for at, x in enumerate(stored))
     return stored
 
 
