@@ -65,6 +65,7 @@ class Reduction:
     itemsize: int  # of that input
     block: int  # if each of its terms holds such a dot product, the length of that; or else 0
     is_state: bool  # whether it has several accumulators, which are costly to combine
+    is_light: bool  # whether its terms are only loaded and cast
 
     @property
     def is_packed(self) -> bool:
@@ -128,11 +129,14 @@ class Facts:
     reductions: list[TensorView]  # and these,
     nests: list[NestFacts]  # and these
     cuttable: set[TensorView]  # those that some operation reads
+    simt: bool
 
     def joined(self, leader: NestFacts, *followers: NestFacts) -> NestFacts:
         """The facts of a nest that also computes the outputs of `followers`."""
         extra = [tv for nest in followers for tv in nest.outputs]
-        return _describe(leader.outputs, extra, self.graph, self.fusion.sizes) if extra else leader
+        if not extra:
+            return leader
+        return _describe(leader.outputs, extra, self.graph, self.fusion.sizes, self.simt)
 
 
 @dataclass(frozen=True)
@@ -143,7 +147,7 @@ class Cut:
     apart: bool = False  # whether they are outputs already, and only need a kernel of their own
 
 
-def analyze(fusion: Fusion) -> Facts:
+def analyze(fusion: Fusion, simt: bool = False) -> Facts:
     """First, stores get tensors of their own, and loops go over the axes that reshapes merged."""
     cuttable = {tv for tv, readers in fusion.consumers().items() if readers}
     materialize_outputs(fusion)
@@ -154,10 +158,10 @@ def analyze(fusion: Fusion) -> Facts:
     for tv in fusion.outputs:
         groups = distinct_groups(tv.loop, graph)
         alike.setdefault(tv if groups is None else groups, []).append(tv)
-    nests = [_describe(outputs, [], graph, fusion.sizes) for outputs in alike.values()]
+    nests = [_describe(outputs, [], graph, fusion.sizes, simt) for outputs in alike.values()]
     tvs = fusion.tvs
     reductions = [tv for tv in tvs if isinstance(tv.definition, Reduce)]
-    return Facts(fusion, graph, tvs, reductions, nests, cuttable)
+    return Facts(fusion, graph, tvs, reductions, nests, cuttable, simt)
 
 
 def distinct_groups(ids: Iterable[IterDomain], graph: ValGraph) -> frozenset[ValGroup] | None:
@@ -167,14 +171,18 @@ def distinct_groups(ids: Iterable[IterDomain], graph: ValGraph) -> frozenset[Val
 
 
 def _describe(
-    outputs: list[TensorView], followers: list[TensorView], graph: ValGraph, sizes: Sizes
+    outputs: list[TensorView],
+    followers: list[TensorView],
+    graph: ValGraph,
+    sizes: Sizes,
+    simt: bool,
 ) -> NestFacts:
     tvs, reference = ancestors(outputs + followers), outputs[0]
     seams = find_seams(tvs, graph)
     inputs, axes = _read_along(reference.loop, tvs, graph, sizes, seams)
     loops = [graph.group(axis.id) for axis in axes]
     reductions = {
-        tv: describe_reduction(tv, graph, sizes, seams)
+        tv: describe_reduction(tv, graph, sizes, simt, seams)
         for tv in tvs
         if isinstance(tv.definition, Reduce)
     }
@@ -259,9 +267,10 @@ def _large(bulk: list[TensorView], sizes: Sizes) -> list[TensorView]:
 
 
 def describe_reduction(
-    tv: TensorView, graph: ValGraph, sizes: Sizes, seams: Seams | None = None
+    tv: TensorView, graph: ValGraph, sizes: Sizes, simt: bool, seams: Seams | None = None
 ) -> Reduction:
-    inputs, axes = _read_along(tv.logical, ancestors([tv]), graph, sizes, seams or {})
+    behind = ancestors([tv])
+    inputs, axes = _read_along(tv.logical, behind, graph, sizes, seams or {})
     itemsize = tv.dtype.itemsize
     if (largest := largest_input(axes)) is not None:
         itemsize = inputs[largest].dtype.itemsize
@@ -270,16 +279,18 @@ def describe_reduction(
     axes.sort(key=lambda axis: -math.inf if axis.stride == 0 else -abs(axis.stride or 1))
     reduced = [axis for axis in axes if axis.id.is_reduction]
     kept = [axis for axis in axes if not axis.id.is_reduction]
-    # A few kept elements may lie inside the reduced axes, as the channels of pixels do.
+    # A few kept elements may lie inside the reduced axes, as the channels of pixels do. They would
+    # not fill a CPU's lanes, but a warp takes them for several rows at once.
     inside = volume(axes[axes.index(reduced[-1]) + 1 :])
-    is_inner = inside <= SHORT_AXIS < volume(reduced) // inside
+    is_inner = inside <= (1 if simt else SHORT_AXIS) and volume(reduced) // inside > SHORT_AXIS
     blocks = (
         math.prod(sizes.typical(x.extent) for x in each.logical if x.is_reduction)
         for each in _sources(tv, lambda x: isinstance(x.definition, Reduce))
         if _is_dot(each) and graph.group(reduced[-1].id) in kept_groups(each, graph)
     )
     block = max(blocks, default=0)
-    return Reduction(reduced, kept, is_inner, _is_dot(tv), itemsize, block, is_state(tv))
+    is_light = not is_state(tv) and len(behind) <= 3
+    return Reduction(reduced, kept, is_inner, _is_dot(tv), itemsize, block, is_state(tv), is_light)
 
 
 def _is_dot(tv: TensorView) -> bool:

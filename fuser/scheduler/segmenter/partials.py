@@ -40,7 +40,9 @@ def divide_long_reductions(fusion: Fusion, target: Target) -> dict[TensorView, s
     if not whole:
         return {}
     graph = IdModel(fusion, allow_self_mapping=True).exact
-    described = {expr: describe_reduction(expr.output, graph, fusion.sizes) for expr in whole}
+    described = {
+        expr: describe_reduction(expr.output, graph, fusion.sizes, target.simt) for expr in whole
+    }
     cuts: dict[TensorView, str] = {}
     for expr, reduction in described.items():
         tv, results = expr.output, volume(reduction.kept)

@@ -194,7 +194,7 @@ def schedule(part: Fusion, target: Target, share_work: bool = True) -> Scheduled
     """Analyze, choose and apply. That takes a copy, so that `part` is still there to cut."""
     copy, own = extract(part, part.outputs), {tv.name: tv for tv in part.tvs}
     originals = {tv: own[tv.name] for tv in copy.tvs}
-    facts = analyze(copy)
+    facts = analyze(copy, target.simt)
     originals.update(zip(copy.outputs, part.outputs))
     params = choose(facts, target, share_work)
     outcome = params if isinstance(params, Cut) else apply(facts, params, target)
@@ -210,7 +210,7 @@ def schedule(part: Fusion, target: Target, share_work: bool = True) -> Scheduled
 
 
 def _schedule_by(params: Params, part: Fusion, target: Target) -> ScheduledKernel:
-    outcome = apply(analyze(extract(part, part.outputs)), params, target)
+    outcome = apply(analyze(extract(part, part.outputs), target.simt), params, target)
     if isinstance(outcome, Cut):
         ((tv, reason),) = outcome.reasons.items()
         raise ScheduleError(

@@ -35,7 +35,9 @@ def save_passes(fusion: Fusion, target: Target, limits: Limits) -> list[str]:
     if max(lengths, default=0) <= min(MIN_CHUNK, limits.two_passes):
         return []
     graph = IdModel(fusion, allow_self_mapping=True).exact
-    described = [describe_reduction(chain.leader, graph, fusion.sizes) for chain in chains]
+    described = [
+        describe_reduction(chain.leader, graph, fusion.sizes, target.simt) for chain in chains
+    ]
     notes = []
     for chain, length, reduction in zip(chains, lengths, described):
         pays = length > MIN_CHUNK and _is_read_again(reduction, graph, target)

@@ -24,7 +24,9 @@ class Choice:
     """The parameters of a kernel of one nest, and the extents of its output's loops."""
 
     def __init__(self, function, target, *shapes, dtype=np.float32):
-        self.facts = analyze(fuser.jit(function).bind([empty(x, dtype) for x in shapes]))
+        self.facts = analyze(
+            fuser.jit(function).bind([empty(x, dtype) for x in shapes]), target.simt
+        )
         self.params = choose(self.facts, target)
         (self.nest,) = self.params.nests
         axes = [x for x in self.facts.nests[0].outputs[0].loop if not x.is_broadcast]

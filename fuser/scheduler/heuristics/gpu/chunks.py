@@ -24,6 +24,7 @@ from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape
 from fuser.scheduler.heuristics.gpu.launch import Launch, Y, Z, spread
 from fuser.scheduler.heuristics.gpu.rows import tile_row
 from fuser.scheduler.heuristics.tiling import Chunks, Tiler, in_chunks
+from fuser.symbolic import bounds, const_factor
 from fuser.target import ACCESS_BYTES, WARP, WORD_BYTES, Target
 
 COLUMNS = 8  # of a thread: with their sums, their terms and a weight, that is about 64 registers
@@ -34,32 +35,33 @@ MIN_ROWS = 16  # fewer are added sooner by a nest of their own than by another k
 
 def fits(row: Sequence[Axis], target: Target) -> bool:
     """Whether a block has registers for a sum of each column, with half of them spilled at most."""
-    most = min(_most_columns(volume(row)) * target.max_threads, 2 * target.registers // REGISTERS)
-    return all(x.is_constant for x in row) and volume(row) <= most
+    most = min(_most_columns(row) * target.max_threads, 2 * target.registers // REGISTERS)
+    return math.prod(bounds(axis.extent)[1] for axis in row) <= most
 
 
-def block_shape(rows: int, length: int, sums: int, target: Target) -> BlockShape:
+def block_shape(rows: Sequence[Axis], row: Sequence[Axis], sums: int, target: Target) -> BlockShape:
     """Of the threads x that can hold a row, as many as leave the fewest columns unused."""
+    length = math.prod(axis.most for axis in row)
     most = min(next_power_of_two(ceil_div(length, COLUMNS)), target.max_threads)
-    fewer = (x for x in (most // 2, most // 4) if x * _most_columns(length) >= length)
-    x = min([most, *fewer], key=lambda x: _columns(length, x) * x)
-    y, padded = max(1, WARP // x), _columns(length, x) * x
+    fewer = (x for x in (most // 2, most // 4) if x * _most_columns(row) >= length)
+    x = min([most, *fewer], key=lambda x: _padded(row, x))
+    y, padded = max(1, WARP // x), _padded(row, x)
     z = min(
         target.registers // (BLOCKS_PER_PROCESSOR * REGISTERS * padded * y),
         target.shared_bytes * 3 // 4 // (sums * WORD_BYTES * padded),
-        max(THREADS // (x * y), rows // (target.processors * y)),
+        max(THREADS // (x * y), _count(rows, target) // (target.processors * y)),
     )
     return BlockShape(x, y, power_of_two_within(z))
 
 
 def parts_for(reduction: Reduction, sums: int, target: Target) -> int:
     """How many blocks share the rows of a column sum that is taken on the way through them."""
-    rows, length = volume(reduction.reduced), volume(reduction.kept)
+    rows = _count(reduction.reduced, target)
     if rows < MIN_ROWS or not fits(reduction.kept, target):
         return 0
-    block = block_shape(rows, length, sums, target)
+    block = block_shape(reduction.reduced, reduction.kept, sums, target)
     at_once = block.y * block.z
-    registers = at_once * block.x * _columns(length, block.x) * REGISTERS
+    registers = at_once * _padded(reduction.kept, block.x) * REGISTERS
     wave = target.processors * max(1, min(target.registers // registers, target.resident_blocks))
     trips = ceil_div(rows, at_once * min(wave, max(target.processors, rows // MAX_UNROLL)))
     return max(2, ceil_div(rows, at_once * trips))
@@ -73,11 +75,18 @@ def place_chunks(launch: Launch, tiler: Tiler, nest: NestFacts, chunks: Chunks) 
     return [blocks, *threads, trips.on(chunk.parallel), *inner]
 
 
-def _columns(length: int, threads: int) -> int:
-    """Of each thread."""
-    return ceil_div(length, threads * COLUMNS) * COLUMNS
+def _count(rows: Sequence[Axis], target: Target) -> int:
+    """The blocks are fixed, so a symbol with no bound must have enough for any number of rows."""
+    most = math.prod(bounds(axis.extent)[1] for axis in rows)
+    return max(volume(rows), target.parallel_work) if math.isinf(most) else volume(rows)
 
 
-def _most_columns(length: int) -> int:
+def _padded(row: Sequence[Axis], threads: int) -> int:
+    """The columns that so many threads have registers for."""
+    return ceil_div(math.prod(axis.most for axis in row), threads * COLUMNS) * threads * COLUMNS
+
+
+def _most_columns(row: Sequence[Axis]) -> int:
     """A thread's loads must all be unrolled, and those of an odd row are narrow."""
-    return min(3 * COLUMNS, MAX_UNROLL * math.gcd(length, ACCESS_BYTES // WORD_BYTES))
+    lanes = math.gcd(const_factor(row[-1].extent), ACCESS_BYTES // WORD_BYTES)
+    return min(3 * COLUMNS, MAX_UNROLL * lanes)

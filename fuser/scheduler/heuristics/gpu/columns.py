@@ -16,6 +16,7 @@ from fuser.scheduler.heuristics.analysis import NestFacts, Reduction, result_byt
 from fuser.scheduler.heuristics.axes import (
     MAX_UNROLL,
     Axis,
+    as_blocks,
     ceil_div,
     merge_axes,
     next_power_of_two,
@@ -25,11 +26,13 @@ from fuser.scheduler.heuristics.axes import (
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape, vector_width
 from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread, take_lanes
 from fuser.scheduler.heuristics.tiling import ACCUMULATORS, RUN, Tiler, short_runs
+from fuser.symbolic import const_factor
 from fuser.target import ACCESS_BYTES, SECTOR_BYTES, WARP, Target
 
 STRIP_BYTES = 4 * SECTOR_BYTES  # a line of the L1; a strip of one sector is a fifth slower
 BYTES_IN_FLIGHT = ACCUMULATORS * ACCESS_BYTES  # of one thread
-ENOUGH = 3  # one multiprocessor in so many, if it is full, can use all the bandwidth
+STATE_WORDS = 20  # of a thread's accumulators: a tile's own statistics take as many again
+MAX_WARPS = 8  # that each read the results of all the others
 
 
 def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape | None:
@@ -45,18 +48,21 @@ def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape
     if length <= MAX_UNROLL or not run:
         return None
 
-    lanes = math.gcd(run[0].size, vector_width(nest, target))
-    widest = min(WARP, next_power_of_two(run[0].size // lanes))
-    x = min(widest, STRIP_BYTES // (lanes * reduction.itemsize))
+    # Each accumulator of a state takes registers, and an exchange of its own.
+    members = max(len(tv.definition.operands) for tv in nest.reductions if tv.definition)
+    widest = min(vector_width(nest, target), max(2, STATE_WORDS // members))
+    lanes = math.gcd(const_factor(run[0].extent), power_of_two_within(widest))
+    x = min(
+        WARP, next_power_of_two(run[0].size // lanes), STRIP_BYTES // (lanes * reduction.itemsize)
+    )
     # Narrower strips spread a small tensor over more multiprocessors.
     is_small = results * length * reduction.itemsize < target.processors * block_bytes(target) // 2
-    wanted = target.processors // (2 if is_small else ENOUGH)
-    while results // (x * lanes) < wanted and length > WARP:
-        if x * lanes * reduction.itemsize <= SECTOR_BYTES:
-            break
+    narrowest = 1 if is_small else SECTOR_BYTES // reduction.itemsize
+    wanted = target.processors // 2 if is_small else _enough(reduction, target)
+    while results // (x * lanes) < wanted and length > WARP and x * lanes > narrowest:
         lanes, x = (lanes // 2, x) if lanes > 1 else (lanes, x // 2)
 
-    room = 2 * target.busy_threads * lanes // results
+    room = (1 if members > 1 and lanes > 2 else 2) * target.busy_threads * lanes // results
     useful = next_power_of_two(ceil_div(length, min(MAX_UNROLL, _loads(lanes, nest))))
     down = min(power_of_two_within(room), useful, power_of_two_within(target.max_threads // x))
     if down == 1:
@@ -64,9 +70,12 @@ def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape
     spare = power_of_two_within(results // lanes // target.processors)
     x = max(x, WARP // down, min(THREADS // down, spare))
     y = max(1, min(down, WARP // x))
-    # Each warp's results wait in shared memory, for each reduction.
+    # Each warp's results wait in shared memory, for each reduction. Unless they are only stored,
+    # every warp then reads them all.
     stored = sum(result_bytes(tv) for each in reducing for tv in each.reductions) * x * lanes
     z = min(down // y, power_of_two_within(target.shared_bytes // 2 // stored))
+    if nest.row or members > 1:
+        z = min(z, MAX_WARPS * (1 if members * lanes > 2 else 2))
     return BlockShape(x, y, z, column_lanes=lanes)
 
 
@@ -76,7 +85,12 @@ def place_columns(launch: Launch, tiler: Tiler, nest: NestFacts) -> list[Axis]:
     if tiler.outer:
         lanes = min(launch.block.column_lanes, vector_width(nest, launch.target))
         take_lanes(launch, tiler, lanes, allows_tail=False)
-    strips = spread(tiler.outer, {X: launch.block.x})
+    if tiler.outer and launch.block.x // 2 < tiler.outer[-1].most < launch.block.x:
+        # A strip that ran on into the next run would share its sectors with another block.
+        tiler.outer[-1], threads = tiler.outer[-1].split(launch.block.x)
+        strips = [as_blocks(tiler.outer), threads.on(X)]
+    else:
+        strips = spread(tiler.outer, {X: launch.block.x})
     tiler.outer = row
     return strips + (tile_column(launch, tiler, nest) if row else [])
 
@@ -110,19 +124,27 @@ def are_too_few(block: BlockShape, nest: NestFacts, target: Target) -> bool:
     """Whether a block for each strip leaves so many multiprocessors idle that a cut pays."""
     strips = ceil_div(volume(nest.independent), block.x * block.column_lanes)
     nbytes = volume(nest.axes) * sum(tv.dtype.itemsize for tv in nest.large)
-    return strips * ENOUGH < target.processors and nbytes > strips * block_bytes(target)
+    return strips < min(
+        _enough(x, target) for x in nest.reductions.values()
+    ) and nbytes > strips * block_bytes(target)
 
 
 def parts_for(reduction: Reduction, target: Target) -> int:
     results, length = volume(reduction.kept), volume(reduction.reduced)
     row_bytes = results * reduction.itemsize
     strips = ceil_div(row_bytes, STRIP_BYTES)
-    narrowest = min(ceil_div(row_bytes, SECTOR_BYTES), target.processors // ENOUGH)
-    is_small = row_bytes * length <= narrowest * block_bytes(target)
-    if is_small or strips * ENOUGH >= target.processors:
+    # In a small tensor each strip is one sector or less, and a state's terms take twice as long.
+    sectors = min(ceil_div(row_bytes, SECTOR_BYTES), target.processors // 2)
+    each = max(row_bytes / sectors, SECTOR_BYTES) * length * (2 if reduction.is_state else 1)
+    if each <= block_bytes(target) or strips >= _enough(reduction, target):
         return 1
     blocks = 2 * target.busy_threads // (2 * THREADS)
     return min(blocks // strips, length // (ACCUMULATORS * WARP))
+
+
+def _enough(reduction: Reduction, target: Target) -> int:
+    """Blocks. A third of the multiprocessors can use all the bandwidth, if they only add."""
+    return target.processors // 3 if reduction.is_light else target.processors * 7 // 8
 
 
 def block_bytes(target: Target) -> int:

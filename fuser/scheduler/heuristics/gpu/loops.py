@@ -89,7 +89,7 @@ class Threads(Machine):
         return 0 < wanted < self.block.x // 4 and launched > self.target.busy_threads
 
     def can_sum_columns(self, nest: NestFacts) -> bool:
-        return chunks.fits(nest.row, self.target)
+        return bool(nest.row) and chunks.fits(nest.row, self.target)
 
 
 def _for_chunks(facts: Facts, target: Target) -> BlockShape | None:
@@ -97,5 +97,5 @@ def _for_chunks(facts: Facts, target: Target) -> BlockShape | None:
     for leader in (x for x in facts.nests if x.row and chunks.fits(x.row, target)):
         if followers := [x for x in facts.nests if rows_in_a_chunk(x, leader, facts.graph)]:
             sums = sum(len(x.outputs) for x in followers)
-            return chunks.block_shape(volume(leader.independent), volume(leader.row), sums, target)
+            return chunks.block_shape(leader.independent, leader.row, sums, target)
     return None
