@@ -125,6 +125,7 @@ def check_call(case, plain, jitted, call):
         kind = next(x for x in ERRORS if isinstance(wanted, x))
         # A kernel reports a fault only after the whole function has been traced.
         has_later_step = len(case.lines) > 1 or "could not broadcast input array" in str(got)
+        has_later_step |= bool(re.search(r"\] \S+= ", case.lines[0]))  # `x[i] += y` reads first
         is_late = has_later_step and kind in FAULTS and isinstance(got, ERRORS[:-1])
         if not isinstance(got, kind) and not is_late:
             raise Mismatch("error", f"NumPy raises {wanted!r}, and jit gives {got!r}")
