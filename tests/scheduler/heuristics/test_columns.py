@@ -77,7 +77,7 @@ def test_row_and_column_sums_are_right_at_any_shape(shape, symbolic, cuda_device
     check(norm_backward, inputs, cuda_device, symbolic)
 
 
-@pytest.mark.parametrize("shape", [(40_003, 8), (9001, 130), (5000, 768), (999, 4104), (301, 8200)])
+@pytest.mark.parametrize("shape", [(400003, 8), (9001, 130), (5000, 768), (999, 4104), (301, 8200)])
 def test_row_and_column_sums_take_one_pass_in_one_wave(shape):
     inputs = [torch.empty(shape, dtype=torch.bfloat16) for _ in range(2)]
     first, _ = compiled(norm_backward, inputs, "sim").kernels
