@@ -19,7 +19,7 @@ CARDS = {"A100": A100, "RTX 4090": RTX_4090, "T4": T4}
 # One for each form of launch.
 NAMES = [
     *("swiglu", "qk_norm_rope", "rope_head80_partial", "transpose_add", "int8_matvec"),
-    *("layer_norm", "window_softmax", "cross_entropy", "layer_norm_backward"),
+    *("layer_norm", "window_softmax", "cross_entropy", "layer_norm_backward", "bias_gradient"),
 ]
 
 

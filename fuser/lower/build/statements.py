@@ -13,6 +13,7 @@ within a warp. Otherwise each leaves its part in shared memory, and after a barr
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -74,7 +75,9 @@ from fuser.symbolic import (
 )
 from fuser.symbolic import loop as loop_variable
 from fuser.symbolic.combiners import Combiner, combine, identity, joined, members, nothing_like
-from fuser.target import WARP, Target
+from fuser.target import Target
+
+MAX_CELLS = 128  # of shared memory that a thread folds with no loop; more would spill
 
 _IN_TURN = (ParallelType.serial, ParallelType.unroll)
 # Within one tensor, the cheapest kind of reduction loop is folded first.
@@ -301,9 +304,9 @@ class _Builder:
         self.bound_to[tv].update(GRID)
         trips = {x: loop_variable(f"part_{x.parallel.name}", x.promotion.extent) for x in threads}
         total = parts.read(complete, trips)
+        cells = math.prod(x.promotion.extent.arg for x in own if x in threads or x.parallel in TILE)
         for index in trips.values():
-            is_short = index.operands[0].arg <= WARP
-            self.folded[index] = ParallelType.unroll if is_short else ParallelType.serial
+            self.folded[index] = ParallelType.unroll if cells <= MAX_CELLS else ParallelType.serial
             total = node(Op.REDUCE, part.dtype, (identity(op, part.dtype), total, index), op)
         return total
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fuser.scheduler.heuristics.analysis import NestFacts, Reduction, result_bytes
 from fuser.scheduler.heuristics.axes import (
@@ -136,7 +137,10 @@ def parts_for(reduction: Reduction, target: Target) -> int:
     # In a small tensor each strip is one sector or less, and a state's terms take twice as long.
     sectors = min(ceil_div(row_bytes, SECTOR_BYTES), target.processors // 2)
     each = max(row_bytes / sectors, SECTOR_BYTES) * length * (2 if reduction.is_state else 1)
-    if each <= block_bytes(target) or strips >= _enough(reduction, target):
+    # Another launch costs a long kernel nothing, and lets it use every multiprocessor.
+    is_long = length * STRIP_BYTES > MAX_UNROLL * block_bytes(target)
+    enough = _enough(replace(reduction, is_light=False) if is_long else reduction, target)
+    if each <= block_bytes(target) or strips >= enough:
         return 1
     blocks = 2 * target.busy_threads // (2 * THREADS)
     return min(blocks // strips, length // (ACCUMULATORS * WARP))
