@@ -19,6 +19,7 @@ from fuser.lower.cpu.prefetch import prefetch
 from fuser.lower.cpu.strided_prefetch import prefetch_strided
 from fuser.lower.dump import dump
 from fuser.lower.gpu.coalesce import coalesce
+from fuser.lower.gpu.divisions import carry_divisions
 from fuser.lower.gpu.dots import group_products
 from fuser.lower.gpu.grid import fold_grid
 from fuser.lower.gpu.narrow import narrow_indices
@@ -66,6 +67,7 @@ def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[s
         ("vectorize", always, partial(vectorize, target=target)),
         ("coalesce", gpu, coalesce),
         ("group products", gpu, group_products),
+        ("carry divisions", gpu, carry_divisions),
         ("fold grid", gpu, partial(fold_grid, sizes=sizes)),
         ("spend registers", gpu, partial(spend_registers, sizes=sizes, target=target)),
         ("load seeds", gpu, load_seeds),

@@ -7,6 +7,7 @@ Read `table` for what each op means and `node` for how expressions are stored, t
 
 from fuser.symbolic.dtype import ELEMENT_TYPES, DataType
 from fuser.symbolic.evaluate import evaluate
+from fuser.symbolic.magnitudes import greatest_magnitude
 from fuser.symbolic.node import (
     FALSE,
     NOTHING,
@@ -85,6 +86,7 @@ __all__ = [
     "const_factor",
     "divides",
     "evaluate",
+    "greatest_magnitude",
     "highest_over",
     "keeping_nodes",
     "lane",

@@ -342,7 +342,8 @@ class _Printer:
         if offset.lanes > 1 or gate.lanes > 1:
             raise InternalError("a CUDA access must be dense, with one gate for all of its lanes")
         array = buffer_of(memory)
-        if value.lanes > 1 and any(x.node is array for x in self.kernel.arrays):
+        is_array = any(x.node is array for x in self.kernel.arrays)
+        if value.lanes > 1 and (is_array or self.index is DataType.Int):
             # Given the address of an element, NVRTC splits some of these, and not in every compile.
             at = fill(f"{{0}} >> {value.lanes.bit_length() - 1}", self.value(offset))
             return f"(({const}{self.type(value)}*){self.value(array)})[{at}]"

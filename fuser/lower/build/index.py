@@ -31,19 +31,16 @@ from fuser.ir import (
     Transform,
     history,
 )
-from fuser.ir.allocation import sides
 from fuser.lower.build.loops import Loop
 from fuser.symbolic import (
     ONE,
     TRUE,
     ZERO,
     Node,
-    Op,
     bounds,
     conjunction,
-    node,
+    divides,
     simplify,
-    walk,
     weighted_sum,
 )
 
@@ -91,15 +88,13 @@ class Indexer:
 
         Ranges alone cannot tell which piece a trip is in, if a piece's last tile overhangs it.
         """
-        tight: Indices = {}
-        for transform, direction in point.steps:
-            near, far = sides((transform, direction is Direction.forward))
-            indices = [tight.get(y, point.indices[y]) for y in near]
-            if isinstance(transform, Split) and direction is Direction.backward:
-                indices[1] = simplify(node(Op.WITHIN, x.extent.dtype, (near[1].extent, indices[1])))
-            tight.update(zip(far, self._step(transform, direction, indices)))
-        test = simplify(tight.get(x, point.indices[x]) < end)
-        return point.indices[x] < end if any(y.op is Op.WITHIN for y in walk([test])) else test
+        for split, direction in point.steps:
+            is_undone = isinstance(split, Split) and direction is Direction.backward
+            if is_undone and point.indices[split.inputs[0]] is point.indices[x]:
+                outer, inner = split.outputs
+                if (tiles := divides(end, inner.extent)) is not None:
+                    return point.indices[outer] < tiles
+        return point.indices[x] < end
 
     def in_bounds(self, ids: Iterable[IterDomain], indices: Indices) -> Node:
         concrete = (x for x in ids if not x.is_broadcast and x in indices)

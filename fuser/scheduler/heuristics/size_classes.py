@@ -36,9 +36,10 @@ CLASS_RATIO = 32  # of each class's longest to that of the class before
 def choose_size_classes(fusion: Fusion, target: Target) -> None:
     """Fill in the typical values and limits of `fusion.sizes`, with the guards that they need."""
     sizes = fusion.sizes
-    _unify_equal_sizes(fusion)
+    equal = _unify_equal_sizes(fusion)
     if target.simt and sizes.examples and not _is_small(fusion):
         sizes.is_narrow = True
+        _replace_symbols(fusion, equal)  # in strides too, which decide what is aligned
         _replace_symbols(fusion, narrow_symbols(fusion, target))
     symbols = {x for tv in fusion.tvs for size in tv.shape for x in size.free if x.op is Op.VAR}
     if not symbols:
@@ -91,7 +92,7 @@ def _keep_within(sizes: Sizes, length: Node, limit: int) -> None:
             sizes.typicals[x] = const(max(sizes.estimate(x), min(least, sizes.typical(x))))
 
 
-def _unify_equal_sizes(fusion: Fusion) -> None:
+def _unify_equal_sizes(fusion: Fusion) -> dict[Node, Node]:
     """Use the guards that equate a symbol with other sizes, so that paired extents are one node."""
     known: dict[Node, Node] = {}
     for guard in fusion.sizes.guards:
@@ -107,6 +108,7 @@ def _unify_equal_sizes(fusion: Fusion) -> None:
     equal = Substitution(known)
     for tv in fusion.tvs if known else ():
         _replace_extents(tv, equal)
+    return known
 
 
 def _replace_symbols(fusion: Fusion, values: dict[Node, Node]) -> None:

@@ -11,10 +11,10 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from fuser.ir import Fusion, Layout, Reduce, Sizes, TensorView
+from fuser.ir import Cat, Fusion, Layout, Reduce, Sizes, TensorView
 from fuser.scheduler.heuristics.axes import SHORT_AXIS
-from fuser.symbolic import ONE, ZERO, DataType, Node, Op, const_factor, substitute
-from fuser.target import Target
+from fuser.symbolic import ONE, ZERO, DataType, Node, Op, const_factor, simplify, substitute
+from fuser.target import SECTOR_BYTES, Target
 
 PIECES = 4  # into which a row may be sliced, with each still made of whole vectors
 
@@ -38,9 +38,9 @@ def narrow_symbols(fusion: Fusion, target: Target) -> dict[Node, Node]:
             width = target.vector_bytes // max(tv.dtype.itemsize, 1)
             widths[symbol] = max(widths.get(symbol, 1), width)
     along = {symbol for x in reduced for symbol in x.free}
-    narrowed = {}
+    narrowed = {x: sizes.specialize(x) for x in _thin_pieces(fusion)}
     for symbol in sorted((along | widths.keys()) & sizes.examples.keys(), key=lambda x: x.order):
-        if symbol.dtype is not DataType.Index:
+        if symbol.dtype is not DataType.Index or symbol in narrowed:
             continue
         divisor = _divisor(symbol, widths[symbol], fusion) if symbol in widths else 1
         if symbol in along and symbol in widths:
@@ -53,6 +53,18 @@ def narrow_symbols(fusion: Fusion, target: Target) -> dict[Node, Node]:
             high = min((x for x in ends if x >= length), default=None)
             narrowed[symbol] = sizes.narrow(symbol, divisor, low, high)
     return narrowed
+
+
+def _thin_pieces(fusion: Fusion) -> list[Node]:
+    """The lengths of equal pieces that share sectors, which only constants can store in order."""
+    lengths = []
+    for tv in fusion.tvs:
+        if isinstance(cat := tv.definition, Cat) and cat.axis:
+            run = simplify(math.prod(tv.shape[cat.axis + 1 :], start=cat.ends[0]))
+            is_thin = fusion.sizes.estimate(run) * tv.dtype.itemsize < SECTOR_BYTES
+            are_equal = cat.ends[-1] is simplify(cat.ends[0] * len(cat.ends))
+            lengths += [run] if run.op is Op.VAR and is_thin and are_equal else []
+    return lengths
 
 
 def _ends(ratio: int, longest: int) -> list[int]:

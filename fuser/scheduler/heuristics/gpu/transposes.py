@@ -106,7 +106,7 @@ def _limit(axis: Axis, longest: int, launch: Launch) -> float:
     if axis.is_constant:
         return axis.size
     limit = max(THINNEST_CLASS, next_power_of_two(launch.sizes.estimate(axis.extent)))
-    if not launch.sizes.decide(axis.extent <= longest):
+    if not (launch.sizes.is_narrow and launch.sizes.decide(axis.extent <= longest)):
         return math.inf
     if limit > THINNEST_CLASS:
         launch.sizes.decide(axis.extent > limit // 2)
