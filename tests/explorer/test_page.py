@@ -88,6 +88,18 @@ def test_a_manual_schedule_has_its_loops_promotions_figures_and_source(no_dot):
     assert step[6] == str(2 * 5 * 4)  # a negation and a sum in each trip
 
 
+def test_only_the_simulators_kernels_have_an_estimated_time(no_dot):
+    badges = {
+        device: [text(x) for x in read(lambda x=device: cuts(x)).iter("span") if "µs" in text(x)]
+        for device in ("sim", "cpu")
+    }
+    whole, *kernels = (x for x in badges["sim"] if "estimated" in x)
+
+    assert re.fullmatch(r"an estimated [\d.]+ µs on an H100", whole)
+    assert len(kernels) > 1 and all("limited by" in x for x in kernels)
+    assert not any("estimated" in x for x in badges["cpu"])
+
+
 def test_each_kernel_has_its_parameters_and_its_loop_graph(no_dot):
     programs = []
     root = read(lambda: programs.append(cuts("sim")))

@@ -38,6 +38,8 @@ def main() -> None:
     kinds = [kind for kind in KINDS if any(part in kind for part in options.kind)]
     if options.kind and not kinds:
         parser.error(f"no kind matches {options.kind}: choose from {', '.join(KINDS)}")
+    if options.count < 1:
+        parser.error("--count must be at least 1")
     chosen = []
     for name in options.cases:
         kind, _, seed = name.partition(":")
