@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ParamSpec
 
 from fuser.codegen import emit_cuda, emit_llvm
+from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel
 from fuser.ir import Fusion, Sizes, TensorView
 from fuser.locks import delays_forks
@@ -70,8 +71,22 @@ def _entry_point(function: Callable[_P, Program]) -> Callable[_P, Program]:
 @_entry_point
 def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) -> Program:
     """Compile a fusion whose inputs are bound."""
+    wide = copy.copy(fusion)
+    wide.sizes = replace(fusion.sizes.copy(), wide_below=math.inf)
+    try:
+        program = _compile_program(fusion, device, options)
+    except ScheduleError:
+        if not (fusion.sizes.is_narrow and options.params):
+            raise
+        return _compile_program(wide, device, options)  # the parameters may be for its kernels
+    if fusion.sizes.is_narrow and fusion.sizes.guards != wide.sizes.guards:
+        program.wider = functools.cache(functools.partial(compile_fusion, wide, device, options))
+    return program
+
+
+def _compile_program(fusion: Fusion, device: Device, options: Options) -> Program:
     report("bind", fusion, context=(device, options))
-    views, target, unscheduled = find_views(fusion), device.target, fusion.sizes.copy()
+    views, target = find_views(fusion), device.target
     stored = _stored(fusion, views)
     overwrites = Overwrites(fusion)
     # Only lowering tells which in-place outputs need a temporary, whose layout may be another.
@@ -87,10 +102,6 @@ def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) 
     witnesses = stored[len(fusion.outputs) - len(views) :]
     temporaries = [*segments.temporaries, *overwrites.staged, *witnesses]
     program = Program(fusion, steps, temporaries, device, "\n".join(notes), views)
-    if fusion.sizes.is_narrow and fusion.sizes.guards != unscheduled.guards:
-        wide = copy.copy(fusion)
-        wide.sizes = replace(unscheduled, wide_below=math.inf)
-        program.wider = functools.cache(functools.partial(compile_fusion, wide, device, options))
     return report("plan", program, Program.explain, segments)
 
 

@@ -21,9 +21,11 @@ from fuser.lower.dump import dump
 from fuser.lower.gpu.coalesce import coalesce
 from fuser.lower.gpu.divisions import carry_divisions
 from fuser.lower.gpu.dots import group_products
+from fuser.lower.gpu.exchanges import join_exchanges
 from fuser.lower.gpu.grid import fold_grid
 from fuser.lower.gpu.narrow import narrow_indices
 from fuser.lower.gpu.registers import spend_registers
+from fuser.lower.gpu.rereads import reread_backwards
 from fuser.lower.gpu.seeds import load_seeds
 from fuser.lower.gpu.whole_blocks import unswitch_blocks
 from fuser.lower.kernel import Buffer, Kernel, map_nodes, roots
@@ -55,6 +57,7 @@ def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[s
     always, cpu, gpu = True, not target.simt, target.simt
     table: list[tuple[str, bool, Pass]] = [
         ("simplify", always, _on_nodes(simplify)),
+        ("reread backwards", gpu, reread_backwards),
         ("peel tails", always, peel_tails),
         ("tighten bounds", cpu, tighten_loop_bounds),
         ("assign hardware", always, assign_hardware),
@@ -75,6 +78,7 @@ def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[s
         ("legalize", always, _on_nodes(legalize)),
         ("narrow indices", gpu, partial(narrow_indices, sizes=sizes)),
         ("linearize", always, lambda kernel: replace(kernel, body=linearize(kernel.body))),
+        ("join exchanges", gpu, join_exchanges),
         ("prefetch", cpu, partial(prefetch, target=target)),
         ("prefetch strided", cpu, partial(prefetch_strided, target=target, legalize=legalize)),
         ("stream stores", cpu, partial(stream_stores, sizes=sizes, target=target)),

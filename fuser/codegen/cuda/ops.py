@@ -317,18 +317,15 @@ static __device__ __forceinline__ float shuffle_xor(float x) {
 }
 """
 
-_EXCHANGE = """\
-// In each of a block's `groups` groups of `warps` warps, thread t gets the value of warp t % warps.
-// The exchanges of a scope take turns with two sets of cells, so the barrier of one protects the
-// readers of the one before. Only in a loop must an exchange wait for its own readers.
-template <typename T, int groups, int warps, int set, bool repeated>
-static __device__ __forceinline__ T exchange(T x, unsigned t) {
-  __shared__ T cells[groups * warps];
+_POST = """\
+// Each of a block's warps leaves its value in a cell, for all to read after the next barrier.
+// The barriers of a scope take turns with two sets of cells, so each protects the readers of the
+// one before. Only in a loop do the readers need a barrier of their own.
+template <typename T, int warps, int set, int place>
+static __device__ __forceinline__ const T* post(T x, unsigned t) {
+  __shared__ T cells[warps];
   if (t % 32 == 0) cells[t / 32] = x;
-  __syncthreads();
-  x = cells[(groups > 1 ? t / 32 / warps * warps : 0) + t % warps];
-  if (repeated) __syncthreads();
-  return x;
+  return cells;
 }
 """
 
@@ -362,7 +359,7 @@ _SATURATED = [
 
 HELPERS = dict(
     [
-        ("exchange", _EXCHANGE),
+        ("post", _POST),
         ("euclid", _EUCLID),
         _POWER,
         ("shuffle_xor", _SHUFFLE),

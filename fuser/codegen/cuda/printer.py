@@ -11,14 +11,14 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from fuser.codegen.cuda import ops as cuda_ops
 from fuser.codegen.cuda.ops import HELPERS, TYPES, fill
 from fuser.codegen.cuda.words import Words, rounds_a_float
 from fuser.codegen.names import Names
 from fuser.errors import InternalError
-from fuser.lower.kernel import Block, For, If, Kernel, buffer_of, inputs_of, is_leaf
+from fuser.lower.kernel import Block, For, If, Kernel, Stmt, buffer_of, inputs_of, is_leaf
 from fuser.symbolic import TRUE, DataType, Node, Op
 from fuser.target import WARP, Target
 
@@ -110,7 +110,6 @@ class _Printer:
         self.depth = 1
         self.loops = 0  # that are open
         self.scopes = itertools.count()
-        self.cell_sets: Iterator[int] = iter(())  # for the exchanges of the open scope
 
     def function(self) -> str:
         kernel, parameters = self.kernel, []
@@ -153,21 +152,46 @@ class _Printer:
     # Statements
 
     def block(self, body: Block) -> None:
-        outer, first = self.cell_sets, 2 * next(self.scopes)
-        self.cell_sets = itertools.cycle((first, first + 1))
-        for stmt in body:
-            if isinstance(stmt, For):
-                self.loop(stmt)
-            elif isinstance(stmt, If):
-                self.branch(stmt)
-            elif stmt.op is Op.STORE:
-                self.store(*stmt.operands)
-            elif stmt.op is Op.VERSION:
-                if any(x.shared and x.node is buffer_of(stmt) for x in self.kernel.arrays):
-                    self.barrier()
-            elif stmt.op is not Op.PREFETCH:  # a hint for CPUs
-                self.define(stmt)
-        self.cell_sets = outer
+        first = 2 * next(self.scopes)
+        cell_sets = itertools.cycle((first, first + 1))
+        for exchanges, run in itertools.groupby(body, _is_exchange):
+            if exchanges:
+                self.exchange([x for x in run if isinstance(x, Node)], next(cell_sets))
+                continue
+            for stmt in run:
+                self.statement(stmt)
+
+    def statement(self, stmt: Stmt) -> None:
+        if isinstance(stmt, For):
+            self.loop(stmt)
+        elif isinstance(stmt, If):
+            self.branch(stmt)
+        elif stmt.op is Op.STORE:
+            self.store(*stmt.operands)
+        elif stmt.op is Op.VERSION:
+            if any(x.shared and x.node is buffer_of(stmt) for x in self.kernel.arrays):
+                self.barrier()
+        elif stmt.op is not Op.PREFETCH:  # a hint for CPUs
+            self.define(stmt)
+
+    def exchange(self, nodes: list[Node], cell_set: int) -> None:
+        """Neighbouring exchanges share a barrier: a butterfly lies between any that cannot."""
+        thread, warps = _thread_number(self.kernel.block), math.prod(self.kernel.block) // WARP
+        posted = [self.names.numbered("cells") for _ in nodes]
+        for place, (x, cells) in enumerate(zip(nodes, posted)):
+            post = f"post<{self.type(x)}, {warps}, {cell_set}, {place}>"
+            self.line(
+                f"const {self.type(x)}* {cells} = {post}({self.value(*x.operands)}, {thread});"
+            )
+        self.barrier()
+        for x, cells in zip(nodes, posted):
+            cell = f"{{0}} % {x.arg}"
+            if x.arg < warps:  # the block has several rows
+                cell = f"{{0}} / {WARP * x.arg} * {x.arg} + {cell}"
+            self.values[x] = self.names.numbered("v")
+            self.line(f"{self.type(x)} {self.values[x]} = {cells}[{fill(cell, thread)}];")
+        if self.loops:
+            self.barrier()
 
     def barrier(self) -> None:
         if not self.lines or self.lines[-1].strip() != "__syncthreads();":
@@ -291,11 +315,6 @@ class _Printer:
                 row = f"shuffle_xor<{threads}, {node.arg}>({{0}})"
             else:
                 row = f"__shfl_xor_sync({threads}, {{0}}, {node.arg})"
-        elif node.op is Op.EXCHANGE:
-            cells, repeated = next(self.cell_sets), "true" if self.loops else "false"
-            groups = math.prod(self.kernel.block) // (WARP * node.arg)
-            row = f"exchange<{self.type(node)}, {groups}, {node.arg}, {cells}, {repeated}>"
-            row += f"({{0}}, {_thread_number(self.kernel.block)})"
         elif node.op is Op.EXP and node.arg:
             row = cuda_ops.exp_row(*node.arg)
         elif node.op is Op.CAST:
@@ -361,6 +380,10 @@ class _Printer:
     def store(self, memory: Node, offset: Node, value: Node, gate: Node) -> None:
         guard = "" if gate is TRUE else f"if ({self.value(gate)}) "
         self.line(f"{guard}{self.place(memory, offset, gate, value)} = {self.value(value)};")
+
+
+def _is_exchange(stmt: Stmt) -> bool:
+    return isinstance(stmt, Node) and stmt.op is Op.EXCHANGE
 
 
 def _thread_number(block: Sequence[int]) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fuser.codegen.cuda.ops import HALF_NAMES, fill, paired_helper
-from fuser.symbolic import DataType, Node, Op
+from fuser.symbolic import DataType, Node, Op, const
 
 
 def rounds_a_float(node: Node) -> bool:
@@ -50,7 +50,7 @@ class Words:
                 return paired
             low, high = (self.value(lane.operands[0]) for lane in lanes)
             return f"to_{HALF_NAMES[dtype]}x2({low}, {high})"
-        if all(lane.is_const and lane.dtype.is_integer and lane.arg == 0 for lane in lanes):
+        if all(lane is const(0, dtype) for lane in lanes):
             return "0u"
         if dtype.itemsize * len(lanes) == 4 and (moved := self.moved_bytes(lanes)):
             return moved

@@ -64,6 +64,8 @@ from fuser.symbolic import (
     apply,
     buffer,
     cast,
+    conjunction,
+    conjuncts,
     const,
     load,
     node,
@@ -82,6 +84,8 @@ MAX_CELLS = 128  # of shared memory that a thread folds with no loop; more would
 _IN_TURN = (ParallelType.serial, ParallelType.unroll)
 # Within one tensor, the cheapest kind of reduction loop is folded first.
 _FOLDING = (*_IN_TURN, ParallelType.vectorize, *BLOCK)
+# A thread's lanes are only more copies, and those of one vector share their guards.
+_FOLDING_ON_THREADS = (ParallelType.serial, ParallelType.vectorize, ParallelType.unroll, *BLOCK)
 
 
 def build_statements(model: IdModel, target: Target, name: str) -> Kernel:
@@ -277,16 +281,27 @@ class _Builder:
         if negated := op is Op.MAX and value.dtype.is_float and is_emulated:
             op, value = Op.MIN, -value
         nothing = identity(op, value.dtype)
-        value = where(guard, value, nothing)
         staged = [x for x in reduced if x.parallel in BLOCK and not can_shuffle(x, self.loops)]
         inner_first = [x for x in reversed(reduced) if x not in staged]
-        ordered = sorted(inner_first, key=lambda x: _FOLDING.index(x.parallel))
+        folding = _FOLDING_ON_THREADS if self.target.simt else _FOLDING
+        ordered = sorted(inner_first, key=lambda x: folding.index(x.parallel))
         folds = [(x.index, x.parallel) for x in ordered]
+        # A thread's arithmetic is scalar, so there a guard that many terms share selects their sum.
+        late = conjuncts(guard) if self.target.simt and value.dtype is not DataType.Int32 else []
+        if not late:
+            value = where(guard, value, nothing)
         if op is Op.ADD:
             value, folds = dots_first(value, folds)
         for index, parallel in folds:
+            if own := [x for x in late if index in x.free]:
+                value, late = (
+                    where(conjunction(own), value, nothing),
+                    [x for x in late if x not in own],
+                )
             self.folded[index] = parallel
             value = node(Op.REDUCE, value.dtype, (nothing, value, index), op)
+        if late:
+            value = where(conjunction(late), value, nothing)
         if staged:
             value = self._fold_in_shared_memory(tv, op, value, staged, depth)
         return -value if negated else value

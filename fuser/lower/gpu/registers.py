@@ -19,11 +19,12 @@ def spend_registers(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
     """Where all blocks could be resident at once, no later ones hide the wait for a load."""
     threads = math.prod(kernel.block)
     blocks = -(-math.prod(map(sizes.typical, kernel.grid)) // target.processors)
-    if blocks * threads > target.resident_threads:
-        return kernel
     # Blocks that go round a loop run long, so a few that must wait for a place double the time.
     are_long = any(loops_in(kernel.body)) or any(
         x.op is Op.REDUCE for x in walk(roots(kernel.body))
     )
+    if blocks * threads > target.resident_threads:
+        # A block of the largest size goes through a long row, and the L2 holds one row for each.
+        return replace(kernel, resident=int(are_long and threads == target.max_threads))
     has_room = blocks * threads <= target.max_threads  # as many registers each as in one such block
     return replace(kernel, resident=max(blocks, 1) if are_long and has_room else 1)

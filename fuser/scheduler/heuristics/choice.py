@@ -61,7 +61,7 @@ def _plan(
 
 def _reason_to_cut(nest: NestFacts, facts: Facts, machine: Machine) -> Cut | None:
     normalizers = {tv: x for tv, x in nest.normalizers.items() if tv in facts.cuttable}
-    if not (normalizers and nest.row):
+    if not (normalizers and nest.row) or machine.finishes_in_each_block(nest):
         return None
     if machine.leaves_processors_idle(nest):
         results = min(volume(x.kept) for x in normalizers.values())

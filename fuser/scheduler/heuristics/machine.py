@@ -33,6 +33,10 @@ class Machine(Protocol):
     def leaves_processors_idle(self, nest: NestFacts) -> bool:
         """Whether keeping each row in one block leaves processors idle, so that a cut pays."""
 
+    def finishes_in_each_block(self, nest: NestFacts) -> bool:
+        """Whether blocks take pieces of a row, and each adds up its partial results again."""
+        return False
+
     def wastes_threads(self, nest: NestFacts) -> bool:
         """Whether the block that the other nests need is so unsuited that this one should leave."""
         return False

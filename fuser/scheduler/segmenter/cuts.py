@@ -15,12 +15,14 @@ from dataclasses import dataclass, field
 
 from fuser.ir import Copy, Delegated, Fusion, Pad, Pointwise, Reduce, TensorView, producers
 from fuser.ops.resizes import CAT_OF_SOME, MAX_PIECES
+from fuser.scheduler.heuristics.axes import SHORT_AXIS
 from fuser.scheduler.propagate import MAX_COPIES
 from fuser.scheduler.segmenter.limits import Limits
-from fuser.symbolic import Op
+from fuser.symbolic import DataType, Op
 from fuser.target import Target
 
 LONG_ROW = 64  # values for each result, beside which storing the results costs nothing
+FEW_TERMS = 1024  # that one block gets through in the time of a launch, however it reads them
 
 
 @dataclass
@@ -109,22 +111,37 @@ def _free_to_reread(tvs: list[TensorView]) -> set[TensorView]:
 
 
 def _summaries(fusion: Fusion, target: Target) -> dict[TensorView, str]:
-    """Results of long reductions that are reduced again to one value, as losses are to a mean."""
+    """Results of reductions that are reduced again, as losses are to a mean."""
 
     def count(tv: TensorView) -> int:
         return math.prod(map(fusion.sizes.typical, tv.shape))
 
-    reason = "it sums up long rows, which the one block that reduces it would do alone"
+    def reason_to_cut(rows: TensorView, total: TensorView) -> str | None:
+        length = work[rows] // max(count(rows), 1)
+        is_long = length >= LONG_ROW and work[rows] >= target.parallel_work
+        if count(rows) <= 1:
+            return None
+        if is_long and count(total) == 1:
+            return "it sums up long rows, which the one block that reduces it would do alone"
+        # Threads go along the outer reduction. Sums of integers have schedules for that.
+        is_many = length > SHORT_AXIS and work[rows] > FEW_TERMS and count(total) == 1
+        if target.simt and (is_long or is_many) and rows not in integer_sums:
+            return "it sums up rows, of which each thread would read its own, far from the others'"
+        return None
+
     work: dict[TensorView, int] = {}  # the most values that any reduction behind a tensor reads
+    integer_sums: set[TensorView] = set()  # and what is made from them
     cuts = {}
     for tv in fusion.tvs:
         work[tv] = max((work[x] for x in producers(tv)), default=0)
         if isinstance(tv.definition, Reduce):
             for operand in producers(tv):
-                is_long = work[operand] >= max(target.parallel_work, LONG_ROW * count(operand))
-                if is_long and count(tv) == 1 and count(operand) > 1:
-                    cuts[operand] = reason
+                if reason := reason_to_cut(operand, tv):
+                    cuts[operand], work[tv] = reason, 0
                 work[tv] = max(work[tv], count(operand))
+        is_sum = isinstance(tv.definition, Reduce) and tv.dtype is DataType.Int32
+        if is_sum or not integer_sums.isdisjoint(producers(tv)):
+            integer_sums.add(tv)
     return cuts
 
 

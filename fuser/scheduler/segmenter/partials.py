@@ -48,7 +48,7 @@ def divide_long_reductions(fusion: Fusion, target: Target) -> dict[TensorView, s
         tv, results = expr.output, volume(reduction.kept)
         apart, together = division(reduction, described.values(), graph, target)
         if apart:
-            terms, partial = expr.operands, _divide(expr, reduction, apart, together)
+            terms, partial = expr.operands, _divide(expr, reduction, apart, together, target)
             count = math.prod(map(fusion.sizes.typical, partial.shape)) // results
             reason = (
                 f"{tv.name} reduces {volume(reduction.reduced)} values into each of only "
@@ -84,15 +84,20 @@ def _through_members(expr: Reduce, terms: Sequence[Value], partial: TensorView) 
 
 
 def _divide(
-    expr: Reduce, reduction: Reduction, apart: list[Axis], together: list[Axis]
+    expr: Reduce, reduction: Reduction, apart: list[Axis], together: list[Axis], target: Target
 ) -> TensorView:
-    """Make a partial result for each index of `apart`, laid out in the order of the input."""
+    """Make a partial result for each index of `apart`, laid out in the order of the input.
+
+    A GPU's threads finish the parts of a row as a row, so there those lie side by side.
+    """
     tv, expr.is_divided = expr.output, True
     tv.loop = [*tv.axes, *(axis.id for axis in apart + together)]
     kept = [tv.axes.index(axis.id) for axis in reduction.kept]
     partial = rfactor(tv, range(len(tv.loop) - len(together), len(tv.loop)), f"{tv.name}_partial")
     order = [at for at in range(partial.ndim) if at not in kept]
     inside = len(order) - (reduction.reduced[-1].id in apart[-1].sources - together[-1].sources)
+    if target.simt and reduction.is_inner and inside == len(order):
+        inside = 0
     partial.layout = Layout.dense(partial.shape, order[:inside] + kept + order[inside:])
     return partial
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from fuser.idmodel import IdModel, ValGraph
 from fuser.ir import (
@@ -54,7 +55,7 @@ def _length(fusion: Fusion, tv: TensorView) -> int:
 
 def _is_read_again(reduction: Reduction, graph: ValGraph, target: Target) -> bool:
     """Whether a second pass would find the terms neither in registers nor in a CPU's cache."""
-    apart, _ = division(reduction, (), graph, target)
+    apart, _ = division(replace(reduction, is_light=False), (), graph, target)  # as a state
     if apart:
         return True
     length = volume(reduction.reduced)

@@ -10,6 +10,7 @@ import fuser
 from fuser.errors import InputError
 from fuser.runtime.gpu.simulator import SimDevice
 from fuser.target import H100
+from tools.sweep import judge
 
 SMALL = SimDevice(replace(H100, processors=1))  # a few rows get the schedule of thousands
 
@@ -52,14 +53,14 @@ def test_short_symbolic_rows_share_a_warp():
 
 
 def test_small_rows_of_many_lengths_share_a_program_that_large_ones_do_not_get():
-    function = fuser.jit(lambda x: x.sum(-1), device=SMALL)
+    function = fuser.jit(lambda x: x.amax(-1), device=SMALL)
     before = fuser.cache_info().compiles
     for x in (randn(2, length) for length in range(20, 1000, 29)):
-        torch.testing.assert_close(function(x), x.sum(-1))
+        torch.testing.assert_close(function(x), x.amax(-1))
     assert fuser.cache_info().compiles - before == 4  # static, narrow twice, and wide
 
     for x in randn(300, 1000), randn(290, 1024):
-        torch.testing.assert_close(function(x), x.sum(-1))
+        torch.testing.assert_close(function(x), x.amax(-1))
     assert fuser.cache_info().compiles - before == 5
 
 
@@ -104,3 +105,80 @@ def test_odd_rows(length):
     for function in (lambda x, w: softmax(x) * w), (lambda x, w: F.layer_norm(x, [length], w)):
         result = fuser.jit(function, device=SMALL)(x, weight)
         torch.testing.assert_close(result, function(x, weight))
+
+
+def rms_norm(x, weight):
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6) * weight
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("shape", [(1, 20_000), (3, 50_257), (7, 17_000)])
+def test_a_few_long_rows_take_two_kernels(shape, symbolic):
+    x, weight = randn(*shape), randn(shape[1])
+    for function in rms_norm, lambda x, w: (x * w).softmax(-1):
+        axes = all_axes(x, weight) * symbolic
+        program = fuser.jit(function).compile(x, weight, device="sim", symbolic_axes=axes)
+
+        torch.testing.assert_close(program(x, weight)[0], function(x, weight), atol=0, rtol=1e-5)
+        assert len(program.kernels) == 2
+
+
+def test_a_plain_sum_of_one_row_is_divided_later_than_a_norm():
+    x = randn(1, 20_000)
+    assert len(fuser.jit(lambda x: x.sum(-1)).compile(x, device="sim").kernels) == 1
+
+
+@pytest.mark.parametrize("length", [40_000, 600_001])
+def test_a_row_that_is_read_backwards_keeps_its_order(length):
+    x = torch.arange(float(length)).expand(2, -1).contiguous()
+    result = fuser.jit(lambda x: x - x.amax(-1, keepdim=True), device=SMALL)(x)
+    assert torch.equal(result, x - (length - 1))
+
+
+@pytest.mark.parametrize("length", [512, 4096])
+def test_independent_sums_share_a_barrier(length):
+    def function(x, y):
+        return (x - x.amax(-1, keepdim=True)) * y.amin(-1, keepdim=True) + y.sum(-1, keepdim=True)
+
+    x, y = randn(2, 3, length).mul(4).round()
+    program = fuser.jit(function).compile(x, y, device="sim")
+
+    assert torch.equal(program(x, y)[0], function(x, y))
+    assert program.kernels[0].executable.binary.ptx.count("bar.sync") == 1
+
+
+@pytest.mark.parametrize("shape", [(301, 5), (333, 23), (290, 49)])
+def test_short_odd_rows_go_through_shared_memory(shape):
+    x = randn(*shape, dtype=torch.bfloat16).repeat(2, 1)
+    program = fuser.jit(softmax).compile(x, device=SMALL)
+
+    torch.testing.assert_close(program(x)[0], softmax(x))
+    assert program.kernels[0].ir.block[0] <= 2
+    assert 16 in program.profile([x]).kernels[0].tensors["T0"].loads
+
+
+@pytest.mark.parametrize(("rows", "classes"), [(300, 5), (1001, 28), (70, 23)])
+def test_a_total_over_short_rows(rows, classes):
+    x, labels = randn(rows, classes), torch.arange(rows) % classes
+    result = fuser.jit(F.cross_entropy, device="sim")(x, labels)
+    torch.testing.assert_close(result, F.cross_entropy(x, labels))
+
+
+def loss(x):
+    return x.float().logsumexp(-1).mean()
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("function", "shape", "most"),
+    [
+        (loss, (1_000_000, 28), 1.8),
+        (softmax, (512, 65_536), 1.45),
+        (softmax, (2832, 2857), 1.6),
+        (lambda x: x.float().sum(-1), (12, 3_000_001), 1.3),
+        (lambda x: x.float().sum(-1), (4_000_000, 11), 1.5),
+    ],
+    ids=["total", "long", "odd", "few odd", "short"],
+)
+def test_rows_are_estimated_near_the_limit(function, shape, most, symbolic):
+    assert judge(function, [torch.empty(shape, dtype=torch.bfloat16)], symbolic).ratio < most

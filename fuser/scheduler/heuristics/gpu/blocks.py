@@ -13,6 +13,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fuser.ir import Reduce
 from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import (
     MAX_UNROLL,
@@ -27,6 +28,8 @@ from fuser.symbolic import const_factor
 from fuser.target import BANK_BYTES, WARP, WORD_BYTES, Target
 
 THREADS = 4 * WARP  # in a block, unless one row needs more: a warp for each of four schedulers
+BLOCK_BYTES = 4096  # twice what memory moves while a block starts
+LINE_THREADS = 8  # whose vectors fill a line of the L1; on an H100, 4 are 3% slower and 2 are 20%
 LOADS_IN_FLIGHT = 2  # vectors of a row that each thread has at least, to hide latency
 
 
@@ -48,7 +51,18 @@ def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape
         # different multiples of x banks.
         return BlockShape(widest, y=WARP // widest, z=widest)
     x = widest or THREADS
-    return BlockShape(x, y=max(1, THREADS // x))
+    threads = max(_threads_worth_starting(nest, x, target) for nest in nests) if widest else x
+    return BlockShape(x, y=max(1, threads // x))
+
+
+def _threads_worth_starting(nest: NestFacts, x: int, target: Target) -> int:
+    """Blocks start one at a time, so each must have bytes enough to keep memory busy meanwhile."""
+    rows = volume(nest.independent)
+    row_bytes = (
+        volume(nest.axes) * nest.work // max(rows, 1) * sum(x.dtype.itemsize for x in nest.large)
+    )
+    wanted = next_power_of_two(ceil_div(BLOCK_BYTES, max(row_bytes, 1))) * x
+    return max(THREADS, min(wanted, 4 * THREADS)) if rows * x > 4 * target.busy_threads else THREADS
 
 
 def vector_width(nest: NestFacts, target: Target, reduction: Reduction | None = None) -> int:
@@ -67,6 +81,8 @@ def threads_for_a_row(nest: NestFacts, kernel: Sequence[NestFacts], target: Targ
     """The threads x that one of a kernel's nests wants: a power of two, or 0 if any will do."""
     if not nest.has_rows:
         return 0
+    if finishes_in_each_block(nest, target):
+        return 2 * THREADS
     # The passes over a row, each with its axes and the width of its vectors.
     stored = [axis for axis in nest.axes if axis.level == nest.row_level]
     passes = [(stored, vector_width(nest, target))]
@@ -78,20 +94,36 @@ def threads_for_a_row(nest: NestFacts, kernel: Sequence[NestFacts], target: Targ
 
     holding = max(_threads_to_hold(*each, target) for each in passes)
     filling = next_power_of_two(target.busy_threads // max(1, volume(nest.independent)))
-    if holding > target.max_threads and not stored:
-        # Nothing reads such a row again, and smaller blocks share the work out more evenly.
-        return min(max(2 * filling, 2 * THREADS), target.max_threads)
-    if volume(nest.independent) < target.processors and threads >= WARP:
-        # Latency decides, so each thread gets one vector, until the last barrier costs more.
-        threads = min(next_power_of_two(vectors), target.max_threads // 2)
-    elif all(each.only_inner_reductions for each in kernel) and not _has_seams(passes):
+    is_read_once = not stored and (len(nest.reductions) == 1 or holding > target.max_threads)
+    if is_read_once and holding > 2 * THREADS:
+        # Smaller blocks share the work out more evenly, and all get registers at once.
+        return min(max(filling, 2 * THREADS), threads, target.max_threads)
+    if filling <= holding <= 2 and len(kernel) == 1 and _are_staged_whole(nest, holding, target):
+        return holding
+    if all(each.only_inner_reductions for each in kernel) and not _has_seams(passes):
         # With rows to spare, fewer threads for each spend less on shuffles and barriers. They hold
         # more of the row instead, unless sums down the columns need those registers.
-        threads = min(threads, max(WARP, filling))
+        threads = min(threads, max(LINE_THREADS, filling))
     # A warp's narrow accesses use whole sectors only if it has few rows.
     narrow = max(_accesses(*each) for each in passes)
     in_sectors = min(WARP, next_power_of_two(ceil_div(narrow, MAX_UNROLL)))
     return min(max(threads, holding, in_sectors), target.max_threads)
+
+
+def finishes_in_each_block(nest: NestFacts, target: Target) -> bool:
+    """Whether a launch costs more than each block's adding up its row's few partial results.
+
+    It does for one wave of blocks, unless the results have the many members of a variance.
+    """
+    exprs = [tv.definition for tv in nest.reductions]
+    return (
+        nest.has_rows
+        and {axis.level for axis in nest.row} == {nest.row_level}
+        and volume(nest.axes) <= target.processors * target.registers
+        and all(isinstance(x, Reduce) and x.is_divided and len(x.operands) <= 2 for x in exprs)
+        and all(volume(x.reduced) <= 2 * THREADS for x in nest.reductions.values())
+        and all(x.is_inner or volume(x.reduced) <= SHORT_AXIS for x in nest.reductions.values())
+    )
 
 
 def held_elements(width: int, target: Target) -> int:
@@ -152,6 +184,20 @@ def _rows_split_vectors(nest: NestFacts, target: Target) -> bool:
     )
 
 
+def _are_staged_whole(nest: NestFacts, x: int, target: Target) -> bool:
+    """Whether rows that are no whole vectors lie end to end, and a block's fit shared memory."""
+    row = max((each.reduced for each in nest.inner_reductions), key=volume, default=[])
+    if not (row and nest.independent and all(axis.is_constant for axis in row)):
+        return False
+    lengths = [volume(row) * tv.dtype.itemsize for tv in nest.large]
+    return (
+        any(length % target.vector_bytes for length in lengths)
+        and set(nest.large_strides(nest.independent[-1])) == {volume(row)}
+        and sum(lengths) * THREADS // x <= target.shared_bytes * 2 // 3
+        and _fills_warps(nest.independent, nest, target)
+    )
+
+
 def _fills_warps(rows: list[Axis], nest: NestFacts, target: Target) -> bool:
     """Whether `rows` come in groups of WARP that are evenly spaced in every large tensor."""
     if any(tv.layout and tv.layout.alignment % target.vector_bytes for tv in nest.large):
@@ -159,8 +205,9 @@ def _fills_warps(rows: list[Axis], nest: NestFacts, target: Target) -> bool:
     evenly_spaced, continuing = 1, None  # the rows so far, and the strides that would go on
     for axis in reversed(rows):
         strides = [axis.stride, *nest.large_strides(axis)]
-        if not axis.is_constant or None in strides or continuing not in (None, strides):
-            break
-        evenly_spaced *= axis.size
+        if None in strides or continuing not in (None, strides):
+            return evenly_spaced % WARP == 0
+        evenly_spaced *= const_factor(axis.extent)
         continuing = [stride and stride * axis.size for stride in strides]
-    return evenly_spaced % WARP == 0
+    # A partial block goes without the copy, which is no loss among many.
+    return evenly_spaced % WARP == 0 or volume(rows) >= WARP * target.processors

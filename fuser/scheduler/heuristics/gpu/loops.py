@@ -13,6 +13,7 @@ from fuser.scheduler.heuristics.gpu.blocks import (
     THREADS,
     BlockShape,
     choose_block_shape,
+    finishes_in_each_block,
     threads_for_a_row,
 )
 from fuser.scheduler.heuristics.gpu.launch import Launch, X, spread
@@ -78,6 +79,9 @@ class Threads(Machine):
         is_much = count * length * nest.work >= self.target.parallel_work
         is_long = length > (MIN_CHUNK if is_much else LONGEST_COLUMN)
         return count < THREADS * self.target.processors and is_long
+
+    def finishes_in_each_block(self, nest: NestFacts) -> bool:
+        return finishes_in_each_block(nest, self.target)
 
     def wastes_threads(self, nest: NestFacts) -> bool:
         """Idle threads matter only if they are most of a block, and the machine is full."""

@@ -8,24 +8,29 @@ longer one is read again.
 
 from __future__ import annotations
 
+import math
+
 from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import (
     Axis,
     merge_axes,
+    next_power_of_two,
     volume,
 )
 from fuser.scheduler.heuristics.gpu.blocks import (
     LOADS_IN_FLIGHT,
+    finishes_in_each_block,
     held_elements,
     vector_width,
 )
+from fuser.scheduler.heuristics.gpu.columns import block_bytes
 from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread, take_lanes
 from fuser.scheduler.heuristics.tiling import (
     RUN,
     Tiler,
     short_runs,
 )
-from fuser.symbolic import bounds
+from fuser.symbolic import bounds, const_factor
 from fuser.target import DOT_TERMS, Target
 
 LOADS_IN_A_TRIP = 4  # of whole vectors, along a row that is too long to hold
@@ -34,11 +39,19 @@ BLOCKS_PER_PROCESSOR = 4  # of a divided row, so that some load while others wai
 # While other processors are idle, this many rows take about as long as another launch.
 MAX_IN_TURN = 8
 LONGEST_IN_ONE_BLOCK = 16384  # and so does a row of this many elements
+SHORTEST_PART = 2048  # a vector of halves for each of 256 threads
 
 
 def place_rows(launch: Launch, tiler: Tiler, nest: NestFacts) -> list[Axis]:
     rows, between = tiler.take_rows(nest.row_level)
     rows = tiler.unroll_batch(rows, nest)
+    if finishes_in_each_block(nest, launch.target):
+        spare = volume(nest.axes) // (
+            launch.target.busy_threads * vector_width(nest, launch.target)
+        )
+        tiler.max_unroll = min(tiler.max_unroll, next_power_of_two(spare))
+        *pieces, threads = tile_row(launch, tiler, nest)
+        return [*spread(rows + pieces, {Z: launch.block.z, Y: launch.block.y}), threads]
     inner = between + tile_row(launch, tiler, nest)
     return spread(rows, {Z: launch.block.z, Y: launch.block.y}) + inner
 
@@ -53,7 +66,7 @@ def tile_row(
     if not tiler.outer:
         return []
     width = vector_width(nest, launch.target, reduction)
-    take_lanes(launch, tiler, width, allows_tail=False)
+    take_lanes(launch, tiler, _aligned(width, tiler.outer[-1], nest, launch), allows_tail=False)
     lanes = volume(tiler.lanes)
     # Narrow vectors get as many more copies, or too few bytes would be in flight.
     copies = tiler.max_unroll * width // lanes
@@ -73,10 +86,28 @@ def tile_row(
     elif reduction and reduction.is_dot:
         tiler.unroll_last(max(LOADS_IN_FLIGHT, LOADS_IN_FLIGHT * DOT_TERMS // lanes))
     else:
-        tiler.unroll_last(min(LOADS_IN_A_TRIP * width // lanes, RUN, trips.most))
+        # In a loop of several trips warps drift apart, and some load while others compute.
+        loads = min(LOADS_IN_A_TRIP, max(LOADS_IN_FLIGHT, trips.size // LOADS_IN_A_TRIP))
+        tiler.unroll_last(min(loads * width // lanes, RUN, trips.most))
     # An outer loop costs a GPU nothing if it leaves no tail, and halves a sum's error.
     longest = 2 * RUN if volume(tiler.outer) % RUN else RUN
     return [*short_runs(tiler.outer, longest), threads.on(X)]
+
+
+def _aligned(width: int, run: Axis, nest: NestFacts, launch: Launch) -> int:
+    """The most lanes that start aligned in each row, though this be only a part of an odd one.
+
+    Unaligned lanes would be loaded one by one, with each warp's request spread over many lines.
+    """
+    if nest.has_dots or run.stride != 1:
+        return width
+    for tv in nest.large:
+        if tv.layout and tv.definition is None:
+            steps = (x for x in tv.layout.strides if abs(launch.sizes.estimate(x)) >= run.size)
+            width = math.gcd(
+                width, tv.layout.alignment // tv.dtype.itemsize, *map(const_factor, steps)
+            )
+    return width
 
 
 def _runs_in_a_trip(row: list[Axis], threads: int) -> int:
@@ -95,16 +126,23 @@ def _runs_in_a_trip(row: list[Axis], threads: int) -> int:
 def are_too_few(nest: NestFacts, target: Target) -> bool:
     """Whether keeping each row in one block leaves processors idle, so that a cut pays."""
     in_turn = volume(axis for axis in nest.row if axis.level < nest.row_level)
-    is_long = volume(nest.row) * nest.work > longest_row(target)
+    is_long = volume(nest.row) * nest.work > LONGEST_IN_ONE_BLOCK
     return volume(nest.independent) < target.processors and (is_long or in_turn > MAX_IN_TURN)
 
 
 def parts_for(reduction: Reduction, target: Target) -> int:
     results, length = volume(reduction.kept), volume(reduction.reduced)
-    if results >= target.processors or length <= longest_row(target):
+    # A plain sum waits only for memory, which half of the multiprocessors can keep busy.
+    is_quick = (
+        length * reduction.itemsize <= block_bytes(target) or 2 * results >= target.processors
+    )
+    if results >= target.processors or length <= LONGEST_IN_ONE_BLOCK:
         return 1
-    shortest_part = longest_row(target) // BLOCKS_PER_PROCESSOR
-    return min(BLOCKS_PER_PROCESSOR * target.processors // results, length // shortest_part)
+    if reduction.is_light and is_quick:
+        return 1
+    least = min(target.processors // results, length // SHORTEST_PART)
+    most = BLOCKS_PER_PROCESSOR * target.processors // results
+    return max(least, min(most, length // (BLOCKS_PER_PROCESSOR * SHORTEST_PART)))
 
 
 def longest_row(target: Target) -> int:

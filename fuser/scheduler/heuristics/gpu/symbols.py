@@ -9,9 +9,11 @@ in `8 * m` with `256 < m <= 512`, and whatever follows proves those facts from t
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Collection
 
 from fuser.ir import Cat, Fusion, Layout, Reduce, Sizes, TensorView
+from fuser.scheduler.heuristics.analysis import LARGE
 from fuser.scheduler.heuristics.axes import SHORT_AXIS
 from fuser.symbolic import ONE, ZERO, DataType, Node, Op, const_factor, simplify, substitute
 from fuser.target import SECTOR_BYTES, Target
@@ -32,11 +34,7 @@ def narrow_symbols(fusion: Fusion, target: Target) -> dict[Node, Node]:
     ]
     if not reduced and _are_one_run(stored):
         return {}
-    widths: dict[Node, int] = {}
-    for tv in stored:
-        for symbol in _innermost_length(tv).free:
-            width = target.vector_bytes // max(tv.dtype.itemsize, 1)
-            widths[symbol] = max(widths.get(symbol, 1), width)
+    widths = _vector_widths(stored, sizes, target)
     along = {symbol for x in reduced for symbol in x.free}
     narrowed = {x: sizes.specialize(x) for x in _thin_pieces(fusion)}
     for symbol in sorted((along | widths.keys()) & sizes.examples.keys(), key=lambda x: x.order):
@@ -53,6 +51,20 @@ def narrow_symbols(fusion: Fusion, target: Target) -> dict[Node, Node]:
             high = min((x for x in ends if x >= length), default=None)
             narrowed[symbol] = sizes.narrow(symbol, divisor, low, high)
     return narrowed
+
+
+def _vector_widths(stored: list[TensorView], sizes: Sizes, target: Target) -> dict[Node, int]:
+    """The lanes that run along each symbol which is innermost in much of the memory."""
+    nbytes = {tv: math.prod(map(sizes.estimate, tv.shape)) * tv.dtype.itemsize for tv in stored}
+    users = defaultdict(list)
+    for tv in stored:
+        for symbol in _innermost_length(tv).free:
+            users[symbol].append(tv)
+    return {
+        symbol: target.vector_bytes // min(tv.dtype.itemsize for tv in tvs)
+        for symbol, tvs in users.items()
+        if sum(nbytes[tv] for tv in tvs) * LARGE > max(nbytes.values())
+    }
 
 
 def _thin_pieces(fusion: Fusion) -> list[Node]:
