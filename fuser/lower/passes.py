@@ -24,6 +24,7 @@ from fuser.lower.gpu.dots import group_products
 from fuser.lower.gpu.exchanges import join_exchanges
 from fuser.lower.gpu.grid import fold_grid
 from fuser.lower.gpu.narrow import narrow_indices
+from fuser.lower.gpu.pieces import branch_by_piece
 from fuser.lower.gpu.registers import spend_registers
 from fuser.lower.gpu.rereads import reread_backwards
 from fuser.lower.gpu.seeds import load_seeds
@@ -62,6 +63,7 @@ def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[s
         ("tighten bounds", cpu, tighten_loop_bounds),
         ("assign hardware", always, assign_hardware),
         ("merge loads", cpu, merge_chosen_loads),
+        ("branch by piece", gpu, branch_by_piece),
         ("unswitch blocks", gpu, unswitch_blocks),
         ("unswitch", always, unswitch),
         ("unroll", always, partial(unroll, target=target)),

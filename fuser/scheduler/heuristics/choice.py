@@ -20,6 +20,8 @@ def choose(facts: Facts, target: Target, share_work: bool = True) -> Params | Cu
     way. That ties their loops together, so a kernel that fails with it may do without.
     """
     machine: Machine = Threads(target, facts) if target.simt else Cores(target)
+    if across := next(filter(None, map(machine.stored_across, facts.nests)), None):
+        return Cut(dict.fromkeys(across, "it is transposed, unlike the others"), apart=True)
     nests = adopt_followers(facts, machine, column_sums=share_work)
     for nest in nests:
         if cut := _reason_to_cut(nest.facts, facts, machine):

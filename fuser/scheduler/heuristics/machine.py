@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from fuser.ir import ParallelType
+from fuser.ir import ParallelType, TensorView
 from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
 from fuser.scheduler.heuristics.tiling import Chunks, Tiler
 from fuser.symbolic import Node
@@ -40,6 +40,10 @@ class Machine(Protocol):
     def wastes_threads(self, nest: NestFacts) -> bool:
         """Whether the block that the other nests need is so unsuited that this one should leave."""
         return False
+
+    def stored_across(self, nest: NestFacts) -> list[TensorView]:
+        """The outputs that need a transposed tile, which only a kernel of their own can have."""
+        return []
 
     def can_sum_columns(self, nest: NestFacts) -> bool:
         """Whether a block has room for a sum of each column, while it goes through its rows."""

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from fuser.ir import Copy, Delegated, Fusion, Pad, Pointwise, Reduce, TensorView, producers
 from fuser.ops.resizes import CAT_OF_SOME, MAX_PIECES
 from fuser.scheduler.heuristics.axes import SHORT_AXIS
+from fuser.scheduler.heuristics.gpu.seams import runs_to_join
 from fuser.scheduler.propagate import MAX_COPIES
 from fuser.scheduler.segmenter.limits import Limits
 from fuser.symbolic import DataType, Op
@@ -40,6 +41,8 @@ def choose_cuts(
     """The tensors to store, producers first, with the reasons. Gathers read `gathered`."""
     tvs = fusion.tvs
     required = _summaries(fusion, target) | _required(tvs, gathered)
+    for tv in runs_to_join(fusion) if target.simt else ():
+        del required[tv]
     free = _free_to_reread(tvs)
     numbers: dict[Hashable, int] = {}
 

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from fuser.ir import TILE, ParallelType
+from fuser.ir import TILE, ParallelType, TensorView
 from fuser.scheduler.heuristics.analysis import Facts, NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, volume
 from fuser.scheduler.heuristics.gpu import chunks, columns, pointwise, rows, seams, transposes
@@ -53,8 +53,8 @@ class Threads(Machine):
             return tiler.inside(columns.place_columns(launch, tiler, nest))
         # Such a nest may have a block shape of its own, which no other could share.
         is_alone = len(self.nests) == 1 and not nest.reductions
-        if is_alone and (across := transposes.find_across(launch, tiler, nest)):
-            return transposes.place_transposed(launch, tiler, across, nest)
+        if is_alone and (found := transposes.find_transpose(launch, tiler, nest)):
+            return transposes.place_transposed(launch, found, nest)
         return tiler.inside(pointwise.place_pointwise(launch, tiler, nest, is_alone))
 
     def place_reduction(self, tiler: Tiler, nest: NestFacts, reduction: Reduction) -> Tiler:
@@ -91,6 +91,13 @@ class Threads(Machine):
         wanted = threads_for_a_row(nest, self.nests, self.target)
         launched = volume(nest.independent) * self.block.x
         return 0 < wanted < self.block.x // 4 and launched > self.target.busy_threads
+
+    def stored_across(self, nest: NestFacts) -> list[TensorView]:
+        if len(self.nests) > 1 and volume(nest.axes) >= self.target.parallel_work:
+            tiler = Tiler.of(nest.axes)
+            if not nest.reductions and transposes.find_transpose(self.launch, tiler, nest):
+                return nest.outputs
+        return transposes.stored_across(self.launch, nest)
 
     def can_sum_columns(self, nest: NestFacts) -> bool:
         return bool(nest.row) and chunks.fits(nest.row, self.target)

@@ -63,7 +63,7 @@ def _width_for_pieces(launch: Launch, tiler: Tiler, width: int) -> int:
     copies, last = volume(tiler.unrolled), tiler.outer[-1]
     if copies <= MAX_UNROLL:
         return width
-    most = volume(tiler.outer) // (THREADS * launch.target.processors)
+    most = volume(tiler.outer) // (THREADS * BLOCKS_EACH * launch.target.processors)
     if all(abs(x.stride or 0) < abs(last.stride or 0) for x in tiler.unrolled):
         most = min(most, MAX_UNROLL * width // copies)  # each lane has a whole row of them
     return min(width, max(1, next_power_of_two(most + 1) // 2))

@@ -6,18 +6,38 @@ takes the same place in every piece chooses nothing, and its code is no longer.
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 
-from fuser.ir import Cat, TensorView, ancestors
+from fuser.ir import Cat, Fusion, TensorView, ancestors, producers
+from fuser.ops.resizes import CAT_OF_SOME, MAX_PIECES
 from fuser.scheduler.heuristics.analysis import LARGE, NestFacts
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, find_seams, volume
 from fuser.scheduler.heuristics.gpu.launch import Launch
 from fuser.scheduler.heuristics.tiling import Tiler
-from fuser.symbolic import simplify
+from fuser.symbolic import ZERO, simplify
 
 MANY_PIECES = 5  # with fewer, the choice hides behind the memory's time
+MAX_JOINED = 2 * MAX_PIECES  # in one kernel; more would take seconds to compile
 MAX_COPIED = 512  # operations that follow a cat, over all of its unrolled pieces
+
+
+def runs_to_join(fusion: Fusion) -> list[TensorView]:
+    """The runs of a long cat's pieces that need not be stored, since no element will choose."""
+    runs: list[TensorView] = []
+    for inner in map(_runs_of, fusion.outputs):
+        pairs = (pair for x in inner.values() for pair in itertools.pairwise((ZERO, *x.ends)))
+        lengths = [simplify(end - start) for start, end in pairs]
+        if len(lengths) <= MAX_JOINED and len(set(lengths)) == 1 and lengths[0].is_const:
+            runs += inner
+    return runs
+
+
+def _runs_of(tv: TensorView) -> dict[TensorView, Cat]:
+    pads = producers(tv) if isinstance(tv.definition, Cat) else ()
+    pieces = {x: x.definition for pad in pads for x in producers(pad)}
+    return {x: cat for x, cat in pieces.items() if isinstance(cat, Cat) and cat.name == CAT_OF_SOME}
 
 
 def unroll_seams(launch: Launch, nest: NestFacts) -> Tiler:
@@ -42,7 +62,7 @@ def _count_parts(launch: Launch, axis: Axis, nest: NestFacts) -> int:
     }
     if not cats:
         return 0
-    pieces = sum(len(x.ends) for x in cats.values())
+    pieces = sum(len(x.ends) for tv in cats for x in (cats[tv], *_runs_of(tv).values()))
     if axis.is_constant:
         count = axis.size // axis.piece
         if pieces < MANY_PIECES or not MAX_UNROLL < count <= 2 * pieces + MAX_UNROLL:

@@ -3,24 +3,29 @@
     [tiles as blocks, threads, trips, lanes]
 
 The tile's sides lie *along* the output's memory, *across* it where an input's runs, and if those
-are both short, over a batch. Each memory is gone through in its own order by neighbouring threads,
-with the lanes that its own alignment allows. So an odd size costs instructions, but no sectors.
+are both short, over a batch. Its elements may be short *runs*, such as the channels of a pixel.
+Neighbouring threads go through each memory in its own order, with the lanes that its own alignment
+allows. So an odd size costs instructions, but few sectors.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from fuser.ir import TensorView
 from fuser.scheduler.heuristics.analysis import NestFacts
 from fuser.scheduler.heuristics.axes import (
     MAX_UNROLL,
+    SHORT_AXIS,
     Axis,
     Stride,
     as_blocks,
     ceil_div,
     merge_axes,
     next_power_of_two,
+    output_strides,
     volume,
 )
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, vector_width
@@ -34,63 +39,99 @@ MAX_TRIPS = 16  # of a thread, each with accesses of its own
 THINNEST_CLASS = 4  # of symbolic sides
 
 
-def find_across(launch: Launch, tiler: Tiler, nest: NestFacts) -> Axis | None:
-    """The axis along which an input is dense, if a tile pays."""
+class Transpose(NamedTuple):
+    batch: list[Axis]
+    across: Axis
+    along: Axis
+    run: list[Axis]  # none, or a short axis that is innermost in both memories
+    inputs: list[int]  # the positions of those that run across
+
+
+def find_transpose(launch: Launch, tiler: Tiler, nest: NestFacts) -> Transpose | None:
+    """The axes of a tile, if one pays."""
     if tiler.unrolled or not tiler.outer:
         return None
-    *outer, along = tiler.outer
-    across = next((x for x in reversed(outer) if _turned_inputs(x, along)), None)
-    if across and across.is_constant and across.size <= MAX_UNROLL:
+    last, width = tiler.outer[-1], vector_width(nest, launch.target)
+    sector = SECTOR_BYTES // ACCESS_BYTES * width
+    found = _transpose(tiler.outer, [], nest)
+    if not found and last.is_constant and last.size < 2 * sector and last.size != sector:
+        return _transpose(tiler.outer[:-1], [last], nest)
+    if found and (across := found.across).is_constant and across.size <= MAX_UNROLL:
         # A thread can take all of a few interleaved channels, and store whole vectors of each.
-        is_dense = (1, across.size) in zip(nest.large_strides(across), nest.large_strides(along))
-        if is_dense and const_factor(along.extent) % vector_width(nest, launch.target) == 0:
+        is_dense = (1, across.size) in zip(nest.large_strides(across), nest.large_strides(last))
+        if is_dense and const_factor(last.extent) % width == 0:
             return None
-    return across
+    return found
 
 
-def place_transposed(launch: Launch, tiler: Tiler, across: Axis, nest: NestFacts) -> Tiler:
-    *outer, along = tiler.outer
-    turned = _turned_inputs(across, along)
-    width = vector_width(nest, launch.target)
-    batch = [x for x in outer if x is not across]
-    axes = [*batch[-1:], across, along]
-    lengths = _side_lengths(axes, width, volume(tiler.outer), launch)
-    if batch and lengths[0] == 1:
-        axes, lengths = axes[1:], lengths[1:]
-    parts = {axis: axis.split(length) for axis, length in zip(axes, lengths)}
-    blocks = as_blocks([parts[x][0] if x in parts else x for x in (*batch, across, along)])
+def _transpose(axes: list[Axis], run: list[Axis], nest: NestFacts) -> Transpose | None:
+    """Along the last of `axes`, and across one in which some input goes on from `run`."""
+    bulk = [at for at, tv in enumerate(nest.inputs) if tv in nest.bulk]
+    bulk = [at for at in bulk if all(x.input_strides[at] == 1 for x in run)]
+    for across in reversed(axes[:-1]):
+        steps = {at: (across.input_strides[at], axes[-1].input_strides[at]) for at in bulk}
+        if inputs := [
+            at for at, (near, far) in steps.items() if abs(far or 0) > volume(run) == near
+        ]:
+            batch = [x for x in axes[:-1] if x is not across]
+            return Transpose(batch, across, axes[-1], run, inputs)
+    return None
+
+
+def stored_across(launch: Launch, nest: NestFacts) -> list[TensorView]:
+    """The large outputs whose memory runs across the first's, so that no store could be dense."""
+    if nest.reductions or volume(nest.axes) < launch.target.parallel_work:
+        return []
+    along = launch.graph.group(nest.axes[-1].id)
+
+    def step(tv: TensorView) -> int:
+        strides = output_strides(tv, launch.sizes)
+        return min(abs(strides[x]) for x in tv.loop if launch.graph.group(x) is along)
+
+    return [tv for tv in nest.outputs[1:] if step(tv) > SHORT_AXIS * step(nest.outputs[0])]
+
+
+def place_transposed(launch: Launch, found: Transpose, nest: NestFacts) -> Tiler:
+    batch, across, along, run, turned = found
+    width, every = vector_width(nest, launch.target), [*batch, across, along, *run]
+    # An input that is the same all along the batch has no tile there.
+    stacked = [x for x in batch[-1:] if all(x.input_strides[at] != 0 for at in turned)]
+    lengths = _side_lengths(found, stacked, width, launch) | {x: x.size for x in run}
+    parts = {axis: axis.split(length) for axis, length in lengths.items()}
+    blocks = as_blocks([parts[x][0] if x in parts else x for x in every])
+    sides = {x: parts[x][1] for x in every if x in parts}
 
     def lanes(order: list[Axis], place: int) -> int:
-        strides = {x: x.strides[place] for x in tiler.outer}
-        return _lanes([(x, parts[x][1].size) for x in order], strides, width)
+        strides = {x: x.strides[place] for x in every}
+        return _lanes([(x, lengths[x]) for x in order], strides, width)
 
-    read_order = [*axes[:-2], along, across]
-    written, read = lanes(axes, 0), min(lanes(read_order, 1 + at) for at in turned)
-    area = math.prod(lengths)
-    trips = area // min(read, written)
+    rows, row = [*(x for x in stacked if x in sides), along], [across, *run]
+    written, read = lanes(list(sides), 0), min(lanes(rows + row, 1 + at) for at in turned)
+    trips = math.prod(lengths.values()) // min(read, written)
     threads = 2 * THREADS if trips > MAX_TRIPS * THREADS else THREADS
     threads = min(threads, WARP * ceil_div(trips, WARP))
-    placed = _in_order([parts[x][1] for x in axes], threads, written)
+    placed = _in_order(list(sides.values()), threads, written)
     placed.outer.insert(0, blocks)
     placed.staged = list(dict.fromkeys(nest.inputs[at] for at in turned))
-    loading = _in_order([parts[x][1] for x in read_order], threads, read)
-    placed.turned = loading.tiling([parts[x][1].id for x in axes])
+    loading = _in_order(
+        [merge_axes([sides[x] for x in each]) for each in (rows, row)], threads, read
+    )
+    placed.turned = loading.tiling([x.id for x in sides.values()])
     return placed
 
 
-def _turned_inputs(across: Axis, along: Axis) -> list[int]:
-    """The positions of the inputs that are dense along `across`, and not along `along`."""
-    steps = enumerate(zip(across.input_strides, along.input_strides))
-    return [at for at, (near, far) in steps if near == 1 and far and abs(far) > 1]
-
-
-def _side_lengths(axes: list[Axis], width: int, total: int, launch: Launch) -> list[int]:
+def _side_lengths(
+    found: Transpose, stacked: list[Axis], width: int, launch: Launch
+) -> dict[Axis, int]:
     """A line by a line, unless a side is shorter: the others then make up for it."""
-    *batch, across, along = axes
+    batch, across, along, run, _ = found
     line = LINE_BYTES // ACCESS_BYTES * width
-    shared_out = next_power_of_two(total // launch.target.processors + 1) // 2
-    area = max(2 * THREADS, min(line * line, shared_out))
-    side = min(line, next_power_of_two(math.isqrt(area)))
+    shared_out = (
+        next_power_of_two(volume([*batch, across, along, *run]) // launch.target.processors + 1)
+        // 2
+    )
+    area = max(2 * THREADS, min(line * line, shared_out)) // volume(run)
+    side = next_power_of_two(math.isqrt(area * 2 // 3))
     grain = SECTOR_BYTES // ACCESS_BYTES * width
     limits = {x: _limit(x, line // 2, launch) for x in (along, across)}
     short, long = sorted(limits, key=limits.__getitem__)
@@ -98,7 +139,7 @@ def _side_lengths(axes: list[Axis], width: int, total: int, launch: Launch) -> l
     rest = next_power_of_two(area * 2 // 3 // lengths[short])
     lengths[long] = _cut(long, limits[long], rest, grain)
     count = area // math.prod(lengths.values())
-    return [*(max(1, min(count, x.size)) for x in batch), lengths[across], lengths[along]]
+    return lengths | {x: min(count, x.size) for x in stacked if count > 1}
 
 
 def _limit(axis: Axis, longest: int, launch: Launch) -> float:
