@@ -158,6 +158,15 @@ def test_blocks_share_a_large_buffer_only_if_they_are_near_in_the_grid():
     assert far.parts["memory"] == pytest.approx(4 * near.parts["memory"], rel=0.01)
 
 
+def test_blocks_with_unequal_shares_read_a_buffer_once():
+    body = """int length = n >> 3 * (b & 1), start = b / 2 * (n + n / 8) + (b & 1) * n;
+        LOOP (int i = t; i < length; i += T) s += x[start + i];"""
+    nbytes = 4 * 500 * (65536 + 8192)
+    found = timed(body + STORE, 1000, 256, nbytes, MB, 65536)
+
+    assert found.parts["memory"] == pytest.approx(nbytes / H100.memory_rate, rel=0.02)
+
+
 def test_loads_in_flight_matter_only_where_blocks_are_few():
     body = """LOOP (int i = b * T + t; i < n; i += B * T * %d) EACH (int u = 0; u < %d; ++u) {
         float4 v = x4[i + u * B * T];"""

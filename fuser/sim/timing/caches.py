@@ -17,7 +17,7 @@ from fuser.sim.ptx.types import Value
 from fuser.sim.timing.card import Card
 from fuser.sim.timing.launches import Launch
 from fuser.sim.timing.sampling import Kind, Sample
-from fuser.sim.timing.traffic import AGES
+from fuser.sim.timing.traffic import AGES, Traffic
 
 _STEEPNESS = 10  # of the fall from hits to misses: replacement is not quite by age
 _REREAD = 0.55  # a buffer of which blocks have less to themselves is read twice or more
@@ -64,10 +64,9 @@ def misses_of(sample: Sample, kind: Kind, held: Value, card: Card) -> Misses:
     cold = 1 - held[traffic.buffers]
 
     # If all blocks together reach more than a buffer has, they share its sectors.
-    ways = 2 * traffic.buffers + traffic.is_store
-    own = np.bincount(ways, first)[ways] + 1
-    peers = sum(x.blocks * np.isin(traffic.sites, x.traffic.sites) for x in sample.kinds)
-    unshared = np.minimum(1, sizes / (own * peers))
+    own = _reach(traffic, traffic) + 1
+    everyone = sum(x.blocks * _reach(traffic, x.traffic) for x in sample.kinds) + 1
+    unshared = np.minimum(1, sizes / everyone)
     # That spares memory only if the buffer fits, or if the blocks that share are near in the grid.
     novel = np.array([sample.novelty.get(x, 0.0) for x in traffic.buffers.tolist()])
     apart = np.where(unshared < _REREAD, novel * (1 - _held(sizes, card.l2_bytes)), 0)
@@ -87,6 +86,16 @@ def misses_of(sample: Sample, kind: Kind, held: Value, card: Card) -> Misses:
         # Blocks that run at once all wait for a sector that one of them fetches.
         traffic.first_uses * (cold if kind.blocks <= running else first_l2) + per_byte * again_l2,
     )
+
+
+def _reach(traffic: Traffic, other: Traffic) -> Value:
+    """For each access, the distinct bytes of its buffer that a block of the `other` kind moves the
+    same way. Blocks that do not run that access are in another nest, and count for none.
+    """
+    ways, others = (2 * x.buffers + x.is_store for x in (traffic, other))
+    sectors = np.bincount(others, other.sectors[:, -1], ways.max(initial=0) + 1)[ways]
+    reach: Value = sectors * SECTOR_BYTES * np.isin(traffic.sites, other.sites)
+    return reach
 
 
 def _held(ages: Value, capacity: float) -> Value:
