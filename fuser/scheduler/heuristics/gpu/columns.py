@@ -135,7 +135,7 @@ def parts_for(reduction: Reduction, target: Target) -> int:
     row_bytes = results * reduction.itemsize
     strips = ceil_div(row_bytes, STRIP_BYTES)
     # In a small tensor each strip is one sector or less, and a state's terms take twice as long.
-    sectors = min(ceil_div(row_bytes, SECTOR_BYTES), target.processors // 2)
+    sectors = min(ceil_div(row_bytes, SECTOR_BYTES), ceil_div(target.processors, 2))
     each = max(row_bytes / sectors, SECTOR_BYTES) * length * (2 if reduction.is_state else 1)
     # Another launch costs a long kernel nothing, and lets it use every multiprocessor.
     is_long = length * STRIP_BYTES > MAX_UNROLL * block_bytes(target)
