@@ -59,7 +59,7 @@ def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[s
     table: list[tuple[str, bool, Pass]] = [
         ("simplify", always, _on_nodes(simplify)),
         ("reread backwards", gpu, reread_backwards),
-        ("peel tails", always, peel_tails),
+        ("peel tails", always, partial(peel_tails, target=target)),
         ("tighten bounds", cpu, tighten_loop_bounds),
         ("assign hardware", always, assign_hardware),
         ("merge loads", cpu, merge_chosen_loads),

@@ -86,7 +86,7 @@ def apply(facts: Facts, params: Params, target: Target) -> ScheduledKernel | Cut
     for nest, own in zip(nests, params.nests):
         reference = nest.facts.outputs[0]
         axes = [x for x in reference.loop if not x.is_broadcast]
-        reference.loop = own.tiling.applied(axes, params.block, fusion.sizes)
+        reference.loop = own.tiling.applied(axes, params.block)
         check_tile(reference, target)
         _follow(fusion, nest, axes, facts.graph)
 
@@ -192,7 +192,7 @@ class _Sweep:
         self.originals[copy] = original
         promote_along_edge(copy, reader, self.promoted)
         if original in self.caches and nest.turned:
-            self.room -= turn_tile(copy, nest.turned, self.block, self.sizes, self.room)
+            self.room -= turn_tile(copy, nest.turned, self.block, self.room)
         if original in nest.column_sums:
             _reduce_in_loop(copy, nest.facts.outputs[0], self.promoted)
             stages = _in_stages(copy, [[ParallelType.serial], ACROSS[:1]])
@@ -258,7 +258,7 @@ class _Sweep:
         if not tiling and plan.into_array and outer and outer[-1].parallel is ParallelType.serial:
             column.append(outer.pop())
         if tiling := tiling or plan.alone:
-            placed = tiling.applied(placed, self.block, self.sizes)
+            placed = tiling.applied(placed, self.block)
         tile = [x for x in placed if x.parallel in TILE] + tile
         tile.sort(key=lambda x: x.parallel is ParallelType.vectorize)
         tv.loop = [*outer, *(x for x in placed if x.parallel not in TILE), *column, *tile]

@@ -19,7 +19,7 @@ from typing import Any
 
 from fuser import ir
 from fuser.errors import ScheduleError
-from fuser.ir import BLOCK, IterDomain, ParallelType, Sizes
+from fuser.ir import BLOCK, IterDomain, ParallelType
 
 Block = tuple[int, int, int]
 
@@ -44,20 +44,11 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Guard:
-    """The tiling suits a symbolic axis only while `divisor` divides it, or only while not."""
-
-    axis: int
-    divisor: int
-
-
-@dataclass(frozen=True)
 class Tiling:
     steps: tuple[Split | Merge, ...]
     loops: tuple[Loop, ...]  # outermost first
-    guards: tuple[Guard, ...] = ()
 
-    def applied(self, axes: Sequence[IterDomain], block: Block, sizes: Sizes) -> list[IterDomain]:
+    def applied(self, axes: Sequence[IterDomain], block: Block) -> list[IterDomain]:
         """The loops that this tiling makes of `axes`."""
         if self.rank != len(axes):
             raise ScheduleError(
@@ -85,14 +76,8 @@ class Tiling:
             unused.update(enumerate(new, len(made)))
             made += new
         loops = [take(loop.axis) for loop in self.loops]
-        if not all(0 <= x.axis < len(made) and x.divisor > 0 for x in self.guards):
-            raise ScheduleError(
-                f"the tiling `{self}` must guard its own axes, by positive divisors"
-            )
         for x, loop in zip(loops, self.loops):
             x.parallel = loop.parallel
-        for guard in self.guards:
-            sizes.decide((made[guard.axis].extent % guard.divisor).eq(0))
         return loops
 
     @property
@@ -109,7 +94,6 @@ class Tiling:
                 factor = getattr(x.factor, "name", x.factor)
                 parts.append(f"{at}, {at + 1} = {'outer ' * x.is_outer}split({x.axis}, {factor})")
             at += 1 + isinstance(x, Split)
-        parts += (f"guard {x.axis} % {x.divisor}" for x in self.guards)
         loops = ", ".join(f"{x.axis} {x.parallel.name}" for x in self.loops)
         return "; ".join([*parts, f"loops: {loops or 'none'}"])
 

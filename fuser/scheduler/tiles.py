@@ -8,12 +8,12 @@ A *tile* is what a block's own loops range over, where those are all split off o
 
 from __future__ import annotations
 
-from fuser.ir import GRID, IterDomain, MemoryType, Merge, Sizes, Split, TensorView, history
+from fuser.ir import GRID, IterDomain, MemoryType, Merge, Split, TensorView, history
 from fuser.scheduler.params import Block, Tiling
 from fuser.target import ACCESS_BYTES, BANK_BYTES, BANKS
 
 
-def turn_tile(cache: TensorView, tiling: Tiling, block: Block, sizes: Sizes, room: int) -> int:
+def turn_tile(cache: TensorView, tiling: Tiling, block: Block, room: int) -> int:
     """Loop over the sides of the tile of `cache` by `tiling`, and keep it in shared memory.
 
     Returns the bytes that this takes. It is left as it is if it has no such tile, as a read for
@@ -28,7 +28,7 @@ def turn_tile(cache: TensorView, tiling: Tiling, block: Block, sizes: Sizes, roo
         sides[:1] = outer.inputs
     if len(sides) != tiling.rank or any(x.is_broadcast or not x.extent.is_const for x in sides):
         return 0
-    loops = tiling.applied(sides, block, sizes)
+    loops = tiling.applied(sides, block)
     if (turned := _merge_behind(loops)) is None:
         return 0
     rows, row = (x.extent.arg for x in turned.inputs)

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 
 from fuser.ir import BLOCK
 from fuser.lower.gpu.whole_blocks import assuming, store_guards
-from fuser.lower.kernel import Block, Buffer, If, Kernel, gate_of, map_bodies, roots
+from fuser.lower.kernel import Block, Buffer, If, Kernel, gate_of, map_bodies, reads_memory, roots
 from fuser.symbolic import (
     ZERO,
     DataType,
@@ -142,7 +142,7 @@ class _Stager:
                 guards = conjuncts(condition)
             case _ if all(isinstance(x, Node) and x.op is Op.STORE for x in body):
                 guards = [x for x in store_guards(body) if not x.free <= self.indices.keys()]
-                if not guards:
+                if all(map(reads_memory, guards)):  # such as that of a bad index's flag
                     return self._stage(list(roots(body)))
             case _:
                 return body

@@ -26,5 +26,6 @@ def spend_registers(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
     if blocks * threads > target.resident_threads:
         # A block of the largest size goes through a long row, and the L2 holds one row for each.
         return replace(kernel, resident=int(are_long and threads == target.max_threads))
-    has_room = blocks * threads <= target.max_threads  # as many registers each as in one such block
+    # Each thread must be left as many registers as in one block of the largest size.
+    has_room = blocks * threads <= target.max_threads and blocks <= target.resident_blocks
     return replace(kernel, resident=max(blocks, 1) if are_long and has_room else 1)

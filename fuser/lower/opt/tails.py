@@ -8,7 +8,7 @@ the same order as before, so no result changes.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from fuser.ir import BLOCK, GRID, TILE, ParallelType
@@ -36,10 +36,11 @@ from fuser.symbolic import (
     substitute,
     walk,
 )
-from fuser.symbolic.combiners import combine, nothing_like
+from fuser.symbolic.combiners import Combiner, combine, nothing_like
+from fuser.target import Target
 
 
-def peel_tails(kernel: Kernel) -> Kernel:
+def peel_tails(kernel: Kernel, target: Target) -> Kernel:
     """Keep the guard of an overhanging tile out of the loops of reductions.
 
     Where every row has the same tail, the last trip is taken apart. Where only some blocks have
@@ -57,7 +58,7 @@ def peel_tails(kernel: Kernel) -> Kernel:
         if root.operands[2].arg not in names:
             return None
         peeled = _peel(root)
-        return _peel_at_run_time(root, tile) if peeled is None else peeled
+        return _peel_at_run_time(root, tile, target.simt) if peeled is None else peeled
 
     body = rewrite_reductions(kernel.body, peel)
     return replace(kernel, body=tuple(map(_specialize_whole_blocks, body)))
@@ -90,29 +91,36 @@ def _peel(root: Node) -> Node | None:
     return None
 
 
-def _peel_at_run_time(root: Node, tile: set[Node]) -> Node | None:
-    """The same where sizes are symbols: a loop of whole tiles, and then one of the rest."""
+def _peel_at_run_time(root: Node, tile: set[Node], folds_tiles: bool) -> Node | None:
+    """The same where sizes are symbols: a loop of whole tiles, and then one of the rest.
+
+    With `folds_tiles`, a term may be a fold over its tile, with the guards inside.
+    """
     initial, term, index = root.operands
     whole = partial = index.operands[0]
-    facts = []
+    facts: set[Node] = set()
+    visible = term.free | tile if folds_tiles else term.free
     for guard in _guards([term]):
         is_symbolic = any(x.op is Op.VAR for x in guard.free)
         rest, step = split_step(guard.operands[0], index)
-        if not (is_symbolic and guard.free <= term.free and step > 0):
+        if not (is_symbolic and guard.free <= visible and step > 0):
             continue
         outer = substitute(rest, dict.fromkeys(tile, const(0)))
         inside = simplify(rest - outer)
-        if inside.free <= tile and _is_identity(substitute(term, {guard: FALSE}), root):
+        adds_nothing = inside.free <= tile and _is_identity(_assuming([guard], FALSE)(term), root)
+        # A state of no terms need not simplify to the identity, so all of its trips stay.
+        if adds_nothing or (inside.free <= tile and isinstance(root.arg, Combiner)):
             lowest, highest = (guard.operands[1] - 1 - outer - x for x in bounds(inside))
             whole = apply(Op.MIN, whole, highest // step + 1)
-            partial = apply(Op.MIN, partial, lowest // step + 1)
-            facts.append(guard)
+            if adds_nothing:
+                partial = apply(Op.MIN, partial, lowest // step + 1)
+            facts.add(guard)
     if not facts:
         return None
     whole = apply(Op.MAX, whole, const(0))
     first = simplify(loop(f"{index.arg}_whole", whole))
     second = simplify(loop(f"{index.arg}_rest", apply(Op.MAX, partial - whole, const(0))))
-    unguarded = substitute(substitute(term, dict.fromkeys(facts, TRUE)), {index: first})
+    unguarded = substitute(_assuming(facts, TRUE)(term), {index: first})
     initial = root.with_operands((initial, unguarded, first))
     return root.with_operands((initial, substitute(term, {index: whole + second}), second))
 
@@ -136,15 +144,19 @@ def _specialize_whole_blocks(stmt: Stmt) -> Stmt:
     facts = {guard for guard, condition in whole.items() if condition is not FALSE}
     if not facts:
         return stmt
+    unguarded = map_nodes(stmt.body, _assuming(facts, TRUE))
+    return replace(stmt, body=(If(conjunction(whole[x] for x in facts), unguarded, stmt.body),))
 
-    # Unlike a Substitution, a rule reaches into reductions: the facts hold at all their trips.
+
+def _assuming(guards: Collection[Node], value: Node) -> Callable[[Node], Node]:
+    """Unlike a Substitution, a rule reaches into reductions: `value` holds at all their trips."""
+
     @rule(Pattern(Op.LT, name="guard"))
     def assume(guard: Node) -> Node | None:
-        return TRUE if guard in facts else None
+        return value if guard in guards else None
 
     rewriter = Rewriter(RuleSet([assume]))
-    unguarded = map_nodes(stmt.body, lambda root: simplify(rewriter(root)))
-    return replace(stmt, body=(If(conjunction(whole[x] for x in facts), unguarded, stmt.body),))
+    return lambda root: simplify(rewriter(root))
 
 
 def _guards(terms: Sequence[Node]) -> Iterator[Node]:

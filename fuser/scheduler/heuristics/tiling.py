@@ -57,7 +57,6 @@ class Tiler:
     dot: list[Axis] = field(default_factory=list)  # unrolled too, but at little cost in code
     lanes: list[Axis] = field(default_factory=list)
     max_unroll: int = MAX_UNROLL
-    guards: list[tuple[Axis, int]] = field(default_factory=list)  # each with a divisor
     staged: Sequence[TensorView] = ()  # the tensors that are to be computed or loaded only once
     turned: params.Tiling | None = None  # the loops that load staged inputs into a shared tile
     into_array: bool = False  # whether a reduction encloses its reader's last serial loop
@@ -208,7 +207,6 @@ class Tiler:
         return params.Tiling(
             tuple(steps),
             tuple(params.Loop(numbers[x.id], x.parallel) for x in loops),
-            tuple(params.Guard(numbers[x.id], divisor) for x, divisor in self.guards),
         )
 
 

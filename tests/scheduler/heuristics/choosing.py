@@ -30,7 +30,7 @@ class Choice:
         self.params = choose(self.facts, target)
         (self.nest,) = self.params.nests
         axes = [x for x in self.facts.nests[0].outputs[0].loop if not x.is_broadcast]
-        loops = self.nest.tiling.applied(axes, self.params.block, self.facts.fusion.sizes)
+        loops = self.nest.tiling.applied(axes, self.params.block)
         self._loops = [(x.parallel, x.extent.arg) for x in loops]
 
     def extents(self, parallel):

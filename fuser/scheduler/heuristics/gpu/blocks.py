@@ -24,10 +24,12 @@ from fuser.scheduler.heuristics.axes import (
     next_power_of_two,
     volume,
 )
+from fuser.scheduler.heuristics.tiling import Tiler
 from fuser.symbolic import const_factor
 from fuser.target import BANK_BYTES, WARP, WORD_BYTES, Target
 
 THREADS = 4 * WARP  # in a block, unless one row needs more: a warp for each of four schedulers
+ROW_THREADS = 2 * THREADS  # past this, a row's further threads cost more in shuffles than they save
 BLOCK_BYTES = 4096  # twice what memory moves while a block starts
 LINE_THREADS = 8  # whose vectors fill a line of the L1; on an H100, 4 are 3% slower and 2 are 20%
 LOADS_IN_FLIGHT = 2  # vectors of a row that each thread has at least, to hide latency
@@ -82,7 +84,7 @@ def threads_for_a_row(nest: NestFacts, kernel: Sequence[NestFacts], target: Targ
     if not nest.has_rows:
         return 0
     if finishes_in_each_block(nest, target):
-        return 2 * THREADS
+        return ROW_THREADS
     # The passes over a row, each with its axes and the width of its vectors.
     stored = [axis for axis in nest.axes if axis.level == nest.row_level]
     passes = [(stored, vector_width(nest, target))]
@@ -92,22 +94,29 @@ def threads_for_a_row(nest: NestFacts, kernel: Sequence[NestFacts], target: Targ
     if nest.has_dots:
         return min(threads, target.max_threads)
 
-    holding = max(_threads_to_hold(*each, target) for each in passes)
+    holding = max(_threads_to_hold(*each, nest, target) for each in passes)
     filling = next_power_of_two(target.busy_threads // max(1, volume(nest.independent)))
     is_read_once = not stored and (len(nest.reductions) == 1 or holding > target.max_threads)
-    if is_read_once and holding > 2 * THREADS:
+    if is_read_once and holding > ROW_THREADS:
         # Smaller blocks share the work out more evenly, and all get registers at once.
-        return min(max(filling, 2 * THREADS), threads, target.max_threads)
+        return min(max(filling, ROW_THREADS), threads, target.max_threads)
     if filling <= holding <= 2 and len(kernel) == 1 and _are_staged_whole(nest, holding, target):
         return holding
+
+    accesses = max(_accesses(*each) for each in passes)
     if all(each.only_inner_reductions for each in kernel) and not _has_seams(passes):
         # With rows to spare, fewer threads for each spend less on shuffles and barriers. They hold
         # more of the row instead, unless sums down the columns need those registers.
-        threads = min(threads, max(LINE_THREADS, filling))
-    # A warp's narrow accesses use whole sectors only if it has few rows.
-    narrow = max(_accesses(*each) for each in passes)
-    in_sectors = min(WARP, next_power_of_two(ceil_div(narrow, MAX_UNROLL)))
-    return min(max(threads, holding, in_sectors), target.max_threads)
+        threads = min(threads, max(LINE_THREADS, filling), ROW_THREADS)
+        if accesses == vectors:  # in a small tensor, one thread's instructions decide the time
+            threads = max(threads, min(next_power_of_two(vectors), filling // 4, THREADS))
+    # A warp's narrow accesses use whole sectors only if it has few rows. In a row of several runs,
+    # each may need an address of its own.
+    is_one_run = all(len(Tiler.of(axes).outer) <= 1 for axes, _ in passes)
+    narrow = min(
+        next_power_of_two(ceil_div(accesses, MAX_UNROLL)), WARP if is_one_run else ROW_THREADS
+    )
+    return min(max(threads, holding, narrow), target.max_threads)
 
 
 def finishes_in_each_block(nest: NestFacts, target: Target) -> bool:
@@ -121,18 +130,25 @@ def finishes_in_each_block(nest: NestFacts, target: Target) -> bool:
         and {axis.level for axis in nest.row} == {nest.row_level}
         and volume(nest.axes) <= target.processors * target.registers
         and all(isinstance(x, Reduce) and x.is_divided and len(x.operands) <= 2 for x in exprs)
-        and all(volume(x.reduced) <= 2 * THREADS for x in nest.reductions.values())
+        and all(volume(x.reduced) <= ROW_THREADS for x in nest.reductions.values())
         and all(x.is_inner or volume(x.reduced) <= SHORT_AXIS for x in nest.reductions.values())
     )
 
 
-def held_elements(width: int, target: Target) -> int:
-    """As much of a row as one thread keeps in registers, if `width` elements fill an access."""
-    return min(MAX_UNROLL * width, target.row_registers)
+def held_elements(width: int, nest: NestFacts, threads: int, target: Target) -> int:
+    """As much of a row as each of `threads` keeps in registers, if `width` fill an access.
+
+    A small block that stores no row has registers to spare.
+    """
+    is_roomy = threads <= ROW_THREADS and not nest.row
+    return min(MAX_UNROLL * width, target.row_registers * (3 if is_roomy else 2) // 2)
 
 
-def _threads_to_hold(axes: list[Axis], width: int, target: Target) -> int:
-    return next_power_of_two(ceil_div(_most(axes), held_elements(width, target)))
+def _threads_to_hold(axes: list[Axis], width: int, nest: NestFacts, target: Target) -> int:
+    threads = 1
+    while threads * held_elements(width, nest, threads, target) < _most(axes):
+        threads *= 2
+    return threads
 
 
 def _accesses(axes: list[Axis], width: int) -> int:

@@ -111,14 +111,9 @@ def tile_column(launch: Launch, tiler: Tiler, nest: NestFacts) -> list[Axis]:
     return threads + short_runs(tiler.outer)
 
 
-def need_no_lanes(tiler: Tiler, nest: NestFacts, target: Target) -> bool:
-    """Threads with columns of their own have loads enough, so more threads beat wider accesses.
-
-    Nor can a load be wide where the rows are not aligned.
-    """
-    steps = (axis.stride or 0 for each in nest.reductions.values() for axis in each.reduced)
-    is_odd = len(tiler.outer) == 1 and any(x % 2 and x > MAX_UNROLL for x in steps)
-    return is_odd or volume(tiler.outer) < target.busy_threads
+def need_no_lanes(tiler: Tiler, target: Target) -> bool:
+    """Threads with columns of their own have loads enough, so more threads beat wider accesses."""
+    return volume(tiler.outer) < target.busy_threads
 
 
 def are_too_few(block: BlockShape, nest: NestFacts, target: Target) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from fuser.idmodel import ValGraph
 from fuser.ir import BLOCK, ParallelType, Sizes
+from fuser.scheduler.heuristics.analysis import NestFacts
 from fuser.scheduler.heuristics.axes import (
     Axis,
     merge_axes,
@@ -38,6 +40,22 @@ def take_lanes(launch: Launch, tiler: Tiler, width: int, allows_tail: bool) -> N
     while width > last.size or not (allows_tail or const_factor(last.extent) % width == 0):
         width //= 2
     tiler.take_lanes(width)
+
+
+def aligned_width(launch: Launch, width: int, run: Axis, nest: NestFacts) -> int:
+    """The most lanes that start aligned in each row of the large inputs, of which `run` is part.
+
+    Unaligned lanes would be loaded one by one, with each warp's request spread over many lines.
+    """
+    if nest.has_dots or run.stride != 1:
+        return width
+    for tv in nest.large:
+        if tv.layout and tv.definition is None:
+            steps = (x for x in tv.layout.strides if abs(launch.sizes.estimate(x)) >= run.size)
+            width = math.gcd(
+                width, tv.layout.alignment // tv.dtype.itemsize, *map(const_factor, steps)
+            )
+    return width
 
 
 def spread(axes: list[Axis], counts: dict[ParallelType, int]) -> list[Axis]:

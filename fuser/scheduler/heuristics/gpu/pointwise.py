@@ -21,7 +21,7 @@ from fuser.scheduler.heuristics.gpu.blocks import (
     vector_width,
 )
 from fuser.scheduler.heuristics.gpu.columns import need_no_lanes
-from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread, take_lanes
+from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, aligned_width, spread, take_lanes
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
     Tiler,
@@ -38,11 +38,13 @@ def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: boo
     if not nest.reductions:
         _flatten_odd_rows(tiler, nest, width)
     tiler.take_repeats()
-    if not tiler.outer or (nest.reductions and need_no_lanes(tiler, nest, launch.target)):
+    if not tiler.outer or (nest.reductions and need_no_lanes(tiler, launch.target)):
         return spread(tiler.outer, counts)
     tiler.unroll_interleaved(nest)
     width = max(1, width // _lane_step(tiler, nest))
     _flatten_odd_rows(tiler, nest, width)
+    if nest.reductions:
+        width = aligned_width(launch, width, tiler.outer[-1], nest)
     _take_aligned_lanes(launch, tiler, _width_for_pieces(launch, tiler, width))
     if not nest.reductions:
         _share_broadcasts(launch, tiler)

@@ -8,8 +8,6 @@ longer one is read again.
 
 from __future__ import annotations
 
-import math
-
 from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import (
     Axis,
@@ -24,13 +22,13 @@ from fuser.scheduler.heuristics.gpu.blocks import (
     vector_width,
 )
 from fuser.scheduler.heuristics.gpu.columns import block_bytes
-from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread, take_lanes
+from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, aligned_width, spread, take_lanes
 from fuser.scheduler.heuristics.tiling import (
     RUN,
     Tiler,
     short_runs,
 )
-from fuser.symbolic import bounds, const_factor
+from fuser.symbolic import bounds
 from fuser.target import DOT_TERMS, Target
 
 LOADS_IN_A_TRIP = 4  # of whole vectors, along a row that is too long to hold
@@ -66,7 +64,9 @@ def tile_row(
     if not tiler.outer:
         return []
     width = vector_width(nest, launch.target, reduction)
-    take_lanes(launch, tiler, _aligned(width, tiler.outer[-1], nest, launch), allows_tail=False)
+    take_lanes(
+        launch, tiler, aligned_width(launch, width, tiler.outer[-1], nest), allows_tail=False
+    )
     lanes = volume(tiler.lanes)
     # Narrow vectors get as many more copies, or too few bytes would be in flight.
     copies = tiler.max_unroll * width // lanes
@@ -80,7 +80,9 @@ def tile_row(
     if len(tiler.outer) > 1 and not (runs and tiler.outer[-1].is_constant):
         copies = tiler.max_unroll  # each needs registers for an address of its own
     tiler.outer = [trips]
-    tiler.max_unroll = min(copies, held_elements(width, launch.target) // lanes)
+    tiler.max_unroll = min(
+        copies, held_elements(width, nest, launch.block.x, launch.target) // lanes
+    )
     if trips.most == bounds(trips.extent)[1] <= tiler.unroll_budget:
         tiler.unroll_last(trips.most)
     elif reduction and reduction.is_dot:
@@ -92,22 +94,6 @@ def tile_row(
     # An outer loop costs a GPU nothing if it leaves no tail, and halves a sum's error.
     longest = 2 * RUN if volume(tiler.outer) % RUN else RUN
     return [*short_runs(tiler.outer, longest), threads.on(X)]
-
-
-def _aligned(width: int, run: Axis, nest: NestFacts, launch: Launch) -> int:
-    """The most lanes that start aligned in each row, though this be only a part of an odd one.
-
-    Unaligned lanes would be loaded one by one, with each warp's request spread over many lines.
-    """
-    if nest.has_dots or run.stride != 1:
-        return width
-    for tv in nest.large:
-        if tv.layout and tv.definition is None:
-            steps = (x for x in tv.layout.strides if abs(launch.sizes.estimate(x)) >= run.size)
-            width = math.gcd(
-                width, tv.layout.alignment // tv.dtype.itemsize, *map(const_factor, steps)
-            )
-    return width
 
 
 def _runs_in_a_trip(row: list[Axis], threads: int) -> int:

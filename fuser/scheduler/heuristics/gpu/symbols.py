@@ -40,12 +40,17 @@ def narrow_symbols(fusion: Fusion, target: Target) -> dict[Node, Node]:
     for symbol in sorted((along | widths.keys()) & sizes.examples.keys(), key=lambda x: x.order):
         if symbol.dtype is not DataType.Index or symbol in narrowed:
             continue
+        length = sizes.estimate(symbol)
+        # Threads take such short runs by a constant pattern, and there are few of them to compile.
+        shortest = SHORT_AXIS**2 if _is_a_side(symbol, fusion) else SHORT_AXIS
+        if reduced and symbol in widths and length <= shortest:
+            narrowed[symbol] = sizes.specialize(symbol)
+            continue
         divisor = _divisor(symbol, widths[symbol], fusion) if symbol in widths else 1
         if symbol in along and symbol in widths:
             ends = _ends(2, target.max_threads * target.row_registers)
         else:
             ends = _ends(4, target.max_threads) if reduced else []
-        length = sizes.estimate(symbol)
         low = max((x + 1 for x in ends if x < length), default=0)
         if divisor > 1 or ends:
             high = min((x for x in ends if x >= length), default=None)
@@ -98,9 +103,14 @@ def _divisor(symbol: Node, width: int, fusion: Fusion) -> int:
         width,
     ]
     # The pixels of a square image make whole vectors though its rows do not.
-    if any(tv.ndim > 2 and tv.shape[-2:] == (symbol, symbol) for tv in fusion.tvs if tv.layout):
+    if _is_a_side(symbol, fusion):
         tried = [1 << width.bit_length() // 2]
     return math.lcm(given, next((x for x in tried if sizes.decide((symbol % x).eq(0))), 1))
+
+
+def _is_a_side(symbol: Node, fusion: Fusion) -> bool:
+    """Whether `symbol` is the height and the width of a batch of images."""
+    return any(tv.ndim > 3 and tv.shape[-2:] == (symbol, symbol) for tv in fusion.tvs if tv.layout)
 
 
 def _aligns(extents: Collection[Node], symbol: Node, divisor: int, width: int) -> bool:
