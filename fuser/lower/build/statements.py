@@ -79,7 +79,7 @@ from fuser.symbolic import loop as loop_variable
 from fuser.symbolic.combiners import Combiner, combine, identity, joined, members, nothing_like
 from fuser.target import Target
 
-MAX_CELLS = 128  # of shared memory that a thread folds with no loop; more would spill
+MAX_CELLS = 64  # of shared memory that a thread folds with no loop; more would spill
 
 _IN_TURN = (ParallelType.serial, ParallelType.unroll)
 # Within one tensor, the cheapest kind of reduction loop is folded first.

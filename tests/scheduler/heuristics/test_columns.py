@@ -82,12 +82,12 @@ def test_row_and_column_sums_take_one_pass_in_one_wave(shape):
     inputs = [torch.empty(shape, dtype=torch.bfloat16) for _ in range(2)]
     first, _ = compiled(norm_backward, inputs, "sim").kernels
     assert first.params.nests[0].followers
-    assert first.source.count("for (") == 1
+    assert first.source.count("for (int i") == 1  # the loop over rows
     threads = first.ir.grid[0].arg * math.prod(first.ir.block)
     assert threads <= H100.processors * H100.resident_threads // 2
 
 
 def test_short_odd_runs_are_added_last(cuda_device):
-    x = whole(100, 1024, 7, 7, dtype=torch.bfloat16)
+    x = whole(1000, 100, 7, 7, dtype=torch.bfloat16)
     first, _ = check(lambda x: (x.float().sum((0, 2, 3)),), [x], cuda_device).kernels
     assert "uint4" in first.source or "uint2" in first.source

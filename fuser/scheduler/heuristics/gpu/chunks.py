@@ -40,11 +40,12 @@ def fits(row: Sequence[Axis], target: Target) -> bool:
 
 
 def block_shape(rows: Sequence[Axis], row: Sequence[Axis], sums: int, target: Target) -> BlockShape:
-    """Of the threads x that can hold a row, as many as leave the fewest columns unused."""
+    """Fewer threads x take more columns each where over a third would otherwise be idle."""
     length = math.prod(axis.most for axis in row)
     most = min(next_power_of_two(ceil_div(length, COLUMNS)), target.max_threads)
     fewer = (x for x in (most // 2, most // 4) if x * _most_columns(row) >= length)
-    x = min([most, *fewer], key=lambda x: _padded(row, x))
+    is_full = 3 * length > 2 * _padded(row, most)
+    x = most if is_full else min([most, *fewer], key=lambda x: _padded(row, x))
     y, padded = max(1, WARP // x), _padded(row, x)
     z = min(
         target.registers // (BLOCKS_PER_PROCESSOR * REGISTERS * padded * y),
@@ -62,7 +63,8 @@ def parts_for(reduction: Reduction, sums: int, target: Target) -> int:
     block = block_shape(reduction.reduced, reduction.kept, sums, target)
     at_once = block.y * block.z
     registers = at_once * _padded(reduction.kept, block.x) * REGISTERS
-    wave = target.processors * max(1, min(target.registers // registers, target.resident_blocks))
+    resident = min(round(target.registers / registers), target.resident_blocks)
+    wave = target.processors * max(1, resident)
     trips = ceil_div(rows, at_once * min(wave, max(target.processors, rows // MAX_UNROLL)))
     return max(2, ceil_div(rows, at_once * trips))
 

@@ -53,9 +53,8 @@ def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape
     members = max(len(tv.definition.operands) for tv in nest.reductions if tv.definition)
     widest = min(vector_width(nest, target), max(2, STATE_WORDS // members))
     lanes = math.gcd(const_factor(run[0].extent), power_of_two_within(widest))
-    x = min(
-        WARP, next_power_of_two(run[0].size // lanes), STRIP_BYTES // (lanes * reduction.itemsize)
-    )
+    vectors = next_power_of_two(run[0].size // lanes)
+    x = min(WARP, vectors, max(1, STRIP_BYTES // (lanes * reduction.itemsize)))
     # Narrower strips spread a small tensor over more multiprocessors.
     is_small = results * length * reduction.itemsize < target.processors * block_bytes(target) // 2
     narrowest = 1 if is_small else SECTOR_BYTES // reduction.itemsize
@@ -120,9 +119,8 @@ def are_too_few(block: BlockShape, nest: NestFacts, target: Target) -> bool:
     """Whether a block for each strip leaves so many multiprocessors idle that a cut pays."""
     strips = ceil_div(volume(nest.independent), block.x * block.column_lanes)
     nbytes = volume(nest.axes) * sum(tv.dtype.itemsize for tv in nest.large)
-    return strips < min(
-        _enough(x, target) for x in nest.reductions.values()
-    ) and nbytes > strips * block_bytes(target)
+    enough = min(_enough(x, target) for x in nest.reductions.values())
+    return strips < enough and nbytes > strips * block_bytes(target)
 
 
 def parts_for(reduction: Reduction, target: Target) -> int:

@@ -41,7 +41,9 @@ def _across_runs(reduction: Reduction, target: Target) -> Division | None:
     With the kept axis around them they make long rows, and the first stage is a column sum.
     """
     *outer, run = Tiler.of(reduction.reduced, max_unroll=1).outer
-    if not (outer and reduction.kept and run.is_constant):
+    fits = volume(reduction.reduced) <= rows.longest_row(target)
+    is_held = fits and volume(reduction.kept) >= target.processors  # and so is read only once
+    if is_held or not (outer and reduction.kept and run.is_constant):
         return None
     run_bytes = run.size * reduction.itemsize
     is_awkward = math.gcd(run_bytes, ACCESS_BYTES) <= WORD_BYTES and run_bytes < WARP * ACCESS_BYTES
