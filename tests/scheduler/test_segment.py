@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import fuser
 from fuser import FusionDefinition
+from fuser.runtime.gpu.simulator import SimDevice
+from fuser.target import H100
 from tests.scheduler.limited import compile_within
 
 
@@ -107,3 +111,13 @@ def test_slices_of_one_row_can_be_cut_side_by_side(device):
     )
 
     np.testing.assert_array_equal(program(x)[0], stencil(x, lambda x: np.pad(x, 1)))
+
+
+def test_partial_column_sums_whose_chunks_are_an_axis_of_the_rows():
+    def function(x):
+        return x - x.max(-1, keepdims=True), x.sum((0, 1))
+
+    device = SimDevice(replace(H100, processors=1, parallel_work=1024))
+    x = np.random.default_rng(0).integers(-9, 9, (2, 128, 128)).astype(np.float32)
+    for ours, theirs in zip(fuser.jit(function, device=device)(x), function(x), strict=True):
+        np.testing.assert_array_equal(ours, theirs)

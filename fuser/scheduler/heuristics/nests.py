@@ -79,6 +79,8 @@ def _with_column_sums(
     rows = leader.facts.independent
     if not (rows and leader.facts.has_rows and machine.can_sum_columns(leader.facts)):
         return None
+    if holds_row_results(nest, leader.facts, graph):  # its chunks are whole axes
+        return None
     chunk = None if any(axis.seam for axis in rows) else rows_in_a_chunk(nest, leader.facts, graph)
     return chunk if leader.chunk in (None, chunk) else None
 
