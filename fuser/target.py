@@ -79,6 +79,11 @@ class Target:
         return self.registers // self.max_threads // 2
 
     @property
+    def has_float8_cast(self) -> bool:
+        """From Float to Float8_e4m3fn, which saturates. It came with compute capability 8.9."""
+        return self.simt and int("".join(filter(str.isdigit, self.name)) or 0) >= 89
+
+    @property
     def dot_signs(self) -> tuple[tuple[bool, bool], ...]:
         """The signs that the two factors of a dot product may have; True is signed."""
         mixed, same = ((False, True),), ((False, False), (True, True))

@@ -4,11 +4,14 @@ import re
 from dataclasses import replace
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 
+import fuser
 from fuser.codegen import emit_cuda
 from fuser.errors import InternalError
+from fuser.runtime.gpu.simulator import SimDevice
 from fuser.symbolic import (
     TRUE,
     ZERO,
@@ -24,7 +27,7 @@ from fuser.symbolic import (
     store,
     var,
 )
-from fuser.target import H100
+from fuser.target import A100, H100, RTX_4090
 from tests.codegen.machines import DTYPES, Launch, assert_same, hardware, run_cuda
 
 Float, BFloat16 = DataType.Float, DataType.BFloat16
@@ -187,3 +190,16 @@ def test_arithmetic_on_halves_is_done_in_pairs(dtype, arch):
         assert_same(launch[out], a * b.reshape(-1, 4)[:, ::-1].ravel() - b)
     has_pairs = dtype is DataType.Half or arch == "sm_90"
     assert len(re.findall(r"(?:mul|sub)\.rn\.b?f16x2", binary.ptx)) == 4 * has_pairs
+
+
+@pytest.mark.parametrize("card", [H100, RTX_4090, A100], ids=lambda card: card.name)
+def test_e4m3_is_one_instruction_where_the_card_has_it(card):
+    x = np.arange(2**16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
+    with fuser.FusionDefinition() as fd:
+        wide = fd.define_tensor([len(x)], True, DataType.Float)
+        fd.add_output(fd.ops.cast(wide, DataType.Float8_e4m3fn))
+    program = fd.compile([x], device=SimDevice(card))
+
+    expected = np.clip(x, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    np.testing.assert_array_equal(program(x)[0].astype(np.float32), expected)
+    assert ("e4m3x2" in program.kernels[0].source) == (card is not A100)

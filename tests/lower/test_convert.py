@@ -97,7 +97,8 @@ def test_only_native_half_casts_are_left(target):
         for each in walk([lowered]):
             ends = {each.dtype, *(operand.dtype for operand in each.operands)}
             if each.op is Op.CAST and any(end.is_reduced for end in ends):
-                assert ends in NATIVE_CASTS[target]
+                narrows = each.dtype is DataType.Float8_e4m3fn and Float in ends
+                assert ends in NATIVE_CASTS[target] or (narrows and target.has_float8_cast)
 
 
 @each_target

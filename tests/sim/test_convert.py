@@ -127,6 +127,15 @@ def test_a_pair_has_its_first_operand_in_the_upper_half(half):
     assert_same(pairs[0::2], b.astype(pairs.dtype))
 
 
+def test_a_pair_of_e4m3_rounds_to_even_and_saturates():
+    a = np.array([1.0625, 1.1875, -(2.0**-9), 2.0**-10, 464, -1e9, np.inf, -np.nan], np.float32)
+    expected = [0x38, 0x3A, 0x81, 0x00, 0x7E, 0xFE, 0x7E, 0x7F]
+
+    pairs = evaluate("cvt.rn.satfinite.e4m3x2.f32 d0, a, b", "b16", a, a[::-1].copy())
+
+    assert (pairs >> 8).tolist() == expected and (pairs & 0xFF).tolist() == expected[::-1]
+
+
 @pytest.mark.parametrize(
     ("opcode", "expected"),
     [

@@ -178,6 +178,8 @@ def cast_row(source: DataType, dtype: DataType) -> str:
     """A cast between two types other than Index."""
     if source is dtype:
         return "{0}"
+    if (source, dtype) == (DataType.Float, DataType.Float8_e4m3fn):
+        return "(unsigned char)to_e4m3x2({0}, 0.0f)"
     ends = {source, dtype}
     if any(x.is_float8 for x in ends) or (DataType.UInt64 in ends and dtype.is_half):
         raise InternalError(
@@ -373,6 +375,14 @@ HELPERS = dict(
         _ptx("float", "high_bf16", "and.b32 %0, %1, 0xffff0000", "unsigned", "pair"),
         _ptx("unsigned short", "to_f16", "cvt.rn.f16.f32 %0, %1", "float", "x"),
         _ptx("unsigned short", "to_bf16", "cvt.rn.bf16.f32 %0, %1", "float", "x"),
+        _ptx(
+            "unsigned short",
+            "to_e4m3x2",
+            "cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1",
+            "float",
+            "low",
+            "high",
+        ),
         _ptx("unsigned", "to_f16x2", "cvt.rn.f16x2.f32 %0, %2, %1", "float", "low", "high"),
         _ptx("unsigned", "to_bf16x2", "cvt.rn.bf16x2.f32 %0, %2, %1", "float", "low", "high"),
         *(

@@ -61,6 +61,8 @@ def cast_rules(target: Target) -> RuleSet:
     def expand_narrowing(root: Node, x: Node) -> Node | None:
         if root.dtype is BFloat16 and fills(x.lanes, target.bfloat16_lanes):
             return None
+        if root.dtype is E4M3 and target.has_float8_cast:
+            return None
         bits = _NARROW[root.dtype](x, root.dtype)
         return bitcast(cast(bits, _BITS[root.dtype.bits]), root.dtype)
 

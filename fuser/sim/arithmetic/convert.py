@@ -1,10 +1,11 @@
-"""cvt: every conversion among the integer types, f16, bf16, f32 and f64."""
+"""cvt: every conversion among the integer types, f16, bf16, f32 and f64, and from f32 to e4m3."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from fuser.sim.arithmetic import rounding
@@ -34,6 +35,8 @@ _CLAMPS: dict[str, Callable[[Value], Value]] = {
 
 def conversion(modifiers: list[str]) -> Semantics | None:
     """The meaning of cvt with these modifiers, if it has one."""
+    if sorted(modifiers) == ["e4m3x2", "f32", "rn", "satfinite"]:
+        return Semantics((TYPES["b16"],), (TYPES["f32"],) * 2, _to_e4m3x2)
     types = [word for word in modifiers if word in TYPES]
     options = set(modifiers) - set(types)
     if len(types) != 2 or "pred" in types or types[1].endswith("x2"):
@@ -58,6 +61,15 @@ def _is_integer(dtype: DType) -> bool:
 
 def _paired(compute: Compute) -> Compute:
     return lambda high, low: bits_of(compute(high)).astype(np.uint32) << 16 | bits_of(compute(low))
+
+
+def _to_e4m3x2(high: Value, low: Value) -> Value:
+    def bits(a: Value) -> Value:
+        finite = np.clip(a, -448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+        return np.where(np.isnan(a), 0x7F, finite).astype(np.uint16)
+
+    pair: Value = bits(high) << 8 | bits(low)
+    return pair
 
 
 def _to_integer(target: DType, source: DType, options: set[str]) -> Compute | None:
