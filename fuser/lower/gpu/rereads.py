@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fuser.ir import ParallelType
@@ -42,5 +43,5 @@ def reread_backwards(kernel: Kernel) -> Kernel:
     return replace(kernel, body=enter(kernel.body)) if serial else kernel
 
 
-def _loaded(nodes: list[Node]) -> set[Node]:
+def _loaded(nodes: Iterable[Node]) -> set[Node]:
     return {x.operands[0] for x in nodes if x.op is Op.LOAD}
