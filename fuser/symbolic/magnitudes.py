@@ -13,7 +13,7 @@ from fractions import Fraction
 from functools import reduce
 
 from fuser.symbolic.dtype import DataType
-from fuser.symbolic.node import ONE, ZERO, Node
+from fuser.symbolic.node import ONE, ZERO, Node, walk
 from fuser.symbolic.polynomial import Monomial, add, cancel, multiply, polynomial
 from fuser.symbolic.ranges import bounds
 from fuser.symbolic.table import BOUNDED, RING, Op
@@ -47,7 +47,10 @@ def greatest_magnitude(
 
 
 def _is_size(x: Node) -> bool:
-    return x.dtype is DataType.Index and bounds(x)[0] >= 0 and all(y.op is Op.VAR for y in x.free)
+    if not (x.dtype is DataType.Index and bounds(x)[0] >= 0):
+        return False
+    has_only_symbols = all(y.op is Op.VAR for y in x.free)
+    return has_only_symbols and not any(y.op in (Op.LOAD, Op.REDUCE) for y in walk([x]))
 
 
 class _Finder:

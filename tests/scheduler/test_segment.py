@@ -121,3 +121,10 @@ def test_partial_column_sums_whose_chunks_are_an_axis_of_the_rows():
     x = np.random.default_rng(0).integers(-9, 9, (2, 128, 128)).astype(np.float32)
     for ours, theirs in zip(fuser.jit(function, device=device)(x), function(x), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_one_loaded_index_along_a_symbolic_axis_is_no_size():
+    x, index = np.arange(24, dtype=np.float32).reshape(4, 6), np.array([5])
+    function = fuser.jit(lambda x, index: fuser.index_select(x, 1, index) * 2, device="sim")
+    program = function.compile(x, index, symbolic_axes=[(0, 0), (0, 1)])
+    np.testing.assert_array_equal(program(x, index)[0], x[:, 5:] * 2)
