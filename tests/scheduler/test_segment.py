@@ -124,7 +124,8 @@ def test_partial_column_sums_whose_chunks_are_an_axis_of_the_rows():
 
 
 def test_one_loaded_index_along_a_symbolic_axis_is_no_size():
+    """The sum gives that axis a bound, from which the index is known not to be negative."""
     x, index = np.arange(24, dtype=np.float32).reshape(4, 6), np.array([5])
-    function = fuser.jit(lambda x, index: fuser.index_select(x, 1, index) * 2, device="sim")
+    function = fuser.jit(lambda x, index: (fuser.index_select(x, 1, index), x.sum(1)), device="sim")
     program = function.compile(x, index, symbolic_axes=[(0, 0), (0, 1)])
-    np.testing.assert_array_equal(program(x, index)[0], x[:, 5:] * 2)
+    np.testing.assert_array_equal(program(x, index)[0], x[:, 5:])
