@@ -23,6 +23,7 @@ from fuser.lower.gpu.divisions import carry_divisions
 from fuser.lower.gpu.dots import group_products
 from fuser.lower.gpu.exchanges import join_exchanges
 from fuser.lower.gpu.grid import fold_grid
+from fuser.lower.gpu.length import unroll_within_bounds
 from fuser.lower.gpu.narrow import narrow_indices
 from fuser.lower.gpu.pieces import branch_by_piece
 from fuser.lower.gpu.registers import spend_registers
@@ -66,7 +67,7 @@ def _passes(target: Target, sizes: Sizes, write_in_place: Pass | None) -> dict[s
         ("branch by piece", gpu, branch_by_piece),
         ("unswitch blocks", gpu, unswitch_blocks),
         ("unswitch", always, unswitch),
-        ("unroll", always, partial(unroll, target=target)),
+        ("unroll", always, partial(unroll_within_bounds if gpu else unroll, target=target)),
         ("write in place", always, write_in_place or (lambda kernel: kernel)),
         ("unswitch loads", cpu, partial(unswitch_loads, target=target)),
         ("vectorize", always, partial(vectorize, target=target)),

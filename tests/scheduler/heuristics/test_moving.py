@@ -1,13 +1,19 @@
 """GPU kernels that only move data: right at awkward sizes, and near a copy's time by estimate."""
 
+import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 import fuser
+from fuser.lower.gpu import length
+from fuser.lower.kernel import roots
 from fuser.runtime.gpu.simulator import SimDevice
+from fuser.symbolic import Op, walk
 from fuser.target import A100, H100, RTX_4090, T4
+from tools.sweep import judge
 
 BF16, F32, F64, I8 = torch.bfloat16, torch.float32, torch.float64, torch.int8
 # With one multiprocessor, small tensors get the schedules that an H100 gives to large ones.
@@ -72,3 +78,125 @@ def test_transposed_inputs_fit_the_shared_memory_of_any_card(card):
     inputs = [noise(96, 98, dtype=BF16).round() % 8 for _ in range(5)]
     (kernel,) = checked(total, *inputs, device=SimDevice(replace(card, processors=1))).kernels
     assert 0 < kernel.executable.binary.shared_bytes <= card.shared_bytes
+
+
+def test_channels_move_with_their_pixels():
+    for shape in (37, 45, 3), (5, 20, 33, 9):
+        program = checked(lambda x: x.transpose(-2, -3).contiguous(), noise(*shape, dtype=BF16))
+        assert any(x.shared for x in program.kernels[0].ir.arrays)
+
+
+def test_an_output_across_the_others_has_its_own_kernel():
+    program = checked(lambda x: (x + 1, transpose(x), x.amax(1)), noise(260, 256))
+    assert [any(x.shared for x in k.ir.arrays) for k in program.kernels].count(True) == 1
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("join", "count", "shape"),
+    [
+        (lambda xs: torch.cat(xs), 13, (3, 701)),
+        (lambda xs: torch.cat(xs, 1) * 2, 12, (301, 3)),
+        (lambda xs: torch.stack(xs, 1), 9, (70, 24)),
+        (lambda xs: torch.stack(xs, 2), 20, (5, 131)),
+    ],
+    ids=["odd", "thin", "stacked", "interleaved"],
+)
+def test_a_thread_takes_the_same_place_in_all_equal_pieces(join, count, shape, symbolic):
+    pieces = [noise(*shape, dtype=BF16) for _ in range(count)]
+    (kernel,) = checked(lambda *xs: join(xs), *pieces, symbolic=symbolic).kernels
+    assert not any(x.op is Op.WHERE and x.dtype.is_float for x in walk(roots(kernel.ir.body)))
+
+
+def test_a_hundred_equal_pieces_need_no_temporary():
+    assert len(checked(lambda *xs: torch.stack(xs), *noise(100, 33)).kernels) == 1
+
+
+@pytest.mark.parametrize("grain", [1, 4])
+def test_a_block_loads_only_from_its_own_pieces(grain):
+    lengths = 700, 3, 5, 1301, 512, 900, 1, 2047, 640, 777, 1100, 515, 998
+    pieces = [noise(n * grain) for n in lengths]
+    (kernel,) = checked(lambda *xs: torch.cat(xs) + 1, *pieces).kernels
+    assert kernel.source.count("} else {") >= 8
+
+
+@pytest.mark.parametrize("columns", [2, 3, 7, 49, 1001])
+def test_vectors_straddle_symbolic_rows_with_one_division(columns):
+    def shifted(x, column, row):
+        return x * column + row
+
+    inputs = noise(601, columns, dtype=BF16).sign(), noise(601, 1), noise(columns)
+    (kernel,) = checked(shifted, *inputs, symbolic=True).kernels
+    assert max(kernel.executable.counts.total.stores) == 16
+    assert len(re.findall(r" / n\d", kernel.source)) <= 2  # one is for the last vector
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (transpose, [(3001, 2001)]),
+        (transpose, [(100_001, 72)]),
+        (transpose, [(3, 2_000_001)]),
+        (transpose, [(512, 256, 49)]),
+        (lambda x, bias: x + bias, [(3_000_001, 3), (3,)]),
+        (lambda x, mean: x - mean, [(128, 1024, 7, 7), (1024, 1, 1)]),
+        (lambda *xs: torch.cat(xs, 1), [(2000, 162)] * 24),
+        (lambda *xs: torch.cat(xs, 1), [(200_001, 3)] * 12),
+    ],
+)
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_the_estimate_is_near_a_copy(function, shapes, symbolic):
+    inputs = [torch.empty(shape, dtype=BF16) for shape in shapes]
+    result = judge(function, inputs, symbolic)
+    assert result.ratio < 1.4
+    assert [x.ir.index_bits for x in result.program.kernels] == [32]
+
+
+def test_a_large_symbolic_transpose_keeps_32_bits_and_whole_stores():
+    for rows, bits in (1 << 14, 32), (1 << 18, 64):
+        x = np.lib.stride_tricks.as_strided(np.zeros(4, "f4"), (rows, 1 << 13), (4 << 13, 4))
+        function = fuser.jit(lambda x: (x.T * 2).copy())  # which is compiled, and never run
+        (kernel,) = function.compile(x, device="sim", symbolic_axes=every_axis([x])).kernels
+        assert kernel.ir.index_bits == bits
+        assert "st.global.f32" not in kernel.executable.binary.ptx
+
+
+def test_transposes_of_many_sizes_share_a_few_programs():
+    function, before = fuser.jit(transpose, device=SMALL), fuser.cache_info().compiles
+    for rows in range(40, 400, 23):
+        x = noise(rows, 500 - rows)
+        torch.testing.assert_close(function(x), transpose(x))
+    assert fuser.cache_info().compiles - before <= 4
+
+
+def turned_softmax(x, axes):
+    """A rotation, an interleave and a softmax: each element reads many places, by seams."""
+    half, y = x.shape[-1] // 2, x.float()
+    y = y * 2 + torch.cat([-y[..., half:], y[..., :half]], -1)
+    even, odd = y[..., 0::2], y[..., 1::2]
+    y = torch.stack([even - odd, odd + even], -1).flatten(-2) / 64
+    powers = (y - y.amax(axes, keepdim=True)).exp()
+    return (powers / powers.sum(axes, keepdim=True)).to(x.dtype)
+
+
+@pytest.mark.parametrize("axes", [(0, 1), (1, 2)])
+def test_a_kernel_is_of_bounded_length(axes):
+    x = noise(4, 8, 96, dtype=BF16)
+    program = checked(lambda x: turned_softmax(x, axes), x, symbolic=True, device="sim")
+    assert max(kernel.source.count("\n") for kernel in program.kernels) < 1500
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: x.softmax(-1), (5, 1000)),
+        (lambda x: x.softmax(0), (70, 40)),
+        (transpose, (70, 131)),
+        (lambda x: turned_softmax(x, (2,)), (3, 5, 64)),
+    ],
+)
+def test_loops_that_stay_loops_give_the_same_values(function, shape, symbolic, monkeypatch):
+    monkeypatch.setattr(length, "LONGEST", 0)
+    device = SimDevice(replace(H100, processors=2))  # whose programs no other test shares
+    checked(function, noise(*shape), symbolic=symbolic, device=device)
