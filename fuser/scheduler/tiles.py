@@ -31,7 +31,7 @@ def turn_tile(cache: TensorView, tiling: Tiling, block: Block, room: int) -> int
     loops = tiling.applied(sides, block)
     if (turned := _merge_behind(loops)) is None:
         return 0
-    rows, row = (x.extent.arg for x in turned.inputs)
+    rows, row = (int(x.extent.arg) for x in turned.inputs)
     pitch = _row_pitch(rows, row, cache.dtype.itemsize)
     if (size := rows * pitch * cache.dtype.itemsize + ACCESS_BYTES) > room:
         return 0

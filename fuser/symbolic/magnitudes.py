@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from functools import reduce
+from typing import cast
 
 from fuser.symbolic.dtype import DataType
 from fuser.symbolic.node import ONE, ZERO, Node, walk
@@ -19,8 +20,8 @@ from fuser.symbolic.ranges import bounds
 from fuser.symbolic.table import BOUNDED, RING, Op
 
 Magnitude = dict[Monomial, Fraction | int]
-_add: Callable[..., Magnitude] = add
-_multiply: Callable[..., Magnitude] = multiply
+_add = cast(Callable[[Magnitude, Magnitude], Magnitude], add)
+_multiply = cast(Callable[[Magnitude, Magnitude], Magnitude], multiply)
 
 _QUOTIENTS, _REMAINDERS = (Op.FLOORDIV, Op.TRUNCDIV), (Op.FLOORMOD, Op.TRUNCMOD)
 _HUGE: Magnitude = {(): 2**64}

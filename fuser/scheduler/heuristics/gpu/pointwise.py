@@ -13,7 +13,7 @@ from fuser.scheduler.heuristics.axes import (
     Axis,
     ceil_div,
     merge_axes,
-    next_power_of_two,
+    power_of_two_within,
     volume,
 )
 from fuser.scheduler.heuristics.gpu.blocks import (
@@ -68,7 +68,7 @@ def _width_for_pieces(launch: Launch, tiler: Tiler, width: int) -> int:
     most = volume(tiler.outer) // (THREADS * BLOCKS_EACH * launch.target.processors)
     if all(abs(x.stride or 0) < abs(last.stride or 0) for x in tiler.unrolled):
         most = min(most, MAX_UNROLL * width // copies)  # each lane has a whole row of them
-    return min(width, max(1, next_power_of_two(most + 1) // 2))
+    return min(width, power_of_two_within(most))
 
 
 def _interleaves(tiler: Tiler, width: int) -> bool:
@@ -89,9 +89,8 @@ def _take_aligned_lanes(launch: Launch, tiler: Tiler, width: int) -> None:
     """A vector that had to be stored in parts would leave each sector partly written."""
     others = [*tiler.outer[:-1], *tiler.repeats, *tiler.unrolled]
     steps = [x.stride or 0 for x in others if abs(x.stride or 0) > abs(tiler.outer[-1].stride or 0)]
-    take_lanes(
-        launch, tiler, math.gcd(width, *steps), allows_tail=not steps and len(tiler.outer) == 1
-    )
+    is_one_run = not steps and len(tiler.outer) == 1
+    take_lanes(launch, tiler, math.gcd(width, *steps), allows_tail=is_one_run)
 
 
 def _share_broadcasts(launch: Launch, tiler: Tiler) -> None:

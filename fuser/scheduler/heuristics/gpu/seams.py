@@ -42,7 +42,7 @@ def _runs_of(tv: TensorView) -> dict[TensorView, Cat]:
 
 def unroll_seams(launch: Launch, nest: NestFacts) -> Tiler:
     """The start of a nest's loops."""
-    axes, unrolled = list(nest.axes), []
+    axes, unrolled = list(nest.axes), list[Axis]()
     for at, axis in reversed(list(enumerate(axes))):
         if not (unrolled or nest.reductions) and (count := _count_parts(launch, axis, nest)):
             parts, *inside = axis.split(count, inner_split=False) if count < axis.size else (axis,)
@@ -57,7 +57,7 @@ def _count_parts(launch: Launch, axis: Axis, nest: NestFacts) -> int:
     group = launch.graph.group(axis.id)
     cats = {
         tv: x
-        for tv in nest.tvs
+        for tv in _largest(launch, nest)
         if isinstance(x := tv.definition, Cat) and launch.graph.group(tv.root[x.axis]) is group
     }
     if not cats:
@@ -83,7 +83,10 @@ def _with_fewer_seams(launch: Launch, axis: Axis, nest: NestFacts) -> Axis:
     """Of seams too many to unroll, keep the largest tensors': those spare the most loads."""
     if nest.reductions or axis.size <= axis.piece * MAX_UNROLL:
         return axis
-    least = volume(nest.axes) / LARGE
-    largest = [tv for tv in nest.tvs if math.prod(map(launch.sizes.typical, tv.shape)) > least]
-    seam = find_seams(largest, launch.graph).get(launch.graph.group(axis.id))
+    seam = find_seams(_largest(launch, nest), launch.graph).get(launch.graph.group(axis.id))
     return replace(axis, seam=seam or axis.seam)
+
+
+def _largest(launch: Launch, nest: NestFacts) -> list[TensorView]:
+    least = volume(nest.axes) / LARGE
+    return [tv for tv in nest.tvs if math.prod(map(launch.sizes.typical, tv.shape)) > least]

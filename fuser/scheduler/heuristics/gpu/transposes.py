@@ -26,6 +26,7 @@ from fuser.scheduler.heuristics.axes import (
     merge_axes,
     next_power_of_two,
     output_strides,
+    power_of_two_within,
     volume,
 )
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, vector_width
@@ -126,9 +127,8 @@ def _side_lengths(
     """A line by a line, unless a side is shorter: the others then make up for it."""
     batch, across, along, run, _ = found
     line = LINE_BYTES // ACCESS_BYTES * width
-    shared_out = (
-        next_power_of_two(volume([*batch, across, along, *run]) // launch.target.processors + 1)
-        // 2
+    shared_out = power_of_two_within(
+        volume([*batch, across, along, *run]) // launch.target.processors
     )
     area = max(2 * THREADS, min(line * line, shared_out)) // volume(run)
     side = next_power_of_two(math.isqrt(area * 2 // 3))
