@@ -4,7 +4,7 @@ All loop nests of a kernel get one block shape, since a barrier needs every thre
 along a row, and are as many as the longest row needs. Threads y and z take further rows.
 
 Short rows that no vector suits are laid out for `lower.gpu.coalesce`, which moves a block's rows
-through shared memory. It needs whole blocks, whose threads meet different banks.
+through shared memory. It needs evenly spaced rows, and threads that meet different banks.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fuser.ir import Reduce
+from fuser.ir import Reduce, ancestors, producers
 from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import (
     MAX_UNROLL,
@@ -96,7 +96,7 @@ def threads_for_a_row(nest: NestFacts, kernel: Sequence[NestFacts], target: Targ
 
     holding = max(_threads_to_hold(*each, nest, target) for each in passes)
     filling = next_power_of_two(target.busy_threads // max(1, volume(nest.independent)))
-    is_read_once = not stored and (len(nest.reductions) == 1 or holding > target.max_threads)
+    is_read_once = not stored and (holding > target.max_threads or not _has_chains(nest))
     if is_read_once and holding > ROW_THREADS:
         # Smaller blocks share the work out more evenly, and all get registers at once.
         return min(max(filling, ROW_THREADS), threads, target.max_threads)
@@ -112,7 +112,7 @@ def threads_for_a_row(nest: NestFacts, kernel: Sequence[NestFacts], target: Targ
             threads = max(threads, min(next_power_of_two(vectors), filling // 4, THREADS))
     # A warp's narrow accesses use whole sectors only if it has few rows. In a row of several runs,
     # each may need an address of its own.
-    is_one_run = all(len(Tiler.of(axes).outer) <= 1 for axes, _ in passes)
+    is_one_run = all(_is_one_run(axes) for axes, _ in passes)
     narrow = min(
         next_power_of_two(ceil_div(accesses, MAX_UNROLL)), WARP if is_one_run else ROW_THREADS
     )
@@ -164,6 +164,16 @@ def _most(axes: list[Axis]) -> int:
     return most if most <= NEAR * volume(axes) else volume(axes)
 
 
+def _is_one_run(axes: list[Axis]) -> bool:
+    return len(Tiler.of(axes).outer) <= 1
+
+
+def _has_chains(nest: NestFacts) -> bool:
+    """Whether one of its reductions needs another's result, and so takes a further pass."""
+    behind = ancestors(x for tv in nest.reductions for x in producers(tv))
+    return not nest.reductions.keys().isdisjoint(behind)
+
+
 def _has_seams(passes: list[tuple[list[Axis], int]]) -> bool:
     return any(axis.seam for axes, _ in passes for axis in axes)
 
@@ -196,6 +206,7 @@ def _rows_split_vectors(nest: NestFacts, target: Target) -> bool:
         all(axis.is_constant for row in rows for axis in row)
         and all(x % BANK_BYTES == 0 and x % target.vector_bytes for x in lengths)
         and bool(rows)
+        and all(map(_is_one_run, rows))
         and _fills_warps(nest.independent, nest, target)
     )
 

@@ -22,11 +22,14 @@ def divide(
     def groups(axes: list[Axis]) -> set[ValGroup]:
         return {graph.group(axis.id) for axis in axes}
 
+    along, across = groups(reduction.reduced), groups(reduction.kept)
+    # Siblings are divided alike, or they would not share their loads.
+    if any(not x.is_light and groups(x.reduced) == along for x in part):
+        reduction = replace(reduction, is_light=False)
     if reduction.is_inner:
         return _across_runs(reduction, target) or in_parts(
             reduction.reduced, rows.parts_for(reduction, target)
         )
-    along, across = groups(reduction.reduced), groups(reduction.kept)
     if any(x.is_inner and (groups(x.kept), groups(x.reduced)) == (along, across) for x in part):
         sums = sum(groups(x.reduced) == along for x in part)
         if parts := chunks.parts_for(reduction, sums, target):
@@ -45,6 +48,9 @@ def _across_runs(reduction: Reduction, target: Target) -> Division | None:
     is_held = fits and volume(reduction.kept) >= target.processors  # and so is read only once
     if is_held or not (outer and reduction.kept and run.is_constant):
         return None
+    is_held = volume(reduction.reduced) <= rows.longest_row(target)
+    if is_held and volume(reduction.kept) >= target.processors and not reduction.is_light:
+        return None  # one kernel then normalises too, and reads its input once
     run_bytes = run.size * reduction.itemsize
     is_awkward = math.gcd(run_bytes, ACCESS_BYTES) <= WORD_BYTES and run_bytes < WARP * ACCESS_BYTES
     each = run_bytes * volume(outer + reduction.kept) // target.processors

@@ -3,7 +3,7 @@
     [blocks, rows as threads z and y, runs along the row, threads x, unrolled, lanes]
 
 A row that its threads can hold is all unrolled, and so is read once and kept in registers. A
-longer one is read again.
+longer one is read again. A few long rows leave partial results, and blocks then take pieces.
 """
 
 from __future__ import annotations
@@ -112,19 +112,24 @@ def _runs_in_a_trip(row: list[Axis], threads: int) -> int:
 def are_too_few(nest: NestFacts, target: Target) -> bool:
     """Whether keeping each row in one block leaves processors idle, so that a cut pays."""
     in_turn = volume(axis for axis in nest.row if axis.level < nest.row_level)
-    is_long = volume(nest.row) * nest.work > LONGEST_IN_ONE_BLOCK
-    return volume(nest.independent) < target.processors and (is_long or in_turn > MAX_IN_TURN)
+    rows = volume(nest.independent)
+    if rows < target.processors and in_turn > MAX_IN_TURN:
+        return True
+    return _are_few_and_long(rows, volume(nest.row) * nest.work, target)
+
+
+def _are_few_and_long(rows: int, length: int, target: Target) -> bool:
+    """Dividing a row costs a launch, and a second read if one block could have held it."""
+    enough = target.processors * (3 / 8 if length <= longest_row(target) else 3 / 4)
+    return length > LONGEST_IN_ONE_BLOCK and rows < enough
 
 
 def parts_for(reduction: Reduction, target: Target) -> int:
     results, length = volume(reduction.kept), volume(reduction.reduced)
     # A plain sum waits only for memory, which half of the multiprocessors can keep busy.
-    is_quick = (
-        length * reduction.itemsize <= block_bytes(target) or 2 * results >= target.processors
-    )
-    if results >= target.processors or length <= LONGEST_IN_ONE_BLOCK:
-        return 1
-    if reduction.is_light and is_quick:
+    is_short = length * reduction.itemsize <= block_bytes(target)
+    is_quick = reduction.is_light and (is_short or 2 * results >= target.processors)
+    if is_quick or not _are_few_and_long(results, length, target):
         return 1
     least = min(target.processors // results, length // SHORTEST_PART)
     most = BLOCKS_PER_PROCESSOR * target.processors // results
