@@ -108,8 +108,9 @@ def test_a_thread_takes_the_same_place_in_all_equal_pieces(join, count, shape, s
     assert not any(x.op is Op.WHERE and x.dtype.is_float for x in walk(roots(kernel.ir.body)))
 
 
-def test_a_hundred_equal_pieces_need_no_temporary():
-    assert len(checked(lambda *xs: torch.stack(xs), *noise(100, 33)).kernels) == 1
+@pytest.mark.parametrize(("join", "symbolic"), [(torch.stack, False), (torch.cat, True)])
+def test_over_64_equal_pieces_need_no_temporary(join, symbolic):
+    assert len(checked(lambda *xs: join(xs), *noise(65, 33), symbolic=symbolic).kernels) == 1
 
 
 @pytest.mark.parametrize("grain", [1, 4])
@@ -138,6 +139,7 @@ def test_vectors_straddle_symbolic_rows_with_one_division(columns):
         (transpose, [(100_001, 72)]),
         (transpose, [(3, 2_000_001)]),
         (transpose, [(512, 256, 49)]),
+        (transpose, [(30_000, 3, 49)]),
         (lambda x, bias: x + bias, [(3_000_001, 3), (3,)]),
         (lambda x, mean: x - mean, [(128, 1024, 7, 7), (1024, 1, 1)]),
         (lambda *xs: torch.cat(xs, 1), [(2000, 162)] * 24),
@@ -167,6 +169,14 @@ def test_transposes_of_many_sizes_share_a_few_programs():
         x = noise(rows, 500 - rows)
         torch.testing.assert_close(function(x), transpose(x))
     assert fuser.cache_info().compiles - before <= 4
+
+
+def test_a_symbolic_schedule_for_small_tensors_is_not_given_large_ones():
+    for function in transpose, lambda x: x[:, 1:] + 1:
+        small = torch.empty(50, 70, dtype=BF16)
+        program = fuser.jit(function).compile(small, device="sim", symbolic_axes=[(0, 0), (0, 1)])
+        (kernel,) = judge(function, [torch.empty(2050, 4070, dtype=BF16)], True).program.kernels
+        assert kernel.params != program.kernels[0].params
 
 
 def turned_softmax(x, axes):

@@ -11,6 +11,7 @@ from fuser.scheduler.heuristics.analysis import NestFacts
 from fuser.scheduler.heuristics.axes import (
     Axis,
     merge_axes,
+    volume,
 )
 from fuser.scheduler.heuristics.gpu.blocks import (
     BlockShape,
@@ -18,10 +19,11 @@ from fuser.scheduler.heuristics.gpu.blocks import (
 from fuser.scheduler.heuristics.tiling import (
     Tiler,
 )
-from fuser.symbolic import const_factor
+from fuser.symbolic import ONE, const_factor
 from fuser.target import Target
 
 X, Y, Z = BLOCK
+SMALL_CLASS = 4  # of symbolic sizes: so many times the work for which another kernel pays
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,16 @@ class Launch:
     sizes: Sizes
     graph: ValGraph  # EXACT
     block: BlockShape
+
+
+def elements_each(launch: Launch, nest: NestFacts) -> int:
+    """A multiprocessor's share of a nest. Symbolic sizes are large, unless guarded to be small."""
+    target, sizes = launch.target, launch.sizes
+    if all(axis.is_constant for axis in nest.axes):
+        return volume(nest.axes) // target.processors
+    count = math.prod((axis.extent for axis in nest.axes), start=ONE)
+    is_small = sizes.is_narrow and sizes.decide(count < SMALL_CLASS * target.parallel_work)
+    return target.parallel_work // target.processors if is_small else target.parallel_work
 
 
 def take_lanes(launch: Launch, tiler: Tiler, width: int, allows_tail: bool) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+from fuser.ir import Pointwise
 from fuser.scheduler.heuristics.analysis import NestFacts
 from fuser.scheduler.heuristics.axes import (
     MAX_UNROLL,
@@ -21,12 +22,21 @@ from fuser.scheduler.heuristics.gpu.blocks import (
     vector_width,
 )
 from fuser.scheduler.heuristics.gpu.columns import need_no_lanes
-from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, aligned_width, spread, take_lanes
+from fuser.scheduler.heuristics.gpu.launch import (
+    Launch,
+    X,
+    Y,
+    Z,
+    aligned_width,
+    elements_each,
+    spread,
+    take_lanes,
+)
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
     Tiler,
 )
-from fuser.symbolic import const_factor
+from fuser.symbolic import APPROXIMATE, Op, const_factor
 from fuser.target import WARP
 
 BLOCKS_EACH = 4  # for each multiprocessor, before a thread is given more work
@@ -45,7 +55,7 @@ def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: boo
     _flatten_odd_rows(tiler, nest, width)
     if nest.reductions:
         width = aligned_width(launch, width, tiler.outer[-1], nest)
-    _take_aligned_lanes(launch, tiler, _width_for_pieces(launch, tiler, width))
+    _take_aligned_lanes(launch, tiler, _affordable(launch, tiler, width, nest))
     if not nest.reductions:
         _share_broadcasts(launch, tiler)
     if is_alone and _interleaves(tiler, width):
@@ -53,21 +63,34 @@ def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: boo
     blocks, *threads = spread(tiler.outer, counts)
     # Narrow accesses serve as well as wide ones, if as many bytes are in flight.
     trips = ceil_div(width, volume(tiler.unrolled + tiler.lanes))
-    trips = min(trips, tiler.unroll_budget, blocks.size // (BLOCKS_EACH * launch.target.processors))
-    if trips > 1 and not nest.reductions:
+    trips = 1 if nest.reductions else min(trips, tiler.unroll_budget)
+    if trips > 1 and (trips := min(trips, _blocks_each(launch, tiler, nest) // BLOCKS_EACH)) > 1:
         blocks, inner = blocks.split(trips)
         tiler.unrolled.insert(0, inner)
     return [blocks, *threads]
 
 
-def _width_for_pieces(launch: Launch, tiler: Tiler, width: int) -> int:
-    """A thread that takes many pieces has loads enough, so lanes give way to more threads."""
+def _blocks_each(launch: Launch, tiler: Tiler, nest: NestFacts) -> int:
+    """For each multiprocessor, with the work that a thread has so far."""
+    taken = volume(tiler.repeats + tiler.unrolled + tiler.lanes)
+    return elements_each(launch, nest) // (THREADS * taken)
+
+
+def _affordable(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> int:
+    """Lanes give way to more threads where those are few, and each has much to do.
+
+    Its math functions come one after another, as do the many pieces that it may take.
+    """
     copies, last = volume(tiler.unrolled), tiler.outer[-1]
     if copies <= MAX_UNROLL:
-        return width
-    most = volume(tiler.outer) // (THREADS * BLOCKS_EACH * launch.target.processors)
-    if all(abs(x.stride or 0) < abs(last.stride or 0) for x in tiler.unrolled):
-        most = min(most, MAX_UNROLL * width // copies)  # each lane has a whole row of them
+        ops = {x.op for tv in nest.bulk if isinstance(x := tv.definition, Pointwise)}
+        is_slow = not nest.reductions and not ops.isdisjoint(APPROXIMATE | {Op.DIV})
+        is_known = all(axis.is_constant for axis in nest.axes)  # a guard would cost a compile
+        most = _blocks_each(launch, tiler, nest) if is_slow and is_known else width
+    else:
+        most = _blocks_each(launch, tiler, nest) // BLOCKS_EACH
+        if all(abs(x.stride or 0) < abs(last.stride or 0) for x in tiler.unrolled):
+            most = min(most, MAX_UNROLL * width // copies)  # each lane has a whole row of them
     return min(width, power_of_two_within(most))
 
 

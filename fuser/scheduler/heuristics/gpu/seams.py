@@ -16,7 +16,7 @@ from fuser.scheduler.heuristics.analysis import LARGE, NestFacts
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, find_seams, volume
 from fuser.scheduler.heuristics.gpu.launch import Launch
 from fuser.scheduler.heuristics.tiling import Tiler
-from fuser.symbolic import ZERO, simplify
+from fuser.symbolic import ZERO, Node, simplify
 
 MANY_PIECES = 5  # with fewer, the choice hides behind the memory's time
 MAX_JOINED = 2 * MAX_PIECES  # in one kernel; more would take seconds to compile
@@ -26,18 +26,29 @@ MAX_COPIED = 512  # operations that follow a cat, over all of its unrolled piece
 def runs_to_join(fusion: Fusion) -> list[TensorView]:
     """The runs of a long cat's pieces that need not be stored, since no element will choose."""
     runs: list[TensorView] = []
-    for inner in map(_runs_of, fusion.outputs):
-        pairs = (pair for x in inner.values() for pair in itertools.pairwise((ZERO, *x.ends)))
-        lengths = [simplify(end - start) for start, end in pairs]
-        if len(lengths) <= MAX_JOINED and len(set(lengths)) == 1 and lengths[0].is_const:
-            runs += inner
+    for tv in (x for x in fusion.outputs if isinstance(x.definition, Cat)):
+        if len(lengths := _lengths(tv)) <= MAX_JOINED and len(set(lengths)) == 1:
+            runs += filter(_is_run, _pieces(tv))
     return runs
 
 
-def _runs_of(tv: TensorView) -> dict[TensorView, Cat]:
-    pads = producers(tv) if isinstance(tv.definition, Cat) else ()
-    pieces = {x: x.definition for pad in pads for x in producers(pad)}
-    return {x: cat for x, cat in pieces.items() if isinstance(cat, Cat) and cat.name == CAT_OF_SOME}
+def _pieces(cat: TensorView) -> list[TensorView]:
+    assert cat.definition
+    return [x for pad in cat.definition.producers for x in producers(pad)]
+
+
+def _is_run(tv: TensorView) -> bool:
+    return tv.definition is not None and tv.definition.name == CAT_OF_SOME
+
+
+def _lengths(cat: TensorView) -> list[Node]:
+    """Those of all its pieces, whether or not they were first joined in runs."""
+    assert isinstance(cat.definition, Cat)
+    spans = itertools.pairwise((ZERO, *cat.definition.ends))
+    each = (
+        _lengths(x) if _is_run(x) else [end - start] for x, (start, end) in zip(_pieces(cat), spans)
+    )
+    return list(map(simplify, itertools.chain(*each)))
 
 
 def unroll_seams(launch: Launch, nest: NestFacts) -> Tiler:
@@ -55,24 +66,23 @@ def unroll_seams(launch: Launch, nest: NestFacts) -> Tiler:
 def _count_parts(launch: Launch, axis: Axis, nest: NestFacts) -> int:
     """Into how many equal parts with no seam to unroll `axis`, or 0 to leave it to `Tiler`."""
     group = launch.graph.group(axis.id)
-    cats = {
-        tv: x
+    cats = [
+        tv
         for tv in _largest(launch, nest)
         if isinstance(x := tv.definition, Cat) and launch.graph.group(tv.root[x.axis]) is group
-    }
+    ]
     if not cats:
         return 0
-    pieces = sum(len(x.ends) for tv in cats for x in (cats[tv], *_runs_of(tv).values()))
+    lengths = [x for tv in cats for x in _lengths(tv)]
     if axis.is_constant:
         count = axis.size // axis.piece
-        if pieces < MANY_PIECES or not MAX_UNROLL < count <= 2 * pieces + MAX_UNROLL:
+        if len(lengths) < MANY_PIECES or not MAX_UNROLL < count <= 2 * len(lengths) + MAX_UNROLL:
             return 0
     else:
-        count = max(len(x.ends) for x in cats.values())
-        ends = ((end, k) for x in cats.values() for k, end in enumerate(x.ends, 1))
-        if any(simplify(end * count) is not simplify(axis.extent * k) for end, k in ends):
+        count = len(lengths) // len(cats)
+        if any(simplify(x * count) is not axis.extent for x in lengths):
             return 0
-    return count if count * _operations_after(list(cats), nest) <= MAX_COPIED else 0
+    return count if count * _operations_after(cats, nest) <= MAX_COPIED else 0
 
 
 def _operations_after(cats: list[TensorView], nest: NestFacts) -> int:

@@ -30,7 +30,7 @@ from fuser.scheduler.heuristics.axes import (
     volume,
 )
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, vector_width
-from fuser.scheduler.heuristics.gpu.launch import Launch, X
+from fuser.scheduler.heuristics.gpu.launch import Launch, X, elements_each
 from fuser.scheduler.heuristics.tiling import Tiler
 from fuser.symbolic import const_factor
 from fuser.target import ACCESS_BYTES, BANK_BYTES, BANKS, SECTOR_BYTES, WARP
@@ -97,7 +97,8 @@ def place_transposed(launch: Launch, found: Transpose, nest: NestFacts) -> Tiler
     width, every = vector_width(nest, launch.target), [*batch, across, along, *run]
     # An input that is the same all along the batch has no tile there.
     stacked = [x for x in batch[-1:] if all(x.input_strides[at] != 0 for at in turned)]
-    lengths = _side_lengths(found, stacked, width, launch) | {x: x.size for x in run}
+    lengths = _side_lengths(found, stacked, width, elements_each(launch, nest), launch)
+    lengths |= {x: x.size for x in run}
     parts = {axis: axis.split(length) for axis, length in lengths.items()}
     blocks = as_blocks([parts[x][0] if x in parts else x for x in every])
     sides = {x: parts[x][1] for x in every if x in parts}
@@ -122,21 +123,20 @@ def place_transposed(launch: Launch, found: Transpose, nest: NestFacts) -> Tiler
 
 
 def _side_lengths(
-    found: Transpose, stacked: list[Axis], width: int, launch: Launch
+    found: Transpose, stacked: list[Axis], width: int, share: int, launch: Launch
 ) -> dict[Axis, int]:
     """A line by a line, unless a side is shorter: the others then make up for it."""
-    batch, across, along, run, _ = found
+    _, across, along, run, _ = found
     line = LINE_BYTES // ACCESS_BYTES * width
-    shared_out = power_of_two_within(
-        volume([*batch, across, along, *run]) // launch.target.processors
-    )
-    area = max(2 * THREADS, min(line * line, shared_out)) // volume(run)
+    area = max(2 * THREADS, min(line * line, power_of_two_within(share))) // volume(run)
     side = next_power_of_two(math.isqrt(area * 2 // 3))
     grain = SECTOR_BYTES // ACCESS_BYTES * width
     limits = {x: _limit(x, line // 2, launch) for x in (along, across)}
     short, long = sorted(limits, key=limits.__getitem__)
     lengths = {short: _cut(short, limits[short], side, grain)}
     rest = next_power_of_two(area * 2 // 3 // lengths[short])
+    if stacked and rest > line and limits[long] == math.inf:
+        limits[long] = _limit(long, rest // 2, launch)  # a small image would fill little of that
     lengths[long] = _cut(long, limits[long], rest, grain)
     count = area // math.prod(lengths.values())
     return lengths | {x: min(count, x.size) for x in stacked if count > 1}
