@@ -37,6 +37,7 @@ from fuser.symbolic import (
     TRUE,
     ZERO,
     Node,
+    Op,
     bounds,
     conjunction,
     divides,
@@ -89,10 +90,11 @@ class Indexer:
         Ranges alone cannot tell which piece a trip is in, if a piece's last tile overhangs it.
         """
         for split, direction in point.steps:
-            is_undone = isinstance(split, Split) and direction is Direction.backward
-            if is_undone and point.indices[split.inputs[0]] is point.indices[x]:
-                outer, inner = split.outputs
-                if (tiles := divides(end, inner.extent)) is not None:
+            if isinstance(split, Split) and direction is Direction.backward:
+                (whole,), (outer, inner) = split.inputs, split.outputs
+                shift = simplify(point.indices[x] - point.indices[whole])
+                is_fixed = all(y.op is Op.VAR for y in shift.free)
+                if is_fixed and (tiles := divides(end - shift, inner.extent)) is not None:
                     return point.indices[outer] < tiles
         return point.indices[x] < end
 

@@ -11,6 +11,7 @@ import fuser
 from fuser.lower.gpu import length
 from fuser.lower.kernel import roots
 from fuser.runtime.gpu.simulator import SimDevice
+from fuser.scheduler.params import Loop, Params, Tiling
 from fuser.symbolic import Op, walk
 from fuser.target import A100, H100, RTX_4090, T4
 from tools.sweep import judge
@@ -110,7 +111,8 @@ def test_a_thread_takes_the_same_place_in_all_equal_pieces(join, count, shape, s
 
 @pytest.mark.parametrize(("join", "symbolic"), [(torch.stack, False), (torch.cat, True)])
 def test_over_64_equal_pieces_need_no_temporary(join, symbolic):
-    assert len(checked(lambda *xs: join(xs), *noise(65, 33), symbolic=symbolic).kernels) == 1
+    (kernel,) = checked(lambda *xs: join(xs), *noise(65, 33), symbolic=symbolic).kernels
+    assert not any(x.op is Op.WHERE and x.dtype.is_float for x in walk(roots(kernel.ir.body)))
 
 
 @pytest.mark.parametrize("grain", [1, 4])
@@ -139,7 +141,6 @@ def test_vectors_straddle_symbolic_rows_with_one_division(columns):
         (transpose, [(100_001, 72)]),
         (transpose, [(3, 2_000_001)]),
         (transpose, [(512, 256, 49)]),
-        (transpose, [(30_000, 3, 49)]),
         (lambda x, bias: x + bias, [(3_000_001, 3), (3,)]),
         (lambda x, mean: x - mean, [(128, 1024, 7, 7), (1024, 1, 1)]),
         (lambda *xs: torch.cat(xs, 1), [(2000, 162)] * 24),
@@ -152,6 +153,24 @@ def test_the_estimate_is_near_a_copy(function, shapes, symbolic):
     result = judge(function, inputs, symbolic)
     assert result.ratio < 1.4
     assert [x.ir.index_bits for x in result.program.kernels] == [32]
+
+
+def test_small_symbolic_images_share_a_tile():
+    (kernel,) = judge(transpose, [torch.empty(30_000, 49, 3, dtype=BF16)], True).program.kernels
+    assert kernel.sizes.estimate(kernel.ir.grid[0]) <= 30_000 // 8
+
+
+@pytest.mark.parametrize("threads", [1, 24, 1024])
+def test_a_tile_is_right_under_other_parameters(threads):
+    x = noise(3, 37, 50)
+    (kernel,) = checked(transpose, x).kernels
+    (nest,) = kernel.params.nests
+    by_rows = Tiling((), (Loop(1, fuser.ParallelType.block_x), Loop(0)))
+    for turned in nest.turned, by_rows, None:
+        params = Params((threads, 1, 1), (replace(nest, turned=turned),))
+        torch.testing.assert_close(
+            fuser.jit(transpose, device=SMALL, params=params)(x), transpose(x)
+        )
 
 
 def test_a_large_symbolic_transpose_keeps_32_bits_and_whole_stores():
