@@ -177,8 +177,9 @@ def loss(x):
         (softmax, (2832, 2857), 1.6),
         (lambda x: x.float().sum(-1), (12, 3_000_001), 1.3),
         (lambda x: x.float().sum(-1), (4_000_000, 11), 1.5),
+        (softmax, (4_000_000, 14), 2),
     ],
-    ids=["total", "long", "odd", "few odd", "short"],
+    ids=["total", "long", "odd", "few odd", "short", "short and stored"],
 )
 def test_rows_are_estimated_near_the_limit(function, shape, most, symbolic):
     assert judge(function, [torch.empty(shape, dtype=torch.bfloat16)], symbolic).ratio < most

@@ -113,9 +113,10 @@ def threads_for_a_row(nest: NestFacts, kernel: Sequence[NestFacts], target: Targ
     # A warp's narrow accesses use whole sectors only if it has few rows. In a row of several runs,
     # each may need an address of its own.
     is_one_run = all(_is_one_run(axes) for axes, _ in passes)
-    narrow = min(
-        next_power_of_two(ceil_div(accesses, MAX_UNROLL)), WARP if is_one_run else ROW_THREADS
-    )
+    # The stores of a symbolic row cannot go through shared memory, so they must lie closer still.
+    is_direct = len(stored) == 1 and not stored[0].is_constant and accesses > vectors
+    each = LOADS_IN_FLIGHT if is_direct else MAX_UNROLL
+    narrow = min(next_power_of_two(ceil_div(accesses, each)), WARP if is_one_run else ROW_THREADS)
     return min(max(threads, holding, narrow), target.max_threads)
 
 
