@@ -13,7 +13,7 @@ is partial therefore branches off, and keeps its own accesses.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -48,7 +48,8 @@ CHUNKS_ACROSS_BANKS = BANKS * BANK_BYTES // ACCESS_BYTES
 
 # Waste is the bytes in the requested sectors, for each that is used.
 WASTEFUL = 1.15  # from here on a tile is staged, if that brings no bank conflicts
-RUINOUS = 4  # and from here on even if it does
+DEAR_STORE, MILD = 1.5, 2  # from here on an output's is, even if it needs so many passes
+RUINOUS = 4  # and from here on any tile, whatever its conflicts
 DENSE = 0.75  # the least share of an input's tile that is used; an output's is all stored
 TILE_BYTES = SHARED_BYTES - 8 * 1024  # in all; reductions exchange through the rest
 
@@ -222,9 +223,12 @@ class _Stager:
             if (waste := _waste(accesses)) < WASTEFUL:
                 continue
             tile = _find_tile(self.buffers[memory], base, accesses)
-            if tile is None or tile.size // tile.width < self.count // 2:
+            # The L1 makes up for much of a load's waste, and for none of a store's.
+            is_dear = self.buffers[memory].written and waste >= DEAR_STORE
+            slack = MILD if is_dear else 1
+            if tile is None or tile.size // tile.width * slack < self.count // 2:
                 continue  # with fewer chunks, most threads would only wait
-            if waste >= RUINOUS or not any(self._conflicts(tile, x) for x in accesses):
+            if waste >= RUINOUS or all(self._passes(tile, x) <= slack for x in accesses):
                 yield tile
 
     def _base(self, access: Node) -> Node | None:
@@ -250,12 +254,13 @@ class _Stager:
     def _by_thread(self, x: Node) -> Numbers:
         return np.broadcast_to(evaluate(x, self.indices), self.count)
 
-    def _conflicts(self, tile: _Tile, access: _Access) -> bool:
-        """Whether threads that are served together would want different words of one bank."""
+    def _passes(self, tile: _Tile, access: _Access) -> int:
+        """The most words of one bank that threads which are served together would want."""
         cells = self._by_thread(tile.cell(tile.packed(access.offset)))[access.threads]
         words = cells * tile.memory.dtype.itemsize // BANK_BYTES
         groups = access.threads // (BANKS * BANK_BYTES // max(access.nbytes, BANK_BYTES))
-        return _distinct(groups, words) > _distinct(groups, words % BANKS)
+        wanted = set(zip(groups.tolist(), words.tolist()))
+        return max(Counter((group, word % BANKS) for group, word in wanted).values(), default=1)
 
 
 def _distinct(groups: Numbers, values: Numbers) -> int:

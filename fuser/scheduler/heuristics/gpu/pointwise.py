@@ -59,7 +59,7 @@ def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: boo
     if not nest.reductions:
         _share_broadcasts(launch, tiler)
     if is_alone and _interleaves(tiler, width):
-        counts = {X: _threads_for_whole_rows(tiler)}
+        counts = {X: _threads_for_whole_rows(launch, tiler)}
     blocks, *threads = spread(tiler.outer, counts)
     # Narrow accesses serve as well as wide ones, if as many bytes are in flight.
     trips = ceil_div(width, volume(tiler.unrolled + tiler.lanes))
@@ -102,10 +102,12 @@ def _interleaves(tiler: Tiler, width: int) -> bool:
     return bool(rows) and last.is_constant and has_neighbour and run % (2 * width) != 0
 
 
-def _threads_for_whole_rows(tiler: Tiler) -> int:
+def _threads_for_whole_rows(launch: Launch, tiler: Tiler) -> int:
     """Whole warps that take whole rows, which `lower.gpu.coalesce` can then store in order."""
     threads = math.lcm(tiler.outer[-1].size, WARP)
-    return threads * max(1, THREADS // threads) if threads <= 4 * THREADS else THREADS
+    # Another block must be resident, to load while this one waits at its barrier.
+    fits = threads <= min(launch.target.max_threads, launch.target.resident_threads // 2)
+    return threads * max(1, THREADS // threads) if fits else THREADS
 
 
 def _take_aligned_lanes(launch: Launch, tiler: Tiler, width: int) -> None:
