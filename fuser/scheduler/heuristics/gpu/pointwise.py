@@ -86,7 +86,8 @@ def _affordable(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> in
         ops = {x.op for tv in nest.bulk if isinstance(x := tv.definition, Pointwise)}
         is_slow = not nest.reductions and not ops.isdisjoint(APPROXIMATE | {Op.DIV})
         is_known = all(axis.is_constant for axis in nest.axes)  # a guard would cost a compile
-        most = _blocks_each(launch, tiler, nest) if is_slow and is_known else width
+        # Two halves are converted by one instruction, so a pair costs little more than one.
+        most = max(2, _blocks_each(launch, tiler, nest)) if is_slow and is_known else width
     else:
         most = _blocks_each(launch, tiler, nest) // BLOCKS_EACH
         if all(abs(x.stride or 0) < abs(last.stride or 0) for x in tiler.unrolled):
