@@ -114,7 +114,9 @@ class _Finder:
     def _opened(self, monomial: Monomial, k: Fraction | int) -> Magnitude | None:
         """A term with its outermost size that is no symbol replaced by its bound, if it has one."""
         size = next((x for x in reversed(monomial) if x in self.sizes), None)
-        return None if size is None else _multiply({cancel(monomial, (size,)): k}, self.sizes[size])
+        if size is None:
+            return None
+        return _multiply({cancel(monomial, (size,)) or (): k}, self.sizes[size])
 
     def in_symbols(self, value: Magnitude) -> Magnitude:
         total: Magnitude = {}

@@ -123,7 +123,7 @@ def _share_broadcasts(launch: Launch, tiler: Tiler) -> None:
     """Unroll an axis that a vector input is broadcast along, as a table is along heads."""
     last = tiler.outer[-1]
     registers = launch.target.row_registers // volume(tiler.unrolled + tiler.lanes)
-    blocks_to_spare = volume(tiler.outer) // (THREADS * launch.target.processors)
+    blocks_to_spare = volume(tiler.outer) // launch.target.busy_threads // 2
     most = min(ACCUMULATORS, registers, tiler.unroll_budget, blocks_to_spare)
     for at, axis in reversed(list(enumerate(tiler.outer[:-1]))):
         is_shared = any(a == 0 and b != 0 for a, b in zip(axis.input_strides, last.input_strides))
