@@ -9,12 +9,23 @@ threads repeat its last trip, and store nothing.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from fuser.ir import BLOCK, GRID, ParallelType
-from fuser.lower.kernel import Block, For, If, Kernel, Stmt, loops_in, map_bodies, map_nodes, roots
+from fuser.lower.kernel import (
+    Block,
+    For,
+    If,
+    Kernel,
+    Stmt,
+    buffer_of,
+    loops_in,
+    map_bodies,
+    map_nodes,
+    roots,
+)
 from fuser.lower.opt.reductions import fold_threads, rewrite_reductions
 from fuser.symbolic import (
     ONE,
@@ -30,7 +41,7 @@ from fuser.symbolic import (
     walk,
 )
 
-_X = ParallelType.grid_x
+_X, _Z = ParallelType.grid_x, ParallelType.block_z
 
 
 def assign_hardware(kernel: Kernel) -> Kernel:
@@ -50,7 +61,8 @@ def assign_hardware(kernel: Kernel) -> Kernel:
         for parallel, extent in extents.items()
     }
     shared = {x.node for x in kernel.arrays if x.shared}
-    binder = _Binder({x.node for x in kernel.arrays} - shared, shared, kernel.is_cooperative)
+    local = {x.node for x in kernel.arrays} - shared
+    binder = _Binder(local, shared, across, kernel.is_cooperative)
     if nests:
         body: Block = ()
         end = extents[_X]
@@ -107,6 +119,7 @@ def _count_blocks(nest: Block) -> Node:
 class _Binder:
     local: set[Node]  # the arrays of one thread
     shared: set[Node]  # and those of one block
+    across: Container[Node]  # the variables of reductions that threads do by shuffles
     is_cooperative: bool
 
     def bind(self, body: Block, unused: dict[ParallelType, Node], live: Node = TRUE) -> Block:
@@ -117,6 +130,10 @@ class _Binder:
         return tuple(new for stmt in body for new in self._visit(stmt, unused, live))
 
     def _visit(self, stmt: Stmt, unused: dict[ParallelType, Node], live: Node) -> Block:
+        first = unused.get(_Z, ZERO)
+        if first is not ZERO and self._only_stores_folds(stmt):
+            others = {parallel: x for parallel, x in unused.items() if parallel is not _Z}
+            return (If(first < 1, self._visit(stmt, others, live)),)
         match stmt:
             case For(index, inner, parallel) if parallel in GRID + BLOCK:
                 others = {other: x for other, x in unused.items() if other is not parallel}
@@ -137,6 +154,19 @@ class _Binder:
                         gate = gate & (index < 1)
                 return (stmt.with_operands((memory, *rest, gate & live)),)
         return (stmt,)
+
+    def _only_stores_folds(self, stmt: Stmt) -> bool:
+        """Whether `stmt` stores what it folds from shared memory, which one warp can do for all."""
+        if any(loop.parallel in (*GRID, _Z) for loop in loops_in((stmt,))):
+            return False
+        stores = [x for x in roots((stmt,)) if x.op in (Op.STORE, Op.VERSION)]
+        arrays = self.local | self.shared
+        if any(buffer_of(x.operands[0]) in arrays for x in stores):
+            return False
+        folds = [x for x in walk(stores) if x.op is Op.REDUCE]
+        read = {buffer_of(x.operands[0]) for x in walk(folds) if x.op is Op.LOAD}
+        is_own = not any(x.operands[2] in self.across for x in folds)
+        return is_own and bool(read) and read <= self.shared
 
 
 def _within(value: Node, extent: Node, hardware: Node) -> Node:

@@ -234,16 +234,21 @@ def short_runs(axes: list[Axis], longest: int = 2 * RUN) -> list[Axis]:
     return runs[::-1]
 
 
-def in_parts(reduced: list[Axis], parts: int) -> Division:
-    """Keep the outermost of the `reduced` axes apart, until there are about `parts`."""
+def in_parts(reduced: list[Axis], parts: int, steps: int = 1) -> Division:
+    """Keep the outermost of the `reduced` axes apart, until there are at most `parts`.
+
+    A chunk's length is one of so many `steps` up to a power of two.
+    """
     if parts <= 1:
         return [], reduced
     axes, apart = Tiler.of(reduced, max_unroll=1).outer, list[Axis]()
     while len(axes) > 1 and axes[0].size <= parts:
         apart.append(axes.pop(0))
         parts //= apart[-1].size
-    # A power of two keeps every chunk aligned, and all but the last free of tails.
-    chunk = next_power_of_two(ceil_div(axes[0].size, parts))
+    # A round length keeps every chunk aligned, and all but the last free of tails.
+    least = ceil_div(axes[0].size, parts)
+    grain = ceil_div(next_power_of_two(least), steps)
+    chunk = ceil_div(least, grain) * grain
     if chunk < axes[0].size:
         chunks, axes[0] = axes[0].split(chunk)
         apart.append(chunks)

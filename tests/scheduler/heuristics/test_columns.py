@@ -91,3 +91,9 @@ def test_short_odd_runs_are_added_last(cuda_device):
     x = whole(1000, 100, 7, 7, dtype=torch.bfloat16)
     first, _ = check(lambda x: (x.float().sum((0, 2, 3)),), [x], cuda_device).kernels
     assert "uint4" in first.source or "uint2" in first.source
+
+
+def test_one_warp_folds_the_sums_that_are_only_stored():
+    first, _ = compiled(column_sum, [torch.empty(1 << 19, 64)], "sim").kernels
+    before, _, after = first.source.rpartition("__syncthreads();")
+    assert "threadIdx.z < 1" not in before and after.index("if (") < after.index("_parts")

@@ -46,6 +46,9 @@ def block_shape(rows: Sequence[Axis], row: Sequence[Axis], sums: int, target: Ta
     fewer = (x for x in (most // 2, most // 4) if x * _most_columns(row) >= length)
     is_full = 3 * length > 2 * _padded(row, most)
     x = most if is_full else min([most, *fewer], key=lambda x: _padded(row, x))
+    # A row's narrow stores must fill sectors together.
+    lanes = math.gcd(const_factor(row[-1].extent), COLUMNS)
+    x = max(x, min(next_power_of_two(length // lanes) // 2, 2 * COLUMNS // lanes))
     y, padded = max(1, WARP // x), _padded(row, x)
     z = min(
         target.registers // (BLOCKS_PER_PROCESSOR * REGISTERS * padded * y),
@@ -85,7 +88,8 @@ def _count(rows: Sequence[Axis], target: Target) -> int:
 
 def _padded(row: Sequence[Axis], threads: int) -> int:
     """The columns that so many threads have registers for."""
-    return ceil_div(math.prod(axis.most for axis in row), threads * COLUMNS) * threads * COLUMNS
+    length = math.prod(axis.most for axis in row)
+    return ceil_div(length, threads * COLUMNS) * threads * COLUMNS
 
 
 def _most_columns(row: Sequence[Axis]) -> int:

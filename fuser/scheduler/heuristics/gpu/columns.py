@@ -26,13 +26,21 @@ from fuser.scheduler.heuristics.axes import (
 )
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape, vector_width
 from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread, take_lanes
-from fuser.scheduler.heuristics.tiling import ACCUMULATORS, RUN, Tiler, short_runs
+from fuser.scheduler.heuristics.tiling import (
+    ACCUMULATORS,
+    RUN,
+    Division,
+    Tiler,
+    in_parts,
+    short_runs,
+)
 from fuser.symbolic import const_factor
 from fuser.target import ACCESS_BYTES, SECTOR_BYTES, WARP, Target
 
 STRIP_BYTES = 4 * SECTOR_BYTES  # a line of the L1; a strip of one sector is a fifth slower
 BYTES_IN_FLIGHT = ACCUMULATORS * ACCESS_BYTES  # of one thread
 STATE_WORDS = 20  # of a thread's accumulators: a tile's own statistics take as many again
+STORE_COST = 4  # of part of a sector, in loads
 MAX_WARPS = 8  # that each read the results of all the others
 
 
@@ -55,14 +63,18 @@ def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape
     lanes = math.gcd(const_factor(run[0].extent), power_of_two_within(widest))
     vectors = next_power_of_two(run[0].size // lanes)
     x = min(WARP, vectors, max(1, STRIP_BYTES // (lanes * reduction.itemsize)))
-    # Narrower strips spread a small tensor over more multiprocessors.
+    # Narrower strips spread a small tensor over more multiprocessors. Under a sector, each asks
+    # the L2 for the same ones again, and a store costs it several times as much.
     is_small = results * length * reduction.itemsize < target.processors * block_bytes(target) // 2
-    narrowest = 1 if is_small else SECTOR_BYTES // reduction.itemsize
+    requests = volume(nest.independent) * length * (len(nest.large) + STORE_COST * bool(nest.row))
+    narrowest = min(SECTOR_BYTES // reduction.itemsize, requests // (2 * target.parallel_work) or 1)
     wanted = target.processors // 2 if is_small else _enough(reduction, target)
-    while results // (x * lanes) < wanted and length > WARP and x * lanes > narrowest:
+    while results // (x * lanes) < wanted and x * lanes // 2 >= narrowest:
+        if lanes == 1 and length <= WARP:
+            break
         lanes, x = (lanes // 2, x) if lanes > 1 else (lanes, x // 2)
 
-    room = (1 if members > 1 and lanes > 2 else 2) * target.busy_threads * lanes // results
+    room = _threads(reduction, target) * lanes // results
     useful = next_power_of_two(ceil_div(length, min(MAX_UNROLL, _loads(lanes, nest))))
     down = min(power_of_two_within(room), useful, power_of_two_within(target.max_threads // x))
     if down == 1:
@@ -123,20 +135,28 @@ def are_too_few(block: BlockShape, nest: NestFacts, target: Target) -> bool:
     return strips < enough and nbytes > strips * block_bytes(target)
 
 
-def parts_for(reduction: Reduction, target: Target) -> int:
+def divide(reduction: Reduction, target: Target) -> Division:
+    """Into as many chunks of rows as make one wave of blocks, if there are too few strips."""
     results, length = volume(reduction.kept), volume(reduction.reduced)
     row_bytes = results * reduction.itemsize
     strips = ceil_div(row_bytes, STRIP_BYTES)
-    # In a small tensor each strip is one sector or less, and a state's terms take twice as long.
+    # In a small tensor each strip is one sector or less, and computed terms take longer.
     sectors = min(ceil_div(row_bytes, SECTOR_BYTES), ceil_div(target.processors, 2))
-    each = max(row_bytes / sectors, SECTOR_BYTES) * length * (2 if reduction.is_state else 1)
+    cost = 1 if reduction.is_light else 2 if reduction.is_state else 3  # often of several inputs
+    each = max(row_bytes / sectors, ACCESS_BYTES) * length * cost
     # Another launch costs a long kernel nothing, and lets it use every multiprocessor.
     is_long = length * STRIP_BYTES > MAX_UNROLL * block_bytes(target)
     enough = _enough(replace(reduction, is_light=False) if is_long else reduction, target)
     if each <= block_bytes(target) or strips >= enough:
-        return 1
-    blocks = 2 * target.busy_threads // (2 * THREADS)
-    return min(blocks // strips, length // (ACCUMULATORS * WARP))
+        return [], reduction.reduced
+    blocks = _threads(reduction, target) // (2 * THREADS)
+    parts = min(blocks // strips, length // (ACCUMULATORS * WARP))
+    return in_parts(reduction.reduced, parts, steps=MAX_UNROLL)
+
+
+def _threads(reduction: Reduction, target: Target) -> int:
+    """As many as can be resident, with 64 registers each if they only add, and otherwise 85."""
+    return target.processors * target.max_threads * (4 if reduction.is_light else 3) // 4
 
 
 def _enough(reduction: Reduction, target: Target) -> int:
@@ -151,5 +171,6 @@ def block_bytes(target: Target) -> int:
 
 def _loads(lanes: int, nest: NestFacts) -> int:
     """How many rows a thread loads at once."""
-    access = lanes * max(tv.dtype.itemsize for tv in nest.large)
-    return min(RUN, max(ACCUMULATORS, BYTES_IN_FLIGHT // access))
+    read = [tv for tv in nest.large if tv.definition is None] or nest.large
+    row_bytes = lanes * sum(tv.dtype.itemsize for tv in read)
+    return min(RUN, power_of_two_within(max(2, BYTES_IN_FLIGHT // row_bytes)))

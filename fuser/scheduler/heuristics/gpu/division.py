@@ -35,7 +35,7 @@ def divide(
         if parts := chunks.parts_for(reduction, sums, target):
             blocks, chunk = merge_axes(reduction.reduced).split(parts, inner_split=False)
             return [blocks], [chunk]
-    return in_parts(reduction.reduced, columns.parts_for(reduction, target))
+    return columns.divide(reduction, target)
 
 
 def _across_runs(reduction: Reduction, target: Target) -> Division | None:
@@ -44,9 +44,7 @@ def _across_runs(reduction: Reduction, target: Target) -> Division | None:
     With the kept axis around them they make long rows, and the first stage is a column sum.
     """
     *outer, run = Tiler.of(reduction.reduced, max_unroll=1).outer
-    fits = volume(reduction.reduced) <= rows.longest_row(target)
-    is_held = fits and volume(reduction.kept) >= target.processors  # and so is read only once
-    if is_held or not (outer and reduction.kept and run.is_constant):
+    if not (outer and reduction.kept and run.is_constant):
         return None
     is_held = volume(reduction.reduced) <= rows.longest_row(target)
     if is_held and volume(reduction.kept) >= target.processors and not reduction.is_light:
@@ -58,5 +56,5 @@ def _across_runs(reduction: Reduction, target: Target) -> Division | None:
     if not (is_awkward and is_large and reduction.kept[-1].stride == run.size):
         return None
     first = replace(reduction, reduced=outer, kept=[*reduction.kept, run], is_inner=False)
-    apart, together = in_parts(outer, columns.parts_for(first, target))
+    apart, together = columns.divide(first, target)
     return [*apart, run], together
