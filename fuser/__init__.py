@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fuser.ir import MemoryType, ParallelType
     from fuser.runtime import cuda_device
     from fuser.runtime.loading import cache_info
+    from fuser.runtime.settings import empty_cache, get_num_threads, set_num_threads
     from fuser.scheduler.kinds import SchedulerType
     from fuser.symbolic import DataType
 
@@ -43,7 +44,8 @@ __all__ = [
     "BroadcastOp", "DataType", "Direction", "FuserError", "FusionDefinition", "IdMappingMode",
     "IterDomain", "LruFusionCache", "MemoryType", "Merge", "ParallelType", "ReshapeOp", "Resize",
     "Scalar", "SchedulerType", "Split", "SqueezeOp", "Tensor", "TensorView", "Val", "Vector",
-    "cache_info", "compute_tensor_descriptor", "cuda_device", "idm", "jit", "version",
+    "cache_info", "compute_tensor_descriptor", "cuda_device", "empty_cache", "get_num_threads",
+    "idm", "jit", "set_num_threads", "version",
 ]  # fmt: skip
 
 # The other public names are the front end's.
@@ -56,6 +58,9 @@ _HOMES = {
     "SchedulerType": "fuser.scheduler.kinds",
     "cache_info": "fuser.runtime.loading",
     "cuda_device": "fuser.runtime",
+    "empty_cache": "fuser.runtime.settings",
+    "get_num_threads": "fuser.runtime.settings",
+    "set_num_threads": "fuser.runtime.settings",
     "jit": "fuser.frontend.jit.tracing",
 }
 

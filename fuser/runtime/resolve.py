@@ -70,6 +70,10 @@ def resolve_device(device: object, inputs: Sequence[object] = ()) -> Device:
     return found if found and found.driver.ordinal == int(named[1]) else cuda_device(int(named[1]))
 
 
+def gpus_in_use() -> list[GpuDevice]:
+    return [gpu for gpu in list(_gpus.values()) if gpu.driver.is_alive()]
+
+
 def _once(key: Hashable, make: Callable[[], Driver]) -> GpuDevice:
     if key not in _gpus:
         with _lock:

@@ -119,6 +119,10 @@ class Pool:
             block = self._take_idle(kind, nbytes, alignment) or self._add(kind, nbytes, alignment)
             return block.view(shape, strides, dtype), block.address
 
+    def clear(self) -> None:
+        with self._lock:
+            self.blocks.clear()
+
     def _take_idle(self, kind: type[Block], nbytes: int, alignment: int) -> Block | None:
         for block in self.blocks.copy():
             if block.nbytes == nbytes and block.alignment == alignment and type(block) is kind:

@@ -92,6 +92,7 @@ class Cores:
     def __init__(self) -> None:
         self._helpers = Helpers()
         self._forked = False
+        self.chosen: int | None = None  # by `set_num_threads`
         in_forked_child(self._notice_fork)
 
     def _notice_fork(self) -> None:
@@ -102,18 +103,20 @@ class Cores:
         if nbytes < bytes_for_a_team(target) or limit < 2 or self._forked:
             return 1
         torch = sys.modules.get("torch")
-        if torch is not None:
-            threads: int = torch.get_num_threads()
+        if torch is not None and self.chosen in (None, threads := torch.get_num_threads()):
             if _openmp(torch):
-                return threads  # for a smaller team, libgomp would end its other threads
+                return int(threads)  # for a smaller team, libgomp would end its other threads
             limit = min(limit, threads)
+        limit = min(limit, self.chosen or limit)
         return max(1, min(limit, nbytes // (target.parallel_work * WORD_BYTES)))
 
     def run(self, entry: Any, arguments: ctypes.Array[Any], threads: int) -> None:
         """Call the ctypes function `entry` on a team whose size `team_size` chose."""
+        torch: Any = sys.modules.get("torch")
+        parallel = _openmp(torch)
         if threads == 1:
             entry(arguments)
-        elif parallel := _openmp(sys.modules.get("torch")):
+        elif parallel and (self.chosen is None or threads == torch.get_num_threads()):
             parallel(entry, arguments, threads, 0)
         else:
             self._helpers.run(functools.partial(entry, arguments), threads)
