@@ -1,7 +1,7 @@
 """Every stage in order.
 
 Dynamo's graph -> prepare -> AOTAutograd -> saving -> [forward, backward]
-each graph -> merge repeats -> reinplace -> partition -> regions -> wrapper
+each graph -> merge repeats -> reinplace -> partition -> regions -> wrapper -> CUDA graph
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from torch import fx
 
 from fuser import pipeline
 from fuser.pytorch import aten, failures, nodes, overlap, rehearsal, reports, saving, streams
+from fuser.pytorch.cuda_graphs import Recorder
 from fuser.pytorch.partition import Partition
 from fuser.pytorch.programs import OPTIONS, Settings
 from fuser.pytorch.reinplace import reinplace
@@ -26,8 +27,14 @@ from fuser.pytorch.wrapper import Wrapper
 from fuser.runtime import private, resolve_device
 from fuser.runtime.collector import collector_paused
 
-# They choose how hard Inductor tunes, and whether it records CUDA graphs. Fuser has one way.
-_MODES = ("default", "lite", "max-autotune", "max-autotune-no-cudagraphs", "reduce-overhead")
+# A mode is a name for some options. These are Inductor's modes.
+MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "lite": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"cuda_graphs": True},
+    "max-autotune-no-cudagraphs": {},
+}
 
 
 def backend(
@@ -38,30 +45,38 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="fuser")` calls with each graph."""
-    if mode is not None and mode not in _MODES:
-        raise ValueError(f"there is no mode {mode!r}: leave it out, or use one of {_MODES}")
-    settings, logs = _settings(options or {}), reports.log_for(private.dynamo_running())
+    if mode is not None and mode not in MODES:
+        raise ValueError(f"there is no mode {mode!r}: leave it out, or use one of {tuple(MODES)}")
+    settings, replays = _settings(**{**MODES[mode or "default"], **(options or {})})
+    logs = reports.log_for(private.dynamo_running())
     _prepare(module)
-    trace = partial(_trace, module, settings, logs)
+    trace = partial(_trace, module, settings, replays, logs)
     compiled = trace(example_inputs)
     return overlap.guarded(
         compiled, module.graph, example_inputs, private.aot_written_inputs(), trace
     )
 
 
-backend.reset = reports.forget  # type: ignore[attr-defined]  # for `torch.compiler.reset`
+def _reset() -> None:
+    reports.forget()
+    private.reset_cuda_graphs()
 
 
-def _settings(options: Mapping[str, Any]) -> Settings:
+backend.reset = _reset  # type: ignore[attr-defined]  # for `torch.compiler.reset`
+
+
+def _settings(cuda_graphs: bool = False, **options: Any) -> tuple[Settings, bool]:
+    """`cuda_graphs` is kept apart, since the same programs serve with and without it."""
+    if not isinstance(cuda_graphs, bool):
+        raise TypeError(f"cuda_graphs must be True or False, not {cuda_graphs!r}")
     for name in options:
         if name not in OPTIONS:
-            raise ValueError(
-                f"fuser has no option {name!r}: its options are {' and '.join(OPTIONS)}"
-            )
+            known = f"{', '.join(OPTIONS)} and cuda_graphs"
+            raise ValueError(f"fuser has no option {name!r}: its options are {known}")
     settings = Settings(**options, default_dtype=torch.get_default_dtype())
     pipeline.Options(settings.algebra)
     resolve_device(settings.device)
-    return settings
+    return settings, cuda_graphs
 
 
 def _prepare(module: fx.GraphModule) -> None:
@@ -76,13 +91,18 @@ def _prepare(module: fx.GraphModule) -> None:
 
 @collector_paused
 def _trace(
-    module: fx.GraphModule, settings: Settings, logs: list[list[GraphReport]], inputs: Sequence[Any]
+    module: fx.GraphModule,
+    settings: Settings,
+    replays: bool,
+    logs: list[list[GraphReport]],
+    inputs: Sequence[Any],
 ) -> Callable[..., Any]:
     autograd = private.aot_autograd()
+    compile_graph = partial(_compile_graph, settings, Recorder() if replays else None, logs)
     compiler = autograd.backend(
-        inference_compiler=partial(_compile_graph, "inference", settings, logs),
-        fw_compiler=partial(_compile_graph, "forward", settings, logs),
-        bw_compiler=partial(_compile_graph, "backward", settings, logs),
+        inference_compiler=partial(compile_graph, "inference"),
+        fw_compiler=partial(compile_graph, "forward"),
+        bw_compiler=partial(compile_graph, "backward"),
         partition_fn=saving.divide,
         decompositions=aten.decompositions(),
         keep_inference_input_mutations=True,
@@ -93,9 +113,10 @@ def _trace(
 
 
 def _compile_graph(
-    kind: str,
     settings: Settings,
+    recorder: Recorder | None,
     logs: list[list[GraphReport]],
+    kind: str,
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
 ) -> Callable[[list[Any]], list[Any]]:
@@ -107,11 +128,15 @@ def _compile_graph(
         partition = Partition(module.graph)
     # Backward compares what it recomputes with what forward stored, so both must round alike.
     wrapper = Wrapper(module, partition, replace(settings, skip_roundings=kind == "inference"))
+    function, obstacle = wrapper.function, None
+    if recorder:
+        function, obstacle = recorder.wrap(kind, module, partition.reasons, function)
 
     regions = [RegionReport(*pair) for pair in Counter(wrapper.calls).items()]
     left = [x for x in partition.steps if isinstance(x, fx.Node) and nodes.is_about_tensors(x)]
     reasons = {nodes.name_of(x): partition.reasons[x] for x in left}
-    summary = GraphReport(kind, regions, Counter(map(nodes.name_of, left)), reasons, wrapper.source)
+    counts, is_replayed = Counter(map(nodes.name_of, left)), bool(recorder) and not obstacle
+    summary = GraphReport(kind, regions, counts, reasons, wrapper.source, is_replayed, obstacle)
     for log in logs:
         log.append(summary)
-    return private.aot_autograd().boxed(wrapper.function)  # type: ignore[no-any-return]
+    return private.aot_autograd().boxed(function)  # type: ignore[no-any-return]

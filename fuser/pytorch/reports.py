@@ -51,6 +51,8 @@ class GraphReport:
     left: Counter[str]
     reasons: dict[str, str]
     source: str  # the Python function that runs the graph
+    is_replayed: bool  # as a CUDA graph
+    why_not_replayed: str | None  # if that was asked for
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,10 @@ class Report:
                 f"graph {number}, {graph.kind}: {part.kernels} kernels in {part.launches} "
                 f"launches, {part.fused.total()} ops fused, {part.left.total()} left to PyTorch"
             )
+            if graph.is_replayed:
+                lines.append("  replayed as a CUDA graph")
+            elif graph.why_not_replayed:
+                lines.append(f"  no CUDA graph: {graph.why_not_replayed}")
             for region in graph.regions:
                 made = f"{region.kernels} kernel{'s' * (region.kernels != 1)}"
                 made = made if region.program else "not run yet"

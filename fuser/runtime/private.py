@@ -321,3 +321,44 @@ def cupy_seeds(cupy: Any, count: int) -> list[int]:
         *seeds, last = (x % (2**64 - 1) for x in steps)
         state._rk_seed = type(state._rk_seed)(last)
     return seeds
+
+
+def aot_static_inputs() -> list[int]:
+    """The parameters, buffers and marked tensors among the inputs of the graph being compiled."""
+    context = import_module("torch._guards").TracingContext.try_get()
+    return list(_find(context, "fw_metadata.static_input_indices") or ())
+
+
+def aot_saved_inputs(backward: Any) -> list[int]:
+    """The inputs of a backward graph that come from forward."""
+    return list(range(import_module("torch._inductor.utils").count_tangents(backward)))
+
+
+def is_uncapturable(node: Any) -> bool:
+    """Whether Inductor would keep this node of an ATen graph out of a CUDA graph."""
+    return bool(import_module("torch._inductor.utils").is_cudagraph_unsafe_fx_node(node))
+
+
+def cuda_graph_recorder(graph: Any, **keywords: Any) -> Callable[..., Any]:
+    """From a boxed function, its arguments and its static inputs to one that the trees replay."""
+    return partial(
+        import_module("torch._inductor.cudagraph_trees").cudagraphify_impl,
+        placeholders=tuple(
+            import_module("torch._inductor.cudagraph_utils").get_placeholder_info(graph)
+        ),
+        compile_id=import_module("torch._guards").CompileContext.current_compile_id(),
+        **keywords,
+    )
+
+
+def cuda_graphs_begin_backward(ordinal: int) -> None:
+    """Tell the trees of a GPU that a backward graph runs without them."""
+    trees = import_module("torch._inductor.cudagraph_trees")
+    if manager := trees.get_manager(ordinal, create_if_none_exists=False):
+        manager.set_to_running_backward()
+
+
+def reset_cuda_graphs() -> None:
+    """Free this thread's trees, if there are any."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()

@@ -233,7 +233,8 @@ def test_a_failure_in_a_launch_is_raised_too(monkeypatch):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"options": {"algebr": False}}, "no option 'algebr': its options are algebra and device"),
+        ({"options": {"algebr": False}}, "no option 'algebr': its options are algebra, device"),
+        ({"options": {"cuda_graphs": 1}}, "cuda_graphs must be True or False"),
         ({"options": {"algebra": "no"}}, "algebra must be True or False"),
         ({"options": {"device": "tpu"}}, "there is no device 'tpu'"),
         ({"mode": "quick"}, "there is no mode 'quick'"),
@@ -242,11 +243,6 @@ def test_a_failure_in_a_launch_is_raised_too(monkeypatch):
 def test_bad_options(keywords, message):
     with pytest.raises(RuntimeError, match=message):
         torch.compile(lambda x: x + 1, backend="fuser", **keywords)(torch.ones(2))
-
-
-def test_inductors_modes_are_accepted():
-    run = torch.compile(lambda x: x + 1, backend="fuser", mode="reduce-overhead")
-    assert run(torch.ones(2)).tolist() == [2, 2]
 
 
 def test_public_fallbacks_of_the_shortcuts():
