@@ -61,6 +61,23 @@ def torch_empty(torch: Any) -> Callable[[tuple[int, ...], tuple[int, ...], Any],
     return _find(torch, "_C._dynamo.guards._empty_strided_cpu") or through_dispatcher
 
 
+def torch_gpu_empty(torch: Any, ordinal: int) -> Callable[[Any, Any, Any], Any]:
+    """As `torch_empty`, on a GPU. Inductor's shortcut allocates on the current one."""
+    device = torch.device("cuda", ordinal)
+    empty = _find(torch, "_C._dynamo.guards._empty_strided_cuda")
+    current = _find(torch, "_C._cuda_getDevice")
+
+    def through_dispatcher(shape: Any, strides: Any, dtype: Any) -> Any:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def if_current(shape: Any, strides: Any, dtype: Any) -> Any:
+        return (empty if current() == ordinal else through_dispatcher)(shape, strides, dtype)
+
+    if not (empty and current and torch.version.cuda and torch.cuda.is_initialized()):
+        return through_dispatcher
+    return empty if torch.cuda.device_count() == 1 else if_current  # type: ignore[no-any-return]
+
+
 def torch_current_stream(torch: Any) -> Callable[[int], int]:
     """A function from a GPU's ordinal to the handle of PyTorch's current stream there."""
 

@@ -11,7 +11,7 @@ from fuser.errors import DeviceError
 from fuser.ir import Fusion, TensorView
 from fuser.ops.strides import View
 from fuser.runtime.call.arguments import check_arguments
-from fuser.runtime.call.caller import Caller, write_caller
+from fuser.runtime.call.caller import Caller, for_types, write_caller
 from fuser.runtime.call.gradients import GradientError, detached
 from fuser.runtime.call.mismatches import Mismatch, check_kinds
 from fuser.runtime.device import Device
@@ -54,7 +54,8 @@ class Program:
         self._plan = Plan.of(fusion, steps, temporaries, views or {})
         self._explanation = explanation
         self._callers: dict[tuple[type, ...], Caller] = {}  # the last used for these types
-        self._written: dict[Hashable, Caller] = {}  # by the types and places of the arguments
+        # By the types and places of the arguments. Under None is the latest, which checks types.
+        self._written: dict[Hashable, Caller] = {}
         self._stream_plan: StreamPlan | None = None
         if device.target.simt:
             sizes = estimated_bytes(self._plan.temporaries, fusion.sizes.estimate)
@@ -121,6 +122,9 @@ class Program:
     def __call__(self, *inputs: object) -> list[Any]:
         """The outputs. Inputs that do not fit raise an InputError or a TypeError."""
         try:
+            latest = self._written.get(None)
+            if latest and type(result := latest(inputs)) is list:
+                return result
             result = self.run(inputs)
         except GradientError:
             if not self.is_built:
@@ -158,6 +162,7 @@ class Program:
             is_cuda = isinstance(self.device, GpuDevice) and self.device.shares_pytorchs_context
             library = default_library() if self.is_built and is_cuda and not key[1] else None
             self._written[key] = write_caller(self._plan, self.device, inputs, library=library)
+            self._written[None] = for_types(self._written[key], types)
         caller = self._callers[types] = self._written[key]
         return caller(*inputs)
 

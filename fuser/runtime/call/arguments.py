@@ -21,6 +21,8 @@ from fuser.runtime.libraries.arrays import Array, Library, describe, numpy_addre
 from fuser.runtime.plan import Plan, TensorSpec
 from fuser.symbolic import ONE, ZERO, DataType, Node, Op, apply, const, simplify
 
+_LARGEST_STORAGE = 1 << 44  # bytes
+
 
 def check_arguments(plan: Plan, device: Device, examples: Mapping[int, Array]) -> Script:
     """A script for arguments whose arrays are of the libraries, and in the places, of these."""
@@ -58,6 +60,11 @@ def draw_seeds(script: Script, plan: Plan) -> None:
     for seed in plan.seeds:
         script.variables[seed] = seed.arg[0]
         script.line(f"{seed.arg[0]} = {script.refer(fresh_seed, 'fresh_seed')}()")
+
+
+def fresh_results(plan: Plan) -> list[tuple[str, TensorSpec]]:
+    """The results that are no views, each with its variable."""
+    return [(f"out{at}", x) for at, x in enumerate(plan.results) if isinstance(x, TensorSpec)]
 
 
 def _mismatch(rule: str, position: int | None, *details: object) -> str:
@@ -158,7 +165,10 @@ def _check_strides(script: Script, position: int, spec: TensorSpec, library: Lib
 
 def _check_storage(script: Script, position: int, spec: TensorSpec) -> None:
     """A PyTorch tensor whose storage was freed reports its offset from address 0."""
-    is_null = f"in{position}_at <= in{position}.storage_offset() * {spec.dtype.itemsize}"
+    x = f"in{position}"
+    is_null = (
+        f"{x}_at < {_LARGEST_STORAGE} and {x}_at <= {x}.storage_offset() * {spec.dtype.itemsize}"
+    )
     script.line(f"if {is_null} and {filled(script, spec.shape)}: {_mismatch('memory', position)}")
 
 
@@ -199,20 +209,27 @@ def span(script: Script, spec: TensorSpec) -> tuple[str, str]:
     return script.value(simplify(low)), script.value(simplify(high))
 
 
-def separate_arguments(script: Script, plan: Plan, snapshot: str) -> None:
-    """Replace the arguments that overlap a written one. Comparing spans mostly rules that out."""
+def clashes_among(script: Script, plan: Plan) -> str | None:
+    """The pairs of arguments whose spans meet, one being written. None if there cannot be any."""
     tensors, written = plan.tensors, plan.overwritten.values()
     if not written or len(tensors) < 2:
-        return
+        return None
     spans = [
         tuple_of([*(f"in{position}_at + {end}" for end in span(script, spec)), str(position)])
         for position, spec in tensors.items()
     ]
     targets = script.refer(frozenset(written), "written")
-    pairs = {position: f"(in{position}, in{position}_at)" for position in tensors}
+    return f"{script.refer(find_clashes, 'find_clashes')}([{', '.join(spans)}], {targets})"
+
+
+def separate_arguments(script: Script, plan: Plan, snapshot: str) -> None:
+    """Replace the arguments that overlap a written one. Comparing spans mostly rules that out."""
+    if (clashes := clashes_among(script, plan)) is None:
+        return
+    targets = script.refer(frozenset(plan.overwritten.values()), "written")
+    pairs = {position: f"(in{position}, in{position}_at)" for position in plan.tensors}
     arguments = ", ".join(f"{position}: {pair}" for position, pair in pairs.items())
     script.line(
-        f"clashes = {script.refer(find_clashes, 'find_clashes')}([{', '.join(spans)}], {targets})",
-        f"if clashes: {tuple_of(pairs.values())} = "
+        f"if clashes := {clashes}: {tuple_of(pairs.values())} = "
         f"{script.refer(separate, 'separate')}({{{arguments}}}, clashes, {targets}, {snapshot})",
     )

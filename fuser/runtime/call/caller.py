@@ -22,18 +22,19 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from fuser.errors import InputError
-from fuser.runtime.call.arguments import check_arguments, draw_seeds
+from fuser.runtime.call.arguments import check_arguments, clashes_among, draw_seeds, fresh_results
 from fuser.runtime.call.gradients import check_gradients
 from fuser.runtime.call.mismatches import Mismatch
-from fuser.runtime.call.script import Script
+from fuser.runtime.call.script import Script, tuple_of
 from fuser.runtime.cpu.steps import write_cpu_steps
 from fuser.runtime.device import Device
 from fuser.runtime.gpu.device import GpuDevice
-from fuser.runtime.gpu.steps import Opener, write_gpu_steps
+from fuser.runtime.gpu.steps import Opener, classify, write_gpu_steps
+from fuser.runtime.gpu.straight import is_straight, write_straight_steps
 from fuser.runtime.libraries import GpuLibrary, gpu_library, host_view, like
 from fuser.runtime.libraries.arrays import Array, describe
 from fuser.runtime.libraries.host import VIEWERS, is_foreign_on_host
@@ -58,31 +59,56 @@ def write_caller(
     foreign = [at for at, x in arrays.items() if is_foreign_on_host(x)]
     if foreign:
         viewed = _as_numpy(examples, foreign)
-        inner = _write(plan, device, viewed, opener, gpu_library(viewed))
+        inner = _write(plan, device, plan.arrays_in(viewed), opener, gpu_library(viewed))
         caller: Caller = partial(_call_on_views, inner, foreign)
     else:
-        caller = _write(plan, device, examples, opener, library or gpu_library(examples))
+        caller = _write(plan, device, arrays, opener, library or gpu_library(examples))
     kinds = _result_kinds(plan, arrays)
     # A graph's results are overwritten by each replay, which another library may not allow.
     return partial(_call_for_kinds, caller, kinds) if kinds and not opener else caller
 
 
+def for_types(caller: Caller, types: Sequence[type]) -> Caller:
+    """`caller` on a tuple of arguments, whose types need not be those that it was written for."""
+    other = Mismatch("memory", None)
+    script, names = Script(caller=caller, other=other), [f"in{at}" for at in range(len(types))]
+    same = (f"type({x}) is {script.refer(kind, 'kind')}" for x, kind in zip(names, types))
+    script.line(
+        f"if len(inputs) != {len(names)}: return other",
+        f"{tuple_of(names)} = inputs",
+        f"if {' and '.join(same) or True}: return caller{tuple_of(names)}",
+        "return other",
+    )
+    return script.compile("call", ["inputs"])
+
+
 def _write(
     plan: Plan,
     device: Device,
-    examples: Sequence[object],
+    arrays: Mapping[int, Array],
     opener: Opener | None,
     library: GpuLibrary | None,
+    is_general: bool = False,
 ) -> Caller:
-    arrays = plan.arrays_in(examples)
+    parameters = [f"in{position}" for position in range(len(plan.inputs))]
     script = check_arguments(plan, device, arrays)
     tensors = [at for at, array in arrays.items() if array.library == "torch"]
     check_gradients(script, tensors, plan.overwritten.values())
-    if isinstance(device, GpuDevice):
-        write_gpu_steps(script, plan, device, library, arrays, opener)
-    else:
+    if not isinstance(device, GpuDevice):
         draw_seeds(script, plan)
         write_cpu_steps(script, plan, arrays)
+    elif (
+        library
+        and not (opener or is_general)
+        and is_straight(plan, device, classify(plan, library, arrays))
+    ):
+        general = cache(partial(_write, plan, device, arrays, None, library, is_general=True))
+        give_up = f"return {script.refer(general, 'general')}(){tuple_of(parameters)}"
+        if clashes := clashes_among(script, plan):
+            script.line(f"if {clashes}: {give_up}")
+        write_straight_steps(script, plan, device, library, fresh_results(plan), give_up)
+    else:
+        write_gpu_steps(script, plan, device, library, arrays, opener)
     for position, result in enumerate(plan.results):
         if isinstance(result, ViewSpec):
             at = result.position
@@ -94,7 +120,7 @@ def _write(
         script, [at for at in plan.overwritten.values() if arrays[at].library == "torch"]
     )
     script.line(f"return [{', '.join(f'out{at}' for at in range(len(plan.results)))}]")
-    return script.compile("call", [f"in{position}" for position in range(len(plan.inputs))])
+    return script.compile("call", parameters)
 
 
 def _tell_autograd(script: Script, written: Sequence[int]) -> None:

@@ -75,7 +75,10 @@ class Faults:
 
     def take(self) -> int:
         """The value of a flag of this thread's that is set, or 0."""
-        watch = getattr(self._thread, "watch", None) or self._watch()  # each call asks
+        try:
+            watch = self._thread.watch  # each call asks
+        except AttributeError:
+            watch = self._watch()
         return _take([*watch.own, *watch.graphs]) if watch.own or watch.graphs else 0
 
     @functools.cached_property

@@ -1,5 +1,7 @@
 """The part of a Program's function that follows the checks, on a GPU or the simulator.
 
+It serves any call. `straight` writes less for those that need less.
+
 with open_call((in0,)) as call:
     out0, out0_at = call.allocate(spec, (n, 128), (128, 1))
     (temporary0_at,) = call.begin(planner, (n * 4,))
@@ -17,7 +19,7 @@ from functools import partial
 from fuser.ir import FLAG_BYTES
 from fuser.lower.gpu.seeds import SEEDS
 from fuser.lower.kernel import FLAG
-from fuser.runtime.call.arguments import filled, separate_arguments, span
+from fuser.runtime.call.arguments import filled, fresh_results, separate_arguments, span
 from fuser.runtime.call.script import Script, tuple_of
 from fuser.runtime.gpu.calls import SEED_BYTES, Arguments, Call, Operand, ResidentCall
 from fuser.runtime.gpu.copied import CopiedCall
@@ -25,10 +27,11 @@ from fuser.runtime.gpu.device import GpuDevice
 from fuser.runtime.gpu.drivers.protocol import Region
 from fuser.runtime.gpu.planning.stream_plan import planner
 from fuser.runtime.gpu.simulator import SimCall, SimDevice
+from fuser.runtime.gpu.straight import nbytes_of
 from fuser.runtime.libraries import GpuLibrary
 from fuser.runtime.libraries.arrays import Array
 from fuser.runtime.libraries.host import host_libraries, host_routine
-from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, accesses
+from fuser.runtime.plan import CompiledKernel, Plan, accesses
 from fuser.scheduler.segmenter.delegation import Window
 
 Opener = Callable[[Sequence[object]], Call]  # from all the arguments
@@ -62,34 +65,38 @@ def write_gpu_steps(
     arguments = tuple_of(f"in{position}" for position in range(len(plan.inputs)))
     with script.block(f"with {script.refer(opener, 'open_call')}({arguments}) as call:"):
         separate_arguments(script, plan, "call.snapshot")
-        names, owners = _place(script, plan, arrays, known.numbers if known else ())
-        checks = plan.checks_values
-        for at, step in enumerate(plan.steps):
-            if checks and plan.overwrites(step):
-                script.line("call.protect_inputs()")
-            script.line(f"stream = call.enter({at})")
-            if isinstance(step, CompiledKernel):
-                _launch(script, plan, step, names, bounded=device.driver.name == "sim")
-                continue
-            routine: Callable[..., object]
-            if known:
-                routine = known.library.routine(step.routine)
-            else:
-                routine = host_routine(step.routine, delegate)
-            windows = (_operand(script, x, names, owners) for x in (step.result, *step.operands))
-            function = script.refer(partial(routine, **step.options), step.routine)
-            script.line(f"call.delegate({function}, {tuple_of(windows)})")
-        script.line("call.finish()")
+        owners = _place(script, plan, arrays, known.numbers if known else ())
+        routines = known.library.routine if known else lambda name: host_routine(name, delegate)
+        run_steps(script, plan, device, owners, routines)
+
+
+def run_steps(
+    script: Script,
+    plan: Plan,
+    device: GpuDevice,
+    owners: Container[str],
+    routines: Callable[[str], Callable[..., object]],
+) -> None:
+    """Within `call`, once each argument and result `x` has its address in `x_at`."""
+    names, checks = _reserve(script, plan), plan.checks_values
+    for at, step in enumerate(plan.steps):
+        if checks and plan.overwrites(step):
+            script.line("call.protect_inputs()")
+        script.line(f"stream = call.enter({at})")
+        if isinstance(step, CompiledKernel):
+            _launch(script, plan, step, names, bounded=device.driver.name == "sim")
+            continue
+        windows = (_operand(script, x, names, owners) for x in (step.result, *step.operands))
+        function = script.refer(partial(routines(step.routine), **step.options), step.routine)
+        script.line(f"call.delegate({function}, {tuple_of(windows)})")
+    script.line("call.finish()")
 
 
 def _place(
     script: Script, plan: Plan, arrays: Mapping[int, Array], numbers: Container[int]
-) -> tuple[dict[str, str], set[str]]:
-    """Upload and allocate, so that each tensor has a variable `x` with its address in `x_at`.
-
-    Returns the variables by tensor name, and those of them that hold an array on the GPU.
-    """
-    names, owners = plan.argument_names(), set()
+) -> set[str]:
+    """Upload the arguments and allocate the results. Returns the variables of GPU arrays."""
+    owners = set()
     for position, array in arrays.items():
         if position in numbers:
             x = f"in{position}_at"
@@ -99,12 +106,16 @@ def _place(
             script.line(f"in{position}_at = call.upload(in{position}, {written})")
         else:
             owners.add(f"in{position}")
-    for position, spec in enumerate(plan.results):
-        if isinstance(spec, TensorSpec):
-            names[spec.name] = x = f"out{position}"
-            owners.add(x)
-            layout = f"{script.values(spec.shape)}, {script.values(spec.strides)}"
-            script.line(f"{x}, {x}_at = call.allocate({script.refer(spec, 'spec')}, {layout})")
+    for x, spec in fresh_results(plan):
+        owners.add(x)
+        layout = f"{script.values(spec.shape)}, {script.values(spec.strides)}"
+        script.line(f"{x}, {x}_at = call.allocate({script.refer(spec, 'spec')}, {layout})")
+    return owners
+
+
+def _reserve(script: Script, plan: Plan) -> dict[str, str]:
+    """The call's own memory. Returns the variables of all tensors, by name."""
+    names = plan.argument_names() | {spec.name: x for x, spec in fresh_results(plan)}
     if plan.checks_values:
         names[FLAG.arg] = "flag"
         script.line("flag_at = call.flag.address")
@@ -112,17 +123,15 @@ def _place(
         names[SEEDS.arg] = "seeds"
         script.line(f"seeds_at = call.draw_seeds({len(plan.seeds)})")
     names |= {spec.name: f"temporary{at}" for at, spec in enumerate(plan.temporaries)}
-    sizes = tuple_of([_nbytes(script, spec) for spec in plan.temporaries])
+    sizes = nbytes_of(script, plan.temporaries)
     addresses = tuple_of(f"{names[spec.name]}_at" for spec in plan.temporaries)
     script.line(f"{addresses} = call.begin({script.refer(planner(plan), 'planner')}, {sizes})")
-    return names, owners
+    return names
 
 
-def _nbytes(script: Script, spec: TensorSpec) -> str:
-    return " * ".join([*map(script.value, spec.shape), str(spec.dtype.itemsize)])
-
-
-def _operand(script: Script, window: Window, names: Mapping[str, str], owners: set[str]) -> str:
+def _operand(
+    script: Script, window: Window, names: Mapping[str, str], owners: Container[str]
+) -> str:
     x = names[window.name]
     fields = (
         script.values(window.shape),

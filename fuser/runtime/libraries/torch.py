@@ -24,20 +24,20 @@ class TorchLibrary:
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
-        self._stream = private.torch_current_stream(self._torch)
+        self.stream_on = private.torch_current_stream(self._torch)
         self._device = functools.cache(functools.partial(self._torch.device, "cuda"))
+        self.maker = functools.cache(functools.partial(private.torch_gpu_empty, self._torch))
 
     def current_stream(self, arrays: Sequence[Any], driver: Driver) -> int:
-        return self._stream(driver.ordinal)
+        return self.stream_on(driver.ordinal)
 
     def borrow(self, array: Any, driver: Driver, stream: int) -> AbstractContextManager[Array]:
-        return lend(DESCRIBERS["torch"](array), driver, self._stream(driver.ordinal), stream)
+        return lend(DESCRIBERS["torch"](array), driver, self.stream_on(driver.ordinal), stream)
 
     def allocate(
         self, shape: Ints, strides: Ints, dtype: DataType, driver: Driver, stream: int
     ) -> tuple[Any, int]:
-        torch, device = self._torch, self._device(driver.ordinal)
-        tensor = torch.empty_strided(shape, strides, dtype=torch_dtype(dtype), device=device)
+        tensor = self.maker(driver.ordinal)(shape, strides, torch_dtype(dtype))
         return tensor, tensor.data_ptr()
 
     def draw_seeds(self, count: int, driver: Driver) -> tuple[Any, int]:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fuser.errors import DeviceError
+from fuser.locks import in_forked_child
 from fuser.runtime.gpu import nvrtc
 from fuser.runtime.gpu.drivers.protocol import ATTRIBUTES, Dim3, Properties, Region, fills
 from fuser.runtime.gpu.drivers.release import Releases
@@ -108,13 +109,19 @@ class BindingsDriver:
         self._context = int(context)
         self._push = functools.partial(_call, cu.cuCtxPushCurrent, context)
         self._process = os.getpid()
+        self._forks: list[None] = []  # for each call to look at, as `getpid` is a system call
+        in_forked_child(functools.partial(self._forks.append, None))
+        self._get_current = cu.cuCtxGetCurrent
         self._code, self._memory = Releases(self, self._is_done), Releases(self, self._is_done)
         self._graph_memory: set[int] = set()  # allocated within a capture
 
     def current(self) -> contextlib.AbstractContextManager[object]:
-        if os.getpid() != self._process:
+        if self._forks:
             raise failure("CUDA_ERROR_NOT_INITIALIZED", "entering the GPU's context")
-        if int(_call(self._cu.cuCtxGetCurrent)) == self._context:
+        status, context = self._get_current()
+        if status:
+            raise failure(status.name, "cuCtxGetCurrent")
+        if int(context) == self._context:
             return _UNCHANGED
         return Undone(self._push, lambda _: self._cu.cuCtxPopCurrent())
 
@@ -301,6 +308,10 @@ class _Function:
         ]
         self._spare: list[tuple[Any, Any, int]] = []  # one for each launch that ever overlapped
         self._streams: set[int] = set()
+        self._settled: dict[
+            int, Any
+        ] = {}  # the legacy stream's handles, once `_note` has seen them
+        self._awaited, self._launch = driver._code.awaited, driver._cu.cuLaunchKernel
         unload = functools.partial(_call, driver._cu.cuModuleUnload, module)
         self._unload = weakref.finalize(self, driver._code.after, self._streams, unload)
 
@@ -311,9 +322,8 @@ class _Function:
         pointers = (ctypes.c_void_p * len(starts))(*starts)
         return values, pointers, ctypes.addressof(pointers)
 
-    def launch(
-        self, grid: Dim3, stream: int, values: Sequence[Number], regions: Sequence[Region] = ()
-    ) -> None:
+    def _note(self, stream: int) -> Any:
+        """Keep track of what unloading must wait for. It returns the stream, for the driver."""
         driver = self._driver
         if not self._streams:  # the first launch, whose call has waited for the loading anyway
             driver._unload_idle(stream)
@@ -323,14 +333,25 @@ class _Function:
         elif stream in driver._code.awaited:
             driver._code.fence(stream)
         self._streams.add(stream)
+        if stream <= _LEGACY:  # which no graph captures
+            self._settled[stream] = driver._cu.CUstream(stream)
+        return stream
+
+    def launch(
+        self, grid: Dim3, stream: int, values: Sequence[Number], regions: Sequence[Region] = ()
+    ) -> None:
+        queue = self._settled.get(stream)
+        if queue is None or stream in self._awaited:
+            queue = self._note(stream)
+        (x, y, z), (width, height, depth) = grid, self._block
         try:
             parameters = self._spare.pop()
         except IndexError:
             parameters = self._parameters()
         try:
             self._layout.pack_into(parameters[0], 0, *values)
-            (status,) = driver._cu.cuLaunchKernel(
-                self._handle, *grid, *self._block, 0, stream, parameters[2], 0
+            (status,) = self._launch(
+                self._handle, x, y, z, width, height, depth, 0, queue, parameters[2], 0
             )
         except (struct.error, OverflowError) as error:
             raise bad_values(self._name, grid, values, error) from error

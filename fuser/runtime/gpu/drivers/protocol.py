@@ -96,7 +96,10 @@ class Driver(Protocol):
     def properties(self) -> Properties: ...
 
     def current(self) -> AbstractContextManager[object]:
-        """Make the context current on this thread, and restore the caller's afterwards."""
+        """Make the context current on this thread, and restore the caller's afterwards.
+
+        It is a `nullcontext` if the context is current already.
+        """
 
     def is_alive(self) -> bool:
         """Whether the context and its mapped memory surely still exist. It need not be current."""
