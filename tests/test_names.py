@@ -17,7 +17,7 @@ from tests.idmodel.test_dot import drawn_text
 NAMES = [
     *('a"b', "a'b", "a\nb", "a\\", "*/ x /*", "// x", "; x", "# x", "{0} %s", "<b>&amp;", "a\0b"),
     *("né 名", "ﬁ²", "", " ", "0", "_", "__restrict__", "-", "a??/"),
-    *("for", "lambda", "None", "define", "float4", "size_t", "dim3", "fused0", "min"),
+    *("for", "lambda", "None", "define", "float4", "size_t", "dim3", "fused_add_mul", "min"),
     *("__CUDA_ARCH__", "args", "claim", "slot3", "call", "flag", "in0", "out0", "v1", "t1"),
 ]  # fmt: skip
 

@@ -30,7 +30,11 @@ def things():
         "scheduled": (fd.id_model([X], scheduled=True), "the ID that won", "loop graph"),
         "idm model": (theirs, "resize cycle", "exact graph"),
         "idm graph": (theirs.maybe_build_graph("exact"), "resize cycle", "resize(-4, 0)"),
-        "streams": (fd.compile([X], "sim").stream_plan, "stream 0", "stream 0: fused0"),
+        "streams": (
+            fd.compile([X], "sim").stream_plan,
+            "stream 0",
+            "stream 0: fused_slice_cat_add",
+        ),
     }
 
 

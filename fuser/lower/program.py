@@ -6,7 +6,6 @@ A kernel stores straight into an input where `inplace` proves that safe. Any oth
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +13,7 @@ from functools import partial
 from fuser.ir import Copy, Delegated, Fusion, Layout, TensorView, define
 from fuser.lower.inplace import hazard, merge_buffers
 from fuser.lower.kernel import Kernel
+from fuser.lower.names import name_kernel
 from fuser.lower.passes import lower
 from fuser.ops.extents import new_axis
 from fuser.scheduler import ScheduledKernel, Segments
@@ -43,13 +43,14 @@ class Overwrites:
 
     def lower(self, segments: Segments, target: Target) -> list[Kernel | LibraryCall]:
         lowered: list[Kernel | LibraryCall] = []
-        names = (f"fused{number}" for number in itertools.count())
+        names: list[str] = []
         for at, step in enumerate(segments.steps):
             if isinstance(step, LibraryCall):
                 lowered.append(step)
             else:
                 in_place = partial(self._write_in_place, step, segments.steps[at + 1 :])
-                kernel = lower(step, target, next(names), in_place)
+                names.append(name_kernel(step.model.fusion, names))
+                kernel = lower(step, target, names[-1], in_place)
                 lowered.append(replace(kernel, params=step.params))
         return lowered
 

@@ -65,7 +65,7 @@ def test_hovering_lights_a_group_everywhere_and_nothing_else(browser, tmp_path):
 
 
 def check_the_groups_of_a_promoted_loop(browser):
-    outer_loop_of_y = chip("f1-fused0", row=2, number=0)
+    outer_loop_of_y = chip("f1-fused_neg_add", row=2, number=0)
     browser.hover(outer_loop_of_y)
     assert lit(browser) == ["exact graph: {5}", "nest: 5", "y: 5"]
 
@@ -76,7 +76,7 @@ def check_the_groups_of_a_promoted_loop(browser):
     browser.hover("document.querySelector('h1')")
     assert lit(browser) == shared  # the click has pinned it
 
-    inner_loop_of_y = chip("f1-fused0", row=2, number=1)
+    inner_loop_of_y = chip("f1-fused_neg_add", row=2, number=1)
     browser.hover(inner_loop_of_y)
     assert lit(browser) == ["loop graph: for i{4}", "nest: 4", "y: 4"]
     browser.press("3")
@@ -86,7 +86,7 @@ def check_the_groups_of_a_promoted_loop(browser):
 
     browser.press("Escape")
     browser.press("4")
-    browser.hover("document.querySelector('#f1-fused0 .node.promoted')")
+    browser.hover("document.querySelector('#f1-fused_neg_add .node.promoted')")
     assert lit(browser) == shared
 
     # In the other graphs, the loop's IDs lie in several groups.

@@ -55,7 +55,7 @@ def test_without_dot_it_says_so_and_shows_the_rest(no_dot):
     assert not root.findall(".//svg")
     exact = section(root, "f1-fusion").find(".//*[@data-graph='exact']")
     assert {x.text for x in having(exact, "group", "cycle")} == {"{16}", "{8}"}
-    kernel = section(root, "f1-fused0")
+    kernel = section(root, "f1-fused_mul_slice_neg_cat_add")
     graphs = [x.get("data-graph") for x in kernel.findall(".//*[@data-graph]")]
     assert graphs == ["exact", "almost_exact", "broadcast", "loop"]
     assert "= cat(" in text(having(kernel, "nest")[0])
@@ -66,7 +66,7 @@ def test_without_dot_it_says_so_and_shows_the_rest(no_dot):
 def test_a_manual_schedule_has_its_loops_promotions_figures_and_source(no_dot):
     programs = []
     root = read(lambda: programs.append(promoted()))
-    kernel = section(root, "f1-fused0")
+    kernel = section(root, "f1-fused_neg_add")
     assert [text(line) for line in having(kernel, "line")] == [
         "for i0 in 5",
         "negated = neg(w)for 4",
@@ -121,7 +121,7 @@ def test_cuts_and_streams_are_drawn():
     marked = sorted(x.find("text").text for x in having(fusion, "node", "cut"))
     assert marked == ["T3 = exp", "T4 = matmul"]
     boxes = sorted(x.find("text").text for x in having(fusion, "cluster", "part"))
-    assert boxes == ["fused0", "fused1", "fused2"]
+    assert boxes == ["fused_add", "fused_exp", "fused_tanh"]
     assert "stream 1" in text(section(root, "f1-streams").find(".//svg"))
     anchors = [x.get("id") for x in root.findall(".//*[@id]")]
     assert len(anchors) == len(set(anchors))

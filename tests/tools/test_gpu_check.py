@@ -166,8 +166,8 @@ def test_pytests_outcomes_survive_its_crash(session, monkeypatch):
     assert "a wrong sum" in (session.folder / "log.txt").read_text()
 
 
-BAD_WRITE = "========= Invalid __global__ write of size 4 bytes\n=========     at fused0+0x70\n"
-RACE = "========= Error: Race reported between Write access at fused0+0x90\n"
+BAD_WRITE = "========= Invalid __global__ write of size 4 bytes\n=========     at fused_mul+0x70\n"
+RACE = "========= Error: Race reported between Write access at fused_mul+0x90\n"
 
 
 @pytest.mark.parametrize(
