@@ -7,6 +7,7 @@ On a GPU it only queues work on the library's current stream, and makes no array
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+
+from fuser.ops import padding
 
 
 @dataclass(frozen=True)
@@ -56,15 +59,45 @@ def _numpy_linear(out: Any, x: Any, weight: Any, bias: Any = None) -> None:
 def _torch_matmul(out: Any, a: Any, b: Any) -> None:
     if a.ndim == 1 and b.ndim > 1:  # PyTorch would resize `out` on the way, with a warning
         out, a = out.unsqueeze(-2), a.unsqueeze(0)
-    _torch().matmul(a, b, out=out)
+    _torch_product(out, a, b)
 
 
 def _torch_linear(out: Any, x: Any, weight: Any, bias: Any = None) -> None:
     rows = x.reshape(-1, x.shape[-1])
+    _torch_product(out.view(len(rows), -1), rows, weight.T, bias)
+
+
+def _torch_product(out: Any, a: Any, b: Any, bias: Any = None) -> None:
+    """On copies with aligned rows, where that pays. They last only as long as the call."""
+    added, result = _padding(out, a, b), out
+    if added:
+        m, k, n = added
+        a, b = _torch_padded(a, m, k), _torch_padded(b, k, n)
+        bias = (
+            bias if bias is None else _torch().constant_pad_nd(bias.expand(out.shape[-1]), (0, n))
+        )
+        if m or n:
+            result = out.new_empty((*out.shape[:-2], a.shape[-2], b.shape[-1]))
     if bias is None:
-        _torch().mm(rows, weight.T, out=out.view(len(rows), -1))
+        _torch().matmul(a, b, out=result)
     else:
-        _torch().addmm(bias, rows, weight.T, out=out.view(len(rows), -1))
+        _torch().addmm(bias, a, b, out=result)
+    if result is not out:
+        out.copy_(result[..., : out.shape[-2], : out.shape[-1]])
+
+
+def _padding(out: Any, a: Any, b: Any) -> padding.Padding | None:
+    is_large = b.ndim > 1 and out.numel() * a.shape[-1] >= padding.LEAST_WORK  # quick to ask
+    if not is_large or not padding.uses_tensor_cores(out):
+        return None
+    left, right = (padding.Matrices(x.shape, x.stride()) for x in (a, b))
+    return padding.choose_padding(left, right, math.prod(out.shape[:-2]), out.element_size())
+
+
+def _torch_padded(x: Any, rows: int, columns: int) -> Any:
+    if padding.Matrices(x.shape, x.stride()).is_transposed:
+        return _torch_padded(x.mT, columns, rows).mT
+    return _torch().constant_pad_nd(x, (0, columns, 0, rows)) if rows or columns else x
 
 
 def _numpy_order(out: Any, x: Any, *, axis: int, descending: bool) -> None:

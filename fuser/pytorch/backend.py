@@ -1,7 +1,7 @@
 """Every stage in order.
 
 Dynamo's graph -> prepare -> AOTAutograd -> saving -> [forward, backward]
-each graph -> merge repeats -> reinplace -> partition -> regions -> wrapper -> CUDA graph
+each graph -> pad -> merge repeats -> reinplace -> partition -> regions -> wrapper -> CUDA graph
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from torch import fx
 from fuser import pipeline
 from fuser.pytorch import aten, failures, nodes, overlap, rehearsal, reports, saving, streams
 from fuser.pytorch.cuda_graphs import Recorder
+from fuser.pytorch.padding import pad_products
 from fuser.pytorch.partition import Partition
 from fuser.pytorch.programs import OPTIONS, Settings
 from fuser.pytorch.reinplace import reinplace
@@ -27,7 +28,7 @@ from fuser.pytorch.wrapper import Wrapper
 from fuser.runtime import private, resolve_device
 from fuser.runtime.collector import collector_paused
 
-# A mode is a name for some options. These are Inductor's modes.
+# A mode is a name for some options. These are Inductor's modes, but none of them tunes.
 MODES: dict[str, dict[str, Any]] = {
     "default": {},
     "lite": {},
@@ -48,9 +49,9 @@ def backend(
     if mode is not None and mode not in MODES:
         raise ValueError(f"there is no mode {mode!r}: leave it out, or use one of {tuple(MODES)}")
     settings, replays = _settings(**{**MODES[mode or "default"], **(options or {})})
-    logs = reports.log_for(private.dynamo_running())
+    log = reports.log_for(private.dynamo_running(), mode or "default")
     _prepare(module)
-    trace = partial(_trace, module, settings, replays, logs)
+    trace = partial(_trace, module, settings, replays, log)
     compiled = trace(example_inputs)
     return overlap.guarded(
         compiled, module.graph, example_inputs, private.aot_written_inputs(), trace
@@ -94,11 +95,11 @@ def _trace(
     module: fx.GraphModule,
     settings: Settings,
     replays: bool,
-    logs: list[list[GraphReport]],
+    log: Callable[[GraphReport], None],
     inputs: Sequence[Any],
 ) -> Callable[..., Any]:
     autograd = private.aot_autograd()
-    compile_graph = partial(_compile_graph, settings, Recorder() if replays else None, logs)
+    compile_graph = partial(_compile_graph, settings, Recorder() if replays else None, log)
     compiler = autograd.backend(
         inference_compiler=partial(compile_graph, "inference"),
         fw_compiler=partial(compile_graph, "forward"),
@@ -115,7 +116,7 @@ def _trace(
 def _compile_graph(
     settings: Settings,
     recorder: Recorder | None,
-    logs: list[list[GraphReport]],
+    log: Callable[[GraphReport], None],
     kind: str,
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -123,6 +124,7 @@ def _compile_graph(
     """Regions are compiled when they first run, since only then do all sizes have values."""
     with failures.anchored(module.graph):
         streams.write_in_time(module.graph)
+        pad_products(module.graph)
         merge_repeats(module.graph)
         reinplace(module.graph)
         partition = Partition(module.graph)
@@ -136,7 +138,5 @@ def _compile_graph(
     left = [x for x in partition.steps if isinstance(x, fx.Node) and nodes.is_about_tensors(x)]
     reasons = {nodes.name_of(x): partition.reasons[x] for x in left}
     counts, is_replayed = Counter(map(nodes.name_of, left)), bool(recorder) and not obstacle
-    summary = GraphReport(kind, regions, counts, reasons, wrapper.source, is_replayed, obstacle)
-    for log in logs:
-        log.append(summary)
+    log(GraphReport(kind, regions, counts, reasons, wrapper.source, is_replayed, obstacle))
     return private.aot_autograd().boxed(function)  # type: ignore[no-any-return]

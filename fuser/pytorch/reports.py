@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any
 
@@ -53,6 +53,7 @@ class GraphReport:
     source: str  # the Python function that runs the graph
     is_replayed: bool  # as a CUDA graph
     why_not_replayed: str | None  # if that was asked for
+    mode: str = "default"
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ class Report:
                 f"graph {number}, {graph.kind}: {part.kernels} kernels in {part.launches} "
                 f"launches, {part.fused.total()} ops fused, {part.left.total()} left to PyTorch"
             )
+            if "autotune" in graph.mode:
+                lines.append(f"  mode {graph.mode}: kernels are not tuned, as fuser has no tuner")
             if graph.is_replayed:
                 lines.append("  replayed as a CUDA graph")
             elif graph.why_not_replayed:
@@ -127,10 +130,16 @@ def _listed(ops: Counter[str]) -> str:
 _graphs: weakref.WeakKeyDictionary[Any, list[GraphReport]] = weakref.WeakKeyDictionary()
 
 
-def log_for(callables: Iterable[Any]) -> list[list[GraphReport]]:
-    """The lists to which the graphs of these compiled modules or functions are added."""
+def log_for(callables: Iterable[Any], mode: str) -> Callable[[GraphReport], None]:
+    """What adds a graph to the reports of these compiled modules or functions."""
     origins = {id(x): x for x in map(_origin, callables)}.values()
-    return [_graphs.setdefault(x, []) for x in origins if _is_weakly_hashable(x)]
+    logs = [_graphs.setdefault(x, []) for x in origins if _is_weakly_hashable(x)]
+
+    def add(graph: GraphReport) -> None:
+        for log in logs:
+            log.append(replace(graph, mode=mode))
+
+    return add
 
 
 def forget() -> None:

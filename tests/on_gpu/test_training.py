@@ -14,8 +14,10 @@ from tests.on_gpu.card import (
     PLACE,
     assert_near,
     assert_only_queues,
+    both_frontends,
     compiled,
     indices,
+    large,
     noise,
     small_model,
 )
@@ -144,3 +146,13 @@ def test_a_compiled_optimiser_agrees_and_never_waits(options):
         slow.step()
     assert_near(ours, eagers)
     assert_only_queues(step)
+
+
+@both_frontends
+def test_a_large_product_with_an_odd_side(wrap):
+    x, weight = (noise(n, 1024, dtype=torch.bfloat16) for n in (large(2048), large(5000) + 1))
+    result = (function := wrap(lambda x, weight: F.linear(x, weight).tanh()))(x / 32, weight)
+    assert_near(result, F.linear(x / 32, weight).tanh(), 2e-2)
+    assert result.is_contiguous()
+    if wrap is compiled:
+        assert report(function).fused["aten.constant_pad_nd"] == ON_CARD
