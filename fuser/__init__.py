@@ -10,6 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+import fuser.sources as _sources  # noqa: F401  (it notes when the code was loaded)
 from fuser.errors import FuserError
 
 if TYPE_CHECKING:

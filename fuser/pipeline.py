@@ -3,17 +3,18 @@
 bind -> rewrite -> segment -> analyze -> choose -> apply -> lower -> codegen -> load -> Program
 
 Each stage reports its result to `fuser.stages`, from which the log and the explorer learn of it.
+A program that is in the `disk` cache skips all between bind and load.
 """
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec
 
+from fuser import disk
 from fuser.codegen import emit_cuda, emit_llvm
 from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel
@@ -32,7 +33,7 @@ from fuser.scheduler.global_memory import split_into_kernels
 from fuser.scheduler.params import check_types
 from fuser.scheduler.segmenter.delegation import LibraryCall, refuse_delegated
 from fuser.scheduler.segmenter.limits import LIMITS, Limits
-from fuser.stages import report, reporting_failure
+from fuser.stages import is_watched, report, reporting_failure
 from fuser.symbolic import keeping_nodes
 from fuser.target import Target
 from fuser.transforms.roundings import skip_roundings
@@ -68,11 +69,26 @@ def _entry_point(function: Callable[_P, Program]) -> Callable[_P, Program]:
     return delays_forks(collector_paused(keeping_nodes(reporting_failure()(function))))
 
 
+def _kept_on_disk(compile: Callable[..., Program]) -> Callable[..., Program]:
+    """The key is all the arguments, so nothing else but the code may shape what `compile` makes."""
+
+    @functools.wraps(compile)
+    def load_or_compile(fusion: Fusion, device: Device, *rest: object) -> Program:
+        # Whoever watches the stages is to see them all.
+        key = None if is_watched() else disk.key_of(device, compile.__name__, fusion, rest)
+        program = disk.fetch_program(key, fusion.sizes, device)
+        if program is None:
+            program = compile(fusion, device, *rest)
+            disk.keep_program(key, fusion.sizes, program)
+        return program
+
+    return load_or_compile
+
+
 @_entry_point
 def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) -> Program:
     """Compile a fusion whose inputs are bound."""
-    wide = copy.copy(fusion)
-    wide.sizes = replace(fusion.sizes.copy(), wide_below=math.inf)
+    wide = fusion.with_sizes(replace(fusion.sizes.copy(), wide_below=math.inf))
     try:
         program = _compile_program(fusion, device, options)
     except ScheduleError:
@@ -84,6 +100,7 @@ def compile_fusion(fusion: Fusion, device: Device, options: Options = DEFAULTS) 
     return program
 
 
+@_kept_on_disk
 def _compile_program(fusion: Fusion, device: Device, options: Options) -> Program:
     report("bind", fusion, context=(device, options))
     views, target = find_views(fusion), device.target
@@ -106,6 +123,7 @@ def _compile_program(fusion: Fusion, device: Device, options: Options) -> Progra
 
 
 @_entry_point
+@_kept_on_disk
 def compile_scheduled(fusion: Fusion, device: Device) -> Program:
     """Compile a bound fusion that the caller has scheduled and inlined."""
     report("bind", fusion, context=(device, None))

@@ -64,6 +64,10 @@ def report(name: str, ir: T, show: Callable[[T], str] = repr, context: object = 
     return ir
 
 
+def is_watched() -> bool:
+    return bool(_observers) or _logger.isEnabledFor(logging.DEBUG)
+
+
 @contextmanager
 def reporting_failure() -> Iterator[None]:
     try:

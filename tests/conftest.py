@@ -3,10 +3,15 @@
 One with a `cuda_device` argument runs on those of them that take CUDA kernels.
 """
 
+import os
+
 import pytest
 import torch
 
 DEFAULT_DEVICES = ["cpu", "sim"]
+
+# Tests count compiles and patch the compiler. Those of the disk cache bring a folder of their own.
+os.environ["FUSER_CACHE_DIR"] = ""
 
 
 def pytest_addoption(parser):

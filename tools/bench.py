@@ -306,7 +306,9 @@ def main() -> None:
             print("JAX is left out: pip install -e '.[bench]'")
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as cache:
-            os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, JAX_PLATFORMS="cpu")
+            os.environ.update(
+                TORCHINDUCTOR_CACHE_DIR=cache, FUSER_CACHE_DIR="", JAX_PLATFORMS="cpu"
+            )
             start_up(arguments.device)
             for setting, name, times in run(arguments):
                 saved["runs"].setdefault(setting, {})[name] = times

@@ -2,6 +2,7 @@
 
     python -m tools.bench_models                     # prefill, decode and a training step
     python -m tools.bench_models first_call          # each in a new process, with empty caches
+    python -m tools.bench_models restart             # and with those that such a process has left
     python -m tools.bench_models decode --backends fuser eager
 
 Results are checked against eager's first. The contestants then take turns in one process.
@@ -22,6 +23,7 @@ import transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = ("fuser", "inductor", "eager")
+STARTS = {"first_call": 1, "restart": 2}  # how many processes each takes
 
 
 def load(arguments):
@@ -90,25 +92,27 @@ def compare(name, model, tokens, arguments):
     return {backend: [*map(statistics.median, zip(*x))] for backend, x in times.items()}
 
 
-def first_call(backend, arguments):
+def first_call(backend, arguments, processes):
+    """That of the last of some processes, which share their caches."""
     command = [sys.executable, "-m", "tools.bench_models", "--child", backend]
     command += ["--model", arguments.model, "--tokens", str(arguments.tokens)]
     with tempfile.TemporaryDirectory() as empty:
-        caches = {"TORCHINDUCTOR_CACHE_DIR": empty, "TMPDIR": empty}
-        output = subprocess.check_output(command, env=os.environ | caches, text=True)
+        caches = {"TORCHINDUCTOR_CACHE_DIR": empty, "FUSER_CACHE_DIR": empty, "TMPDIR": empty}
+        for _ in range(processes):
+            output = subprocess.check_output(command, env=os.environ | caches, text=True)
     return [*map(float, output.split()[-2:])]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", help=f"first_call, {', '.join(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", help=", ".join([*STARTS, *WORKLOADS]))
     parser.add_argument("--backends", nargs="+", default=BACKENDS)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--turns", type=int, default=20)
     parser.add_argument("--child", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - {"first_call", *WORKLOADS}:
+    if unknown := set(arguments.workloads) - {*STARTS, *WORKLOADS}:
         parser.error(f"there is no workload {unknown.pop()!r}")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -119,8 +123,8 @@ def main():
     print(f"| ms (of processors) | {' | '.join(arguments.backends)} |")
     print(f"|---|{'--:|' * len(arguments.backends)}")
     for name in arguments.workloads or WORKLOADS:
-        if name == "first_call":
-            times = {x: first_call(x, arguments) for x in arguments.backends}
+        if name in STARTS:
+            times = {x: first_call(x, arguments, STARTS[name]) for x in arguments.backends}
         else:
             times = compare(name, model, tokens, arguments)
         cells = (f"{wall * 1e3:.1f} ({used * 1e3:.1f})" for wall, used in times.values())

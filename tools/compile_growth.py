@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import cProfile
+import os
 import time
 from collections.abc import Callable, Iterator
 
@@ -123,4 +124,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    os.environ["FUSER_CACHE_DIR"] = ""
     main()

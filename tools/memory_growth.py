@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import mmap
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -69,4 +70,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    os.environ["FUSER_CACHE_DIR"] = ""
     main()

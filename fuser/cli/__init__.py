@@ -1,4 +1,4 @@
-"""The command line: `python -m fuser demo`, `doctor` and `explain`."""
+"""The command line: `python -m fuser demo`, `doctor`, `explain` and `cache`."""
 
 from __future__ import annotations
 
@@ -37,13 +37,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_argument(
         "script", nargs=argparse.PARSER, metavar="script.py", help="and all that follows goes to it"
     )
+    command = commands.add_parser("cache", help="tell where compiled programs are kept on disk")
+    command.add_argument("action", nargs="?", choices=["clear"], help="remove them all")
     arguments = parser.parse_args(argv)
     if arguments.command == "doctor":
         return 0 if doctor(arguments.rows) else 1
     # Only here, as the doctor must run where the compiler cannot.
+    from fuser.cli.cache import cache
     from fuser.cli.demo import demo
     from fuser.cli.explain import explain
 
+    if arguments.command == "cache":
+        return cache(arguments.action == "clear")
     try:
         if arguments.command == "explain":
             script, *rest = arguments.script

@@ -11,6 +11,7 @@ from ml_dtypes import bfloat16
 
 from fuser.errors import InternalError
 from fuser.frontend import FusionDefinition
+from fuser.runtime.loading import cache_info
 from fuser.symbolic import DataType
 
 T = TypeVar("T")
@@ -20,8 +21,10 @@ REPEATS = QUERY_HEADS // KEY_HEADS
 
 def demo(tokens: int, device: str) -> None:
     inputs = _inputs(tokens)
+    before = cache_info().compiles
     program, compiling = _timed(lambda: _define(inputs).compile(inputs, device), runs=1)
-    print(f"Llama 3 RoPE on {tokens} tokens of bfloat16, compiled in {compiling:.0f} ms")
+    made = "compiled" if cache_info().compiles > before else "loaded from disk"
+    print(f"Llama 3 RoPE on {tokens} tokens of bfloat16, {made} in {compiling:.0f} ms")
     print(program.explain())
 
     simt = program.device.target.simt

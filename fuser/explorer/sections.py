@@ -26,6 +26,7 @@ from fuser.explorer.recording import Compile, Entry
 from fuser.idmodel import IdModel, fusion_to_networkx
 from fuser.ir import Fusion, Sizes
 from fuser.runtime import CompiledKernel, Program
+from fuser.runtime.gpu.nvrtc import CudaBinary
 from fuser.runtime.plan import Step, accesses
 from fuser.sim.timing import KernelEstimate
 from fuser.symbolic import Node
@@ -185,7 +186,7 @@ def size_in_bytes(count: float) -> str:
 
 def _figures(kernel: CompiledKernel, time: KernelEstimate | None) -> list[str]:
     figures = [f"{size_in_bytes(kernel.bytes_moved)} moved", counted(kernel.flops, "flop")]
-    if binary := getattr(kernel.executable, "binary", None):
+    if isinstance(binary := kernel.executable.binary, CudaBinary):
         figures += [counted(binary.registers, "register"), f"{binary.shared_bytes:,} B shared"]
     return [*figures, str(time)] if time else figures
 

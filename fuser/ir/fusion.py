@@ -73,6 +73,13 @@ class Fusion:
                 found[producer].append(tv)
         return found
 
+    def with_sizes(self, sizes: Sizes) -> Fusion:
+        """The same tensors, for another compile, in which new ones are numbered as in the first."""
+        twin, number = object.__new__(Fusion), next(self._numbers)
+        self._numbers = itertools.count(number)
+        vars(twin).update(vars(self), sizes=sizes, _numbers=itertools.count(number))
+        return twin
+
     def computing(self, outputs: Sequence[TensorView]) -> Fusion:
         """An unscheduled copy that stores only `outputs`. Tensors keep their names."""
         copy = Fusion(self.sizes)

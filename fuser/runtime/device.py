@@ -14,6 +14,10 @@ from fuser.target import Target
 class Executable(Protocol):
     """A loaded kernel. Several threads may launch it at once."""
 
+    @property
+    def binary(self) -> Any:
+        """What the compiler made, as plain data."""
+
     def launch(
         self,
         grid: tuple[int, int, int],
@@ -39,8 +43,11 @@ class Device(Protocol):
     @property
     def target(self) -> Target: ...
 
-    def load(self, kernel: Kernel, source: str) -> Executable:
-        """Compile `source`, which a back end printed from `kernel`."""
+    def compiler(self) -> object:
+        """Plain data that differs wherever the binaries for one source and target might."""
+
+    def load(self, kernel: Kernel, source: str, binary: Any = None) -> Executable:
+        """Compile the `source` that was printed from `kernel`, unless its `binary` is given."""
 
     def takes(self, array: Array) -> bool:
         """Whether a program on this device can be given `array`, where it lies."""

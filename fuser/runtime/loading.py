@@ -19,12 +19,16 @@ class AbsentDevice:
     """A machine that is not here. Its programs are only to be read, so it needs no compiler."""
 
     target: Target = H100
+    binary = None
 
     @property
     def name(self) -> str:
         return self.target.name
 
-    def load(self, kernel: Kernel, source: str) -> AbsentDevice:
+    def compiler(self) -> None:
+        return None
+
+    def load(self, kernel: Kernel, source: str, binary: None = None) -> AbsentDevice:
         return self
 
     def takes(self, array: Array) -> bool:
@@ -50,7 +54,7 @@ def describe_launch(kernel: CompiledKernel) -> str:
 
 @dataclass(frozen=True)
 class CacheInfo:
-    compiles: int  # kernels compiled so far in this process
+    compiles: int  # kernels compiled so far in this process; one from the disk cache is not
 
 
 class _Statistics:

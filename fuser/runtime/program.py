@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from fuser.errors import DeviceError
-from fuser.ir import Fusion, TensorView
+from fuser.ir import Fusion, Sizes, TensorView
 from fuser.ops.strides import View
 from fuser.runtime.call.arguments import check_arguments
 from fuser.runtime.call.caller import Caller, for_types, write_caller
@@ -50,19 +50,27 @@ class Program:
         explanation: str,
         views: Mapping[TensorView, View] | None = None,
     ) -> None:
-        self.device = device
-        self._plan = Plan.of(fusion, steps, temporaries, views or {})
-        self._explanation = explanation
+        plan = Plan.of(fusion, steps, temporaries, views or {})
+        self._start(plan, fusion.sizes, device, explanation)
+
+    @staticmethod
+    def of_plan(plan: Plan, sizes: Sizes, device: Device, explanation: str) -> Program:
+        program = object.__new__(Program)
+        program._start(plan, sizes, device, explanation)
+        return program
+
+    def _start(self, plan: Plan, sizes: Sizes, device: Device, explanation: str) -> None:
+        self.device, self._plan, self.explanation = device, plan, explanation
         self._callers: dict[tuple[type, ...], Caller] = {}  # the last used for these types
         # By the types and places of the arguments. Under None is the latest, which checks types.
         self._written: dict[Hashable, Caller] = {}
         self._stream_plan: StreamPlan | None = None
         if device.target.simt:
-            sizes = estimated_bytes(self._plan.temporaries, fusion.sizes.estimate)
-            self._stream_plan = planner(self._plan)(sizes, False)
+            nbytes = estimated_bytes(plan.temporaries, sizes.estimate)
+            self._stream_plan = planner(plan)(nbytes, False)
             placed = tuple(
                 replace(step, stream=launch.stream) if isinstance(step, CompiledKernel) else step
-                for step, launch in zip(steps, self._stream_plan.streams.launches)
+                for step, launch in zip(plan.steps, self._stream_plan.streams.launches)
             )
             self._plan = replace(self._plan, steps=placed)
 
@@ -88,8 +96,8 @@ class Program:
         On a GPU, also the stream of each step and the place of each temporary.
         """
         if self._stream_plan is None or not self._plan.steps:
-            return self._explanation
-        return f"{self._explanation}\n{self._stream_plan.explain()}"
+            return self.explanation
+        return f"{self.explanation}\n{self._stream_plan.explain()}"
 
     def profile(self, *inputs: object) -> Profile:
         """Each kernel's counts and estimate on "sim", or its time elsewhere.

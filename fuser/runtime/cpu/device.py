@@ -18,7 +18,7 @@ from typing import Any
 
 from fuser.errors import DeviceError
 from fuser.lower.kernel import Kernel
-from fuser.runtime.cpu.llvm import default_target, load_llvm
+from fuser.runtime.cpu.llvm import default_target, llvm_identity, load_llvm
 from fuser.runtime.cpu.threads import bytes_for_a_team, cores
 from fuser.runtime.libraries.arrays import Array
 from fuser.symbolic import Number
@@ -31,8 +31,9 @@ _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class CpuExecutable:
-    def __init__(self, kernel: Kernel, source: str, target: Target) -> None:
-        self.code = load_llvm(source, kernel.name, target)
+    def __init__(self, kernel: Kernel, source: str, target: Target, binary: bytes | None) -> None:
+        self.code = load_llvm(source, kernel.name, target, binary)
+        self.binary = self.code.binary
         self._entry = _Entry(self.code.address)
         self._target, self._bytes_for_a_team = target, bytes_for_a_team(target)
         types = [scalar.dtype for scalar in kernel.scalars]
@@ -71,8 +72,11 @@ class CpuDevice:
         if self.target.simt:
             raise DeviceError(f'{self.target.name} is a GPU: run its kernels on device="sim"')
 
-    def load(self, kernel: Kernel, source: str) -> CpuExecutable:
-        return CpuExecutable(kernel, source, self.target)
+    def compiler(self) -> object:
+        return llvm_identity(self.target)
+
+    def load(self, kernel: Kernel, source: str, binary: bytes | None = None) -> CpuExecutable:
+        return CpuExecutable(kernel, source, self.target, binary)
 
     def takes(self, array: Array) -> bool:
         return array.device == "cpu"

@@ -19,6 +19,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from fuser.errors import DeviceError, InternalError
@@ -67,6 +68,7 @@ class MachineCode:
 
     address: int
     engine: Any = field(repr=False)
+    binary: bytes = field(repr=False)  # the object file
 
     def __post_init__(self) -> None:
         weakref.finalize(self, uninterrupted(self.engine.close)).atexit = False
@@ -128,12 +130,18 @@ def cpu_target(name: str, features: str = "", triple: str = "") -> Target:
     )
 
 
+def llvm_identity(target: Target) -> tuple[object, ...]:
+    """What shapes an object file, besides its source and `target`."""
+    return llvmlite.__version__, tuple(llvm.llvm_version_info), _triple(target)
+
+
 @uninterrupted
-def load_llvm(source: str, name: str, target: Target) -> MachineCode:
-    """Compile the module `source`, and find its function `name`."""
+def load_llvm(source: str, name: str, target: Target, code: bytes | None = None) -> MachineCode:
+    """Compile the module `source`, unless its object `code` is given, and find function `name`."""
     _check_runs_here(target)
-    with _verified(source, target) as module:
-        code = _shared_machine(target).emit_object(module)
+    if code is None:
+        with _verified(source, target) as module:
+            code = _shared_machine(target).emit_object(module)
     with _lock:
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
         missing = [x for x in undefined_symbols(code) if not llvm.address_of_symbol(x)]
@@ -147,7 +155,7 @@ def load_llvm(source: str, name: str, target: Target) -> MachineCode:
         address = engine.get_function_address(name)
     if not address:
         raise InternalError(f"the LLVM module exports no function named {name}")
-    return MachineCode(address, engine)
+    return MachineCode(address, engine, code)
 
 
 @uninterrupted

@@ -13,7 +13,7 @@ from fuser.lower.kernel import Kernel
 from fuser.runtime.gpu.drivers.protocol import Dim3, Driver, Function, Properties
 from fuser.runtime.gpu.faults import Faults
 from fuser.runtime.gpu.mapped import Word, Words
-from fuser.runtime.gpu.nvrtc import CudaBinary, compile_cuda
+from fuser.runtime.gpu.nvrtc import CudaBinary, compile_cuda, nvrtc_identity
 from fuser.runtime.gpu.seeds import SeedSequences
 from fuser.runtime.libraries.arrays import Array
 from fuser.symbolic import DataType, Number, const
@@ -46,8 +46,8 @@ def gpu_target(properties: Properties) -> Target:
 class GpuExecutable:
     """`binary` is what NVRTC made, and `function` what the driver made of that."""
 
-    def __init__(self, kernel: Kernel, source: str, target: Target, load: Loader) -> None:
-        self.binary = compile_cuda(source, target.name)
+    def __init__(self, kernel: Kernel, binary: CudaBinary, load: Loader) -> None:
+        self.binary = binary
         types = [scalar.dtype for scalar in kernel.scalars]
         # `struct` knows no narrow floats, so those travel as their bits.
         self._as_bits = {at: x for at, x in enumerate(types) if x.is_float and x.itemsize < 4}
@@ -159,9 +159,13 @@ class GpuDevice:
         self.target = target or gpu_target(driver.properties)
         self.resources = resources or Resources(driver)
 
-    def load(self, kernel: Kernel, source: str) -> GpuExecutable:
+    def compiler(self) -> object:
+        return nvrtc_identity()
+
+    def load(self, kernel: Kernel, source: str, binary: CudaBinary | None = None) -> GpuExecutable:
         with self.driver.current():
-            return GpuExecutable(kernel, source, self.target, self.driver.load)
+            binary = binary or compile_cuda(source, self.target.name)
+            return GpuExecutable(kernel, binary, self.driver.load)
 
     @property
     def shares_pytorchs_context(self) -> bool:

@@ -6,6 +6,7 @@ One compile gives both: a GPU loads the cubin, and the simulator runs the PTX it
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -74,6 +75,18 @@ def version() -> tuple[int, int]:
     """The version of the NVRTC that is in use."""
     _, major, minor = _load()[0].nvrtcVersion()
     return major, minor
+
+
+@functools.cache
+def nvrtc_identity() -> tuple[object, ...]:
+    """What shapes a binary, besides its source and architecture.
+
+    The version leaves out patch releases, which the size of the library tells apart.
+    """
+    known = version(), _load()[1]
+    from cuda.pathfinder import load_nvidia_dynamic_lib  # by which the bindings have loaded it
+
+    return *known, os.path.getsize(load_nvidia_dynamic_lib("nvrtc").abs_path)
 
 
 def require_support(gpu: str, capability: tuple[int, int], driver: tuple[int, int]) -> None:

@@ -24,6 +24,7 @@ from fuser.runtime.gpu.copied import CopiedCall
 from fuser.runtime.gpu.device import GpuDevice, GpuExecutable, Resources
 from fuser.runtime.gpu.drivers.protocol import ALIGNMENT
 from fuser.runtime.gpu.drivers.simulated import SimDriver
+from fuser.runtime.gpu.nvrtc import CudaBinary, compile_cuda
 from fuser.runtime.libraries.arrays import Array, Ints, Library, describe
 from fuser.runtime.libraries.host import host_window
 from fuser.runtime.plan import TensorSpec
@@ -41,8 +42,9 @@ class SimDevice(GpuDevice):
         super().__init__(_driver, target, _resources)
         self.name = "sim"
 
-    def load(self, kernel: Kernel, source: str) -> GpuExecutable:
-        return GpuExecutable(kernel, source, self.target, partial(_driver.load, source=source))
+    def load(self, kernel: Kernel, source: str, binary: CudaBinary | None = None) -> GpuExecutable:
+        binary = binary or compile_cuda(source, self.target.name)
+        return GpuExecutable(kernel, binary, partial(_driver.load, source=source))
 
     def takes(self, array: Array) -> bool:
         return array.device == "cpu"
