@@ -129,7 +129,8 @@ def _compile_graph(
         reinplace(module.graph)
         partition = Partition(module.graph)
     # Backward compares what it recomputes with what forward stored, so both must round alike.
-    wrapper = Wrapper(module, partition, replace(settings, skip_roundings=kind == "inference"))
+    settings = replace(settings, skip_roundings=kind == "inference")
+    wrapper = Wrapper(module, partition, settings, is_guarded=kind != "backward")
     function, obstacle = wrapper.function, None
     if recorder:
         function, obstacle = recorder.wrap(kind, module, partition.reasons, function)

@@ -2,7 +2,8 @@
 
 Views, sizes and cheap producers belong to nobody: whoever needs one repeats it. Every other node
 is a *unit*, and has a *level*: the most cuts on any path to it, where a cut is a PyTorch op or a
-value that must go through memory. Connected units of one level make a group. A path that leaves
+value that must go through memory. Units of one level make a group if they are connected, or
+read the same tensor. A path that leaves
 a group comes back only at a higher level, so there are no cycles, and nothing is searched.
 A group keeps to one device, and to one phase of `streams`.
 """
@@ -54,6 +55,7 @@ class Partition:
         for unit, edges in self._edges.items():
             for source in edges:
                 self._users[source].append(unit)
+        self._tables: set[tuple[fx.Node, fx.Node]] = set()  # the edges that `_cut_shared` cuts
         self._cut_shared(self._levels())
         self.steps = self._ordered(self._groups(self._levels()))
 
@@ -201,8 +203,9 @@ class Partition:
             users = [x for x in self._users[unit] if x in self._fused]
             if len({level[x] for x in users}) > 1:
                 for user in users:
-                    if self._elements(user) > self._elements(unit):
+                    if self._edges[user][unit] and self._elements(user) > self._elements(unit):
                         self._edges[user][unit] = False
+                        self._tables.add((user, unit))
 
     def _groups(self, level: dict[fx.Node, int]) -> list[list[fx.Node]]:
         fused = [unit for unit in self._edges if unit in self._fused]
@@ -212,8 +215,8 @@ class Partition:
             for source, joined in self._edges[unit].items():
                 if source in self._fused and level[source] == level[unit]:
                     sets.union(source, unit)
-                elif joined and self._elements(source) >= max(2, self._elements(unit)):
-                    # Siblings can share the reading of a large operand.
+                elif (joined or (unit, source) in self._tables) and self._elements(source) > 1:
+                    # Siblings can share a launch, and the reading of their operand.
                     key = source, level[unit], self._phases[unit]
                     sets.union(first_readers.setdefault(key, unit), unit)
 

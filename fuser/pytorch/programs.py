@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,9 +21,16 @@ from fuser.frontend.translation import as_dtype
 from fuser.ir import Fusion
 from fuser.locks import Lock
 from fuser.pytorch.binding import bind
+from fuser.pytorch.nodes import value
 from fuser.pytorch.region import Region
 from fuser.runtime import Program, resolve_device
-from fuser.runtime.call.direct import write_direct_caller
+from fuser.runtime.call.direct import (
+    POOLED_BYTES,
+    Launcher,
+    refuse,
+    write_direct_caller,
+    write_launcher,
+)
 from fuser.runtime.call.script import Script
 from fuser.symbolic import DataType, Node
 
@@ -59,11 +66,17 @@ class Settings:
     skip_roundings: bool = True
 
 
+class _Entry(NamedTuple):
+    call: Call
+    program: Program
+    launcher: Callable[[], Launcher]  # written when first needed
+
+
 class _Programs:
     """Those of one region, latest first. The tuple is replaced whole, so calls need no lock."""
 
     def __init__(self) -> None:
-        self.entries: tuple[tuple[Call, Program], ...] = ()
+        self.entries: tuple[_Entry, ...] = ()
         self.compiling = Lock()
 
 
@@ -73,22 +86,26 @@ def _programs_for(key: Hashable, settings: Settings) -> _Programs:
 
 
 class Runner:
-    """Runs a region, and compiles it whenever no program of an equal region serves the call."""
+    """Runs a region, and compiles it whenever no program of an equal region serves the call.
+
+    `run` takes tensors and numbers. `launch` is the launcher of the program that last served it.
+    It saves most of a small call's time, if the region `takes_addresses`.
+    """
 
     def __init__(self, region: Region, settings: Settings) -> None:
+        self.launch: Launcher = refuse
+        self.takes_addresses = _takes_addresses(region, settings)
         self.region, self._settings = region, settings
         self._shared = _programs_for(region.key, settings)
 
     @property
     def programs(self) -> list[Program]:
-        return [program for _, program in self._shared.entries]
+        return [x.program for x in self._shared.entries]
 
     def run(self, *arguments: Any) -> Sequence[Any]:
         try:
-            for call, _ in self._shared.entries:
-                if (results := call(*arguments)) is not None:
-                    return results
-            return self._compile_and_run(arguments)
+            results = self._run_compiled(arguments)
+            return self._compile_and_run(arguments) if results is None else results
         except _OF_THE_CALLER:
             raise
         except _Refused as refused:
@@ -99,28 +116,38 @@ class Runner:
             repro = self.region.repro_script(arguments, options, self._settings.default_dtype)
             raise RegionError(f"{type(error).__name__}: {error}", repro) from error
 
+    def _run_compiled(self, arguments: Sequence[Any]) -> Sequence[Any] | None:
+        for call, _, launcher in self._shared.entries:
+            if (results := call(*arguments)) is not None:
+                if self.takes_addresses:
+                    self.launch = launcher()
+                return results
+        return None
+
     def _compile_and_run(self, arguments: Sequence[Any]) -> Sequence[Any]:
         shared, region, settings = self._shared, self.region, self._settings
         with shared.compiling:
-            for call, _ in shared.entries:  # another thread may have compiled meanwhile
-                if (results := call(*arguments)) is not None:
-                    return results
+            if (results := self._run_compiled(arguments)) is not None:
+                return results  # another thread has compiled meanwhile
             follows = settings.device is None or region.device.type != "cpu"
             device = resolve_device(region.device if follows else settings.device)
             fusion = self._bind(arguments)
-            anchor = torch.empty(0, dtype=torch.float32, device=region.device)
+            anchor = torch.empty_strided([0], [1], dtype=torch.float32, device=region.device)
             if device.target.simt:  # an input for the anchor
                 ops.input(fusion, [0], DataType.Float)
             options = pipeline.Options(settings.algebra, skip_roundings=settings.skip_roundings)
-            prefer_few_programs(fusion, sum(x.wider is not None for _, x in shared.entries))
+            prefer_few_programs(fusion, sum(x.wider is not None for x in self.programs))
             program = pipeline.compile_fusion(fusion, device, options)
             if device.target.simt:
                 call = _checked_caller(program, anchor)
             else:
                 call = write_direct_caller(program.plan)
-            shared.entries = ((call, program), *shared.entries[: MAX_PROGRAMS - 1])
+            entry = _Entry(call, program, functools.cache(functools.partial(_launcher, program)))
+            shared.entries = (entry, *shared.entries[: MAX_PROGRAMS - 1])
         if (results := call(*arguments)) is None:
             raise InternalError("a program refused the arguments that it was compiled for")
+        if self.takes_addresses:
+            self.launch = entry.launcher()
         return results
 
     def _bind(self, arguments: Sequence[Any]) -> Fusion:
@@ -133,6 +160,26 @@ class Runner:
             except Exception as error:
                 raise _Refused(error) from None
             raise
+
+
+def _takes_addresses(region: Region, settings: Settings) -> bool:
+    """On a CPU, results that may be large are left to `run`, which takes them from the pool."""
+    if any(value(x).device != region.device for x in region.inputs):
+        return False
+    if region.device.type != "cpu":
+        return True
+    is_native = settings.device is None or not resolve_device(settings.device).target.simt
+    results = map(value, region.outputs)
+    return is_native and all(
+        type(x.numel()) is int and x.numel() * x.element_size() < POOLED_BYTES for x in results
+    )
+
+
+def _launcher(program: Program) -> Launcher:
+    plan = program.plan
+    if program.device.target.simt:
+        plan = replace(plan, inputs=plan.inputs[:-1])  # the anchor
+    return write_launcher(plan, program.device)
 
 
 def _checked_caller(program: Program, anchor: Any) -> Call:

@@ -75,7 +75,7 @@ def torch_gpu_empty(torch: Any, ordinal: int) -> Callable[[Any, Any, Any], Any]:
 
     if not (empty and current and torch.version.cuda and torch.cuda.is_initialized()):
         return through_dispatcher
-    return empty if torch.cuda.device_count() == 1 else if_current  # type: ignore[no-any-return]
+    return empty if torch.cuda.device_count() == 1 else if_current
 
 
 def torch_current_stream(torch: Any) -> Callable[[int], int]:
@@ -175,6 +175,11 @@ def aot_autograd() -> SimpleNamespace:
 def is_of_backward(node: Any) -> bool:
     """Whether eager's backward pass would run this node of a joint graph."""
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def is_dynamos_input(node: Any) -> bool:
+    """Whether AOTAutograd says that it passes this input on as it is, with no base in its place."""
+    return node.op == "placeholder" and type(node.meta.get("desc")).__name__ == "PlainAOTInput"
 
 
 def aot_written_inputs() -> list[bool]:

@@ -84,7 +84,8 @@ def test_running_out_of_memory_is_no_fault_of_a_region(error, monkeypatch):
     compiled(x)
     (region,) = compiled.report.regions
     with monkeypatch.context() as patch, pytest.raises(error):
-        patch.setattr(region.runner._shared, "entries", ((run_out, None),))
+        patch.setattr(region.runner, "launch", lambda *_: False)
+        patch.setattr(region.runner._shared, "entries", ((run_out, None, None),))
         compiled(x)
     assert_close(compiled(x), x.sin())
 

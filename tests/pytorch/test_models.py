@@ -98,7 +98,7 @@ def test_each_llama_layer_has_its_rope_norms_and_swiglu_fused():
     assert kernels_with("pow", "mean", "rsqrt", "mul") == [1] * (2 * layers + 1)
     assert kernels_with("silu", "mul") == [1] * layers
     rope = kernels_with("slice", "neg", "cat", "mul", "add")
-    assert rope in ([1] * layers, [1] * 2 * layers)  # queries and keys, together or apart
+    assert rope == [1] * layers  # queries and keys together
     assert all("mm" in name or "attention" in name for name in compiled.report.left)
 
 

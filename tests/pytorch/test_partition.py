@@ -110,3 +110,19 @@ def test_random_graphs(seed):
     theirs = [x.clone() for x in ours]
     run = torch.compile(f, backend="fuser", fullgraph=True)
     torch.testing.assert_close((run(*ours), ours), (f(*theirs), theirs), rtol=1e-4, atol=1e-4)
+
+
+def test_ops_that_broadcast_one_table_share_a_kernel():
+    def rope(x, cos, sin):
+        return x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin
+
+    def f(q, k, weight, angles):
+        cos, sin = angles.cos(), angles.sin()
+        for _ in range(3):
+            q, k = rope(q @ weight, cos, sin), rope(k @ weight, cos, sin)
+        return q, k
+
+    shapes = (4, 6, 16), (2, 6, 16), (16, 16), (6, 16)
+    found = reported(f, *(torch.randn(shape) / 2 for shape in shapes))
+    ropes = [(x.ops["aten.cat"], x.calls, x.kernels) for x in found.regions if "aten.cat" in x.ops]
+    assert ropes == [(2, 3, 1)]

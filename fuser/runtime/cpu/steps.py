@@ -40,7 +40,7 @@ def write_launches(
         if isinstance(result, TensorSpec):
             names[result.name] = f"out{position}"
             _allocate(script, f"out{position}", result, library, pooled_bytes)
-    _run_steps(script, plan, names, delegate)
+    run_steps(script, plan, names, delegate)
 
 
 def _allocate(
@@ -66,7 +66,7 @@ def _allocate(
     )
 
 
-def _run_steps(script: Script, plan: Plan, names: dict[str, str], delegate: Library) -> None:
+def run_steps(script: Script, plan: Plan, names: dict[str, str], delegate: Library) -> None:
     """A temporary lives from the first step that uses it to the last.
 
     But none is allocated once an input has been overwritten, since that might fail.
@@ -120,7 +120,7 @@ def _launch(script: Script, kernel: CompiledKernel, names: dict[str, str]) -> No
     sizes = (f"{script.value(x.size)} * {x.node.dtype.itemsize}" for x in ir.buffers)
     arguments = (
         script.values(ir.grid),
-        tuple_of(arrays),
+        "()",
         tuple_of(f"{array}_at" for array in arrays),
         script.values(ir.scalars),
         " + ".join(sizes) or "0",
