@@ -200,6 +200,12 @@ def _describe(
     axes = [replace(axis, stride=own[axis.id], level=level) for axis, level in zip(axes, levels)]
     axes.sort(key=lambda axis: -abs(own[axis.id]))
 
+    if simt and axes and axes[-1].level:
+        # Threads go along the row, and each would otherwise add up all the terms for itself.
+        for tv, along in varies.items():
+            if graph.group(axes[-1].id) not in along and _reads_no_terms(reductions[tv]):
+                reductions[tv] = replace(reductions[tv], is_inner=True)
+
     row_level = max([1, *(axis.level for axis in axes)])
     if inner := [tv for tv in varies if reductions[tv].is_inner]:
         # The largest reduction needs the lanes for its terms, so its results cannot have them.
@@ -291,6 +297,12 @@ def describe_reduction(
     block = max(blocks, default=0)
     is_light = not is_state(tv) and len(behind) <= 3
     return Reduction(reduced, kept, is_inner, _is_dot(tv), itemsize, block, is_state(tv), is_light)
+
+
+def _reads_no_terms(reduction: Reduction) -> bool:
+    """Whether many terms come from their indices, as in a one-hot row. Memory then has no say."""
+    strides = (x for axis in reduction.reduced for x in axis.input_strides)
+    return volume(reduction.reduced) > SHORT_AXIS and all(x == 0 for x in strides)
 
 
 def _is_dot(tv: TensorView) -> bool:

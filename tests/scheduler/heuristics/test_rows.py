@@ -183,3 +183,25 @@ def loss(x):
 )
 def test_rows_are_estimated_near_the_limit(function, shape, most, symbolic):
     assert judge(function, [torch.empty(shape, dtype=torch.bfloat16)], symbolic).ratio < most
+
+
+def cross_entropy_backward(labels, log_probabilities):
+    """As autograd has it. The terms of its sum are read from no row in memory."""
+    hot = torch.where(torch.arange(log_probabilities.shape[1]) == labels, -0.25, 0.0)
+    return hot - log_probabilities.exp() * hot.sum(1, keepdim=True)
+
+
+@pytest.mark.parametrize("is_symbolic", [False, True])
+@pytest.mark.parametrize("classes", [20, 100, 5003])
+def test_a_sum_of_one_hot_rows(classes, is_symbolic):
+    inputs = torch.tensor([[3], [-100], [classes - 1]]), randn(3, classes)
+    axes = all_axes(*inputs) if is_symbolic else []
+    program = fuser.jit(cross_entropy_backward).compile(*inputs, device=SMALL, symbolic_axes=axes)
+    torch.testing.assert_close(program(*inputs)[0], cross_entropy_backward(*inputs))
+
+
+def test_threads_share_the_sum_of_a_one_hot_row():
+    inputs = torch.zeros(1024, 1, dtype=torch.long), torch.empty(1024, 8191)
+    program = fuser.jit(cross_entropy_backward).compile(*inputs, device="sim")
+    copy = fuser.jit(torch.clone).compile(inputs[1], device="sim")
+    assert program.estimate().seconds < 1.5 * copy.estimate().seconds
