@@ -5,6 +5,7 @@ tests/on_gpu/test_modes.py has the real replays.
 
 import copy
 import inspect
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -25,6 +26,8 @@ from tests.pytorch.comparing import Compiled, check, check_training
 
 aten = torch.ops.aten
 SIGNATURE = inspect.signature(cudagraph_trees.cudagraphify)
+# PyTorch 2.13 records under this dispatch mode, and 2.11 under none.
+RECORDING = getattr(cudagraph_trees, "CUDAGraphCaptureControlFlowOpDispatchMode", nullcontext)
 
 
 class Recording:
@@ -44,7 +47,8 @@ class Recording:
             if isinstance(x, torch.Tensor) and at not in given.static_input_idxs:
                 inputs[at] = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x)
         before = [(x, x.clone()) if isinstance(x, torch.Tensor) else None for x in inputs]
-        results = given.model(inputs)
+        with RECORDING():
+            results = given.model(inputs)
         assert not inputs and len(results) == len(given.stack_traces)
         changed = {at for at, pair in enumerate(before) if pair and not torch.equal(*pair)}
         assert changed <= set(given.mutated_input_idxs)
