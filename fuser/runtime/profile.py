@@ -132,7 +132,7 @@ def _run(
                 arguments[at], block = _copy(inputs[at], array, shift, device)
                 blocks.append(block)
         call = call or write_caller(replace(plan, steps=steps), device, arguments)
-        if isinstance(result := call(*arguments), Mismatch):
+        if isinstance(result := call(arguments), Mismatch):
             raise result.error(plan, arguments)
 
 
@@ -174,9 +174,9 @@ def _at_sizes(plan: Plan, device: Device, inputs: Sequence[Any]) -> Plan:
 
 def _values(plan: Plan, device: Device, inputs: Sequence[Any], nodes: Sequence[Node]) -> list[int]:
     """At the sizes of these inputs. Inputs that do not fit are refused."""
-    script = check_arguments(plan, device, plan.arrays_in(inputs))
+    script = check_arguments(plan, device, [*map(type, inputs)], plan.arrays_in(inputs))
     script.line(f"return {script.values(nodes)}")
-    result = script.compile("values", [f"in{at}" for at in range(len(inputs))])(*inputs)
+    result = script.compile("values", ["arguments"])(inputs)
     if isinstance(result, Mismatch):
         raise result.error(plan, inputs)
     return list(result)

@@ -11,7 +11,7 @@ from fuser.errors import DeviceError
 from fuser.ir import Fusion, Sizes, TensorView
 from fuser.ops.strides import View
 from fuser.runtime.call.arguments import check_arguments
-from fuser.runtime.call.caller import Caller, for_types, write_caller
+from fuser.runtime.call.caller import Caller, write_caller
 from fuser.runtime.call.gradients import GradientError, detached
 from fuser.runtime.call.mismatches import Mismatch, check_kinds
 from fuser.runtime.device import Device
@@ -61,9 +61,9 @@ class Program:
 
     def _start(self, plan: Plan, sizes: Sizes, device: Device, explanation: str) -> None:
         self.device, self._plan, self.explanation = device, plan, explanation
-        self._callers: dict[tuple[type, ...], Caller] = {}  # the last used for these types
-        # By the types and places of the arguments. Under None is the latest, which checks types.
-        self._written: dict[Hashable, Caller] = {}
+        # The last used for these types, and under None the last to be chosen for any.
+        self._callers: dict[tuple[type, ...] | None, Caller] = {}
+        self._written: dict[Hashable, Caller] = {}  # by the types and places of the arguments
         self._stream_plan: StreamPlan | None = None
         if device.target.simt:
             nbytes = estimated_bytes(plan.temporaries, sizes.estimate)
@@ -123,14 +123,14 @@ class Program:
         plan = self._plan
         if self.wider is None or check_kinds(plan, inputs, self.device):
             return plan
-        script = check_arguments(plan, self.device, plan.arrays_in(inputs))
-        mismatch = script.compile("check", [f"in{at}" for at in range(len(inputs))])(*inputs)
+        script = check_arguments(plan, self.device, [*map(type, inputs)], plan.arrays_in(inputs))
+        mismatch = script.compile("check", ["arguments"])(inputs)
         return self.wider().plan if mismatch and mismatch.rule == "guard" else plan
 
     def __call__(self, *inputs: object) -> list[Any]:
         """The outputs. Inputs that do not fit raise an InputError or a TypeError."""
         try:
-            latest = self._written.get(None)
+            latest = self._callers.get(None)
             if latest and type(result := latest(inputs)) is list:
                 return result
             result = self.run(inputs)
@@ -159,7 +159,7 @@ class Program:
         types = tuple(map(type, inputs))
         caller = self._callers.get(types)
         if caller is not None:
-            result = caller(*inputs)
+            result = caller(inputs)
             # A type does not tell where an array is, so another function may take these.
             if type(result) is list or result.rule != "memory":  # type: ignore[union-attr]
                 return result
@@ -170,12 +170,11 @@ class Program:
             is_cuda = isinstance(self.device, GpuDevice) and self.device.shares_pytorchs_context
             library = default_library() if self.is_built and is_cuda and not key[1] else None
             self._written[key] = write_caller(self._plan, self.device, inputs, library=library)
-            self._written[None] = for_types(self._written[key], types)
-        caller = self._callers[types] = self._written[key]
-        return caller(*inputs)
+        caller = self._callers[types] = self._callers[None] = self._written[key]
+        return caller(inputs)
 
     def caller(self, inputs: Sequence[object]) -> Caller:
-        """The function that last served arguments of these types, for a caller that checks those.
+        """The function that last served arguments of these types.
 
         Where it gives a Mismatch of the rule "memory", `run` may still take them.
         """

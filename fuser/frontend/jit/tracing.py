@@ -211,13 +211,13 @@ class _Traced:
     def try_call(self, leaves: Sequence[Any]) -> list[Any] | None:
         if not self._guard(leaves):
             return None
-        results: Any = self._caller(*leaves)
+        results: Any = self._caller(leaves)
         if type(results) is not list and results.rule == "memory":
             results = self._program.run(leaves)
         return [self._pack(results, leaves)] if type(results) is list else None
 
 
-def _unwritten(*leaves: Any) -> Mismatch:
+def _unwritten(leaves: Sequence[object]) -> Mismatch:
     return Mismatch("memory", None)
 
 

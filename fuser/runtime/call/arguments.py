@@ -18,17 +18,24 @@ from fuser.runtime.call.script import Script, tuple_of
 from fuser.runtime.call.sharing import find_clashes, separate
 from fuser.runtime.device import Device
 from fuser.runtime.libraries.arrays import Array, Library, describe, numpy_address, torch_dtype
+from fuser.runtime.libraries.own import GpuArray
 from fuser.runtime.plan import Plan, TensorSpec
 from fuser.symbolic import ONE, ZERO, DataType, Node, Op, apply, const, simplify
 
 _LARGEST_STORAGE = 1 << 44  # bytes
 
 
-def check_arguments(plan: Plan, device: Device, examples: Mapping[int, Array]) -> Script:
-    """A script for arguments whose arrays are of the libraries, and in the places, of these."""
+def check_arguments(
+    plan: Plan, device: Device, types: Sequence[type], examples: Mapping[int, Array]
+) -> Script:
+    """A script for `arguments` of these types, whose arrays are in the places of `examples`."""
     script = Script(
         Mismatch=Mismatch, numpy_address=numpy_address, const=const, read_only=_read_only
     )
+    names, other = [f"in{at}" for at in range(len(types))], _mismatch("memory", None)
+    script.line(f"try: {tuple_of(names)} = arguments", f"except ValueError: {other}")
+    for name, kind in zip(names, types):
+        script.line(f"if type({name}) is not {script.refer(kind, 'kind')}: {other}")
     # All symbols get their values first, since any input's layout may depend on any of them.
     for position, scalar in enumerate(plan.inputs):
         if isinstance(scalar, Node):
@@ -119,8 +126,11 @@ def _read_tensor(
         )
     else:
         dtype, typed = script.refer(spec.dtype, "dtype"), f"{x}_array"
+        described = f"{script.refer(partial(_on_gpu, device), 'on_gpu')}({x})"
+        is_own = f"type({x}) is {script.refer(GpuArray, 'GpuArray')}"
+        is_here = f"{is_own} and {x}.layout.device == {device.name!r}"
         script.line(
-            f"{typed} = {script.refer(partial(_on_gpu, device), 'on_gpu')}({x})",
+            f"{typed} = {x}.layout if {is_here} else {described}",
             f"if {typed} is None: {unreadable}",
             f"{fields} = {typed}.shape, {typed}.strides, {typed}.address",
         )
@@ -175,7 +185,9 @@ def _check_storage(script: Script, position: int, spec: TensorSpec) -> None:
 def _check_alignment(script: Script, position: int, spec: TensorSpec) -> None:
     alignment = max(spec.alignment, spec.dtype.itemsize)
     mismatch = _mismatch("alignment", position, alignment)
-    script.line(f"if in{position}_at % {alignment} and {filled(script, spec.shape)}: {mismatch}")
+    script.line(
+        f"if in{position}_at & {alignment - 1} and {filled(script, spec.shape)}: {mismatch}"
+    )
 
 
 def filled(script: Script, extents: Sequence[Node]) -> str:

@@ -3,7 +3,9 @@
 Interpreting a plan would take several times as long as a small kernel, so each combination of
 argument types gets a function with no loops. Abridged, for a NumPy array of shape (n, 128):
 
-    def call(in0):
+    def call(arguments):
+        (in0,) = arguments
+        if type(in0) is not ndarray: return Mismatch("memory")
         in0_shape, in0_strides, in0_at = in0.shape, in0.strides, numpy_address(in0)
         if in0.dtype != float32: return Mismatch("dtype", 0)
         if len(in0_shape) != 2: return Mismatch("rank", 0, (2,))
@@ -29,18 +31,19 @@ from fuser.errors import InputError
 from fuser.runtime.call.arguments import check_arguments, clashes_among, draw_seeds, fresh_results
 from fuser.runtime.call.gradients import check_gradients
 from fuser.runtime.call.mismatches import Mismatch
-from fuser.runtime.call.script import Script, tuple_of
+from fuser.runtime.call.script import Script
 from fuser.runtime.cpu.steps import write_cpu_steps
 from fuser.runtime.device import Device
 from fuser.runtime.gpu.device import GpuDevice
 from fuser.runtime.gpu.steps import Opener, classify, write_gpu_steps
 from fuser.runtime.gpu.straight import is_straight, write_straight_steps
-from fuser.runtime.libraries import GpuLibrary, gpu_library, host_view, like
+from fuser.runtime.libraries import OWN, GpuArray, GpuLibrary, gpu_library, host_view, like
 from fuser.runtime.libraries.arrays import Array, describe
 from fuser.runtime.libraries.host import VIEWERS, is_foreign_on_host
 from fuser.runtime.plan import Plan, ViewSpec
 
-Caller = Callable[..., list[Any] | Mismatch]
+# Arguments of other types, or in another number, break the rule "memory".
+Caller = Callable[[Sequence[object]], list[Any] | Mismatch]
 
 
 def write_caller(
@@ -59,39 +62,29 @@ def write_caller(
     foreign = [at for at, x in arrays.items() if is_foreign_on_host(x)]
     if foreign:
         viewed = _as_numpy(examples, foreign)
-        inner = _write(plan, device, plan.arrays_in(viewed), opener, gpu_library(viewed))
+        inner = _write(
+            plan, device, [*map(type, viewed)], plan.arrays_in(viewed), opener, gpu_library(viewed)
+        )
         caller: Caller = partial(_call_on_views, inner, foreign)
     else:
-        caller = _write(plan, device, arrays, opener, library or gpu_library(examples))
-    kinds = _result_kinds(plan, arrays)
+        library = library or gpu_library(examples)
+        caller = _write(plan, device, [*map(type, examples)], arrays, opener, library)
+    kinds = [x for x in _result_kinds(plan, arrays) if type(examples[x[1]]) is not GpuArray]
     # A graph's results are overwritten by each replay, which another library may not allow.
     return partial(_call_for_kinds, caller, kinds) if kinds and not opener else caller
-
-
-def for_types(caller: Caller, types: Sequence[type]) -> Caller:
-    """`caller` on a tuple of arguments, whose types need not be those that it was written for."""
-    other = Mismatch("memory", None)
-    script, names = Script(caller=caller, other=other), [f"in{at}" for at in range(len(types))]
-    same = (f"type({x}) is {script.refer(kind, 'kind')}" for x, kind in zip(names, types))
-    script.line(
-        f"if len(inputs) != {len(names)}: return other",
-        f"{tuple_of(names)} = inputs",
-        f"if {' and '.join(same) or True}: return caller{tuple_of(names)}",
-        "return other",
-    )
-    return script.compile("call", ["inputs"])
 
 
 def _write(
     plan: Plan,
     device: Device,
+    types: Sequence[type],
     arrays: Mapping[int, Array],
     opener: Opener | None,
     library: GpuLibrary | None,
     is_general: bool = False,
 ) -> Caller:
-    parameters = [f"in{position}" for position in range(len(plan.inputs))]
-    script = check_arguments(plan, device, arrays)
+    script = check_arguments(plan, device, types, arrays)
+    are_own = library is OWN and all(types[at] is GpuArray for at in arrays)
     tensors = [at for at, array in arrays.items() if array.library == "torch"]
     check_gradients(script, tensors, plan.overwritten.values())
     if not isinstance(device, GpuDevice):
@@ -100,10 +93,12 @@ def _write(
     elif (
         library
         and not (opener or is_general)
-        and is_straight(plan, device, classify(plan, library, arrays))
+        and is_straight(plan, classify(plan, library, arrays), are_own)
     ):
-        general = cache(partial(_write, plan, device, arrays, None, library, is_general=True))
-        give_up = f"return {script.refer(general, 'general')}(){tuple_of(parameters)}"
+        general = cache(
+            partial(_write, plan, device, types, arrays, None, library, is_general=True)
+        )
+        give_up = f"return {script.refer(general, 'general')}()(arguments)"
         if clashes := clashes_among(script, plan):
             script.line(f"if {clashes}: {give_up}")
         write_straight_steps(script, plan, device, library, fresh_results(plan), give_up)
@@ -120,7 +115,7 @@ def _write(
         script, [at for at in plan.overwritten.values() if arrays[at].library == "torch"]
     )
     script.line(f"return [{', '.join(f'out{at}' for at in range(len(plan.results)))}]")
-    return script.compile("call", parameters)
+    return script.compile("call", ["arguments"])
 
 
 def _tell_autograd(script: Script, written: Sequence[int]) -> None:
@@ -154,22 +149,24 @@ def _result_kinds(plan: Plan, arrays: Mapping[int, Array]) -> list[tuple[int, in
 
 
 def _call_for_kinds(
-    inner: Caller, kinds: Sequence[tuple[int, int, bool]], *inputs: object
+    inner: Caller, kinds: Sequence[tuple[int, int, bool]], inputs: Sequence[object]
 ) -> list[Any] | Mismatch:
-    results = inner(*inputs)
+    results = inner(inputs)
     if not isinstance(results, Mismatch):
         for position, at, is_view in kinds:
             results[position] = like(results[position], inputs[at], is_view)
     return results
 
 
-def _call_on_views(inner: Caller, foreign: Sequence[int], *inputs: object) -> list[Any] | Mismatch:
+def _call_on_views(
+    inner: Caller, foreign: Sequence[int], inputs: Sequence[object]
+) -> list[Any] | Mismatch:
     """Host arrays of other libraries go in as NumPy views."""
     for at in foreign:
         try:
             array = describe(inputs[at])
-        except InputError:
+        except (IndexError, InputError):
             array = None
         if array is None or array.device != "cpu":
             return Mismatch("memory", at)
-    return inner(*_as_numpy(inputs, foreign))
+    return inner(_as_numpy(inputs, foreign))

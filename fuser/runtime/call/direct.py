@@ -122,9 +122,9 @@ def _write_for_gpu(plan: Plan, device: GpuDevice, is_general: bool = False) -> L
     for at, spec in plan.tensors.items():
         if not any(size.is_const and size.arg == 0 for size in spec.shape):
             x, alignment = f"in{at}_at", max(spec.alignment, spec.dtype.itemsize)
-            script.line(f"if {x} % {alignment} or {x} < {_LOWEST_ADDRESS}: return False")
+            script.line(f"if {x} & {alignment - 1} or {x} < {_LOWEST_ADDRESS}: return False")
     known = Arguments(TorchLibrary(), (), (), frozenset(), False)
-    if not is_general and is_straight(plan, device, known):
+    if not is_general and is_straight(plan, known):
         general = script.refer(cache(partial(_write_for_gpu, plan, device, True)), "general")
         give_up = f"return {general}(){tuple_of(_parameters(plan))}"
         write_straight_steps(script, plan, device, known.library, (), give_up)

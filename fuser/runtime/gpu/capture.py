@@ -108,7 +108,7 @@ class CapturedCall:
         self.inputs, self._plan, self._device = tuple(inputs), plan, device
         self._open, record = self._openers()
         self._recording = record()
-        outputs = write_caller(plan, device, inputs, lambda _: self._recording)(*inputs)
+        outputs = write_caller(plan, device, inputs, lambda _: self._recording)(inputs)
         if isinstance(outputs, Mismatch):
             raise outputs.error(plan, inputs)
         self._kept = tuple(outputs)

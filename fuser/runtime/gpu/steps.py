@@ -6,7 +6,7 @@ with open_call((in0,)) as call:
     out0, out0_at = call.allocate(spec, (n, 128), (128, 1))
     (temporary0_at,) = call.begin(planner, (n * 4,))
     stream = call.enter(0)
-    if n: launch((n, 1, 1), (), (in0_at, temporary0_at), (n,), 0, stream)
+    if n: launch((n, 1, 1), stream, (in0_at, temporary0_at, n), ())
     ...
     call.finish()
 """
@@ -16,18 +16,16 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 
-from fuser.ir import FLAG_BYTES
 from fuser.lower.gpu.seeds import SEEDS
 from fuser.lower.kernel import FLAG
-from fuser.runtime.call.arguments import filled, fresh_results, separate_arguments, span
+from fuser.runtime.call.arguments import fresh_results, separate_arguments
 from fuser.runtime.call.script import Script, tuple_of
-from fuser.runtime.gpu.calls import SEED_BYTES, Arguments, Call, Operand, ResidentCall
+from fuser.runtime.gpu.calls import Arguments, Call, Operand, ResidentCall
 from fuser.runtime.gpu.copied import CopiedCall
 from fuser.runtime.gpu.device import GpuDevice
-from fuser.runtime.gpu.drivers.protocol import Region
 from fuser.runtime.gpu.planning.stream_plan import planner
 from fuser.runtime.gpu.simulator import SimCall, SimDevice
-from fuser.runtime.gpu.straight import nbytes_of
+from fuser.runtime.gpu.straight import nbytes_of, write_launch
 from fuser.runtime.libraries import GpuLibrary
 from fuser.runtime.libraries.arrays import Array
 from fuser.runtime.libraries.host import host_libraries, host_routine
@@ -84,7 +82,7 @@ def run_steps(
             script.line("call.protect_inputs()")
         script.line(f"stream = call.enter({at})")
         if isinstance(step, CompiledKernel):
-            _launch(script, plan, step, names, bounded=device.driver.name == "sim")
+            write_launch(script, plan, device, step, names)
             continue
         windows = (_operand(script, x, names, owners) for x in (step.result, *step.operands))
         function = script.refer(partial(routines(step.routine), **step.options), step.routine)
@@ -142,31 +140,3 @@ def _operand(
         x if x in owners else "None",
     )
     return f"{script.refer(Operand, 'Operand')}{tuple_of(fields)}"
-
-
-def _launch(
-    script: Script, plan: Plan, kernel: CompiledKernel, names: Mapping[str, str], bounded: bool
-) -> None:
-    ir = kernel.ir
-    regions = [_region(script, plan, x.node.arg, x.written, names) for x in ir.buffers if bounded]
-    arguments = (
-        script.values(ir.grid),
-        tuple_of(regions),
-        tuple_of(f"{names[x.node.arg]}_at" for x in ir.buffers),
-        script.values(ir.scalars),
-    )
-    launch = script.refer(kernel.executable.launch, "launch")
-    script.line(f"if {filled(script, ir.grid)}: {launch}({', '.join(arguments)}, 0, stream)")
-
-
-def _region(script: Script, plan: Plan, name: str, written: bool, names: Mapping[str, str]) -> str:
-    """The bytes from a tensor's lowest element to its highest, which the simulator enforces."""
-    if name == FLAG.arg:
-        extent = f"flag_at, {FLAG_BYTES}"
-    elif name == SEEDS.arg:
-        extent = f"seeds_at, {len(plan.seeds) * SEED_BYTES}"
-    else:
-        spec = plan.spec(name)
-        low, high = span(script, spec)
-        extent = f"{names[name]}_at + {low}, {high} - {low} if {filled(script, spec.shape)} else 0"
-    return f"{script.refer(Region, 'Region')}({name!r}, {extent}, {written})"

@@ -1,45 +1,48 @@
 """The steps of a call that needs nothing of a `Call`: its arrays and kernels are on one stream.
 
-    if type(current()) is not nullcontext: return general(in0)
+    if type(current()) is not nullcontext: return general(arguments)
     if fault := take_fault(): raise flagged(fault)
     stream = current_stream(0)
     out0 = empty((n, 128), (128, 1), float32); out0_at = out0.data_ptr()
-    if n: launch((n, 1, 1), stream, (in0_at, out0_at, n))
+    if n: launch((n, 1, 1), stream, (in0_at, out0_at, n), ())
 
 Whatever is rare goes to the `general` function before anything is queued: another context,
-arguments that overlap, or a lack of memory.
+arguments that overlap or are on different streams, or a lack of memory.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 
+from fuser.ir import FLAG_BYTES
 from fuser.lower.gpu.seeds import SEEDS
 from fuser.lower.kernel import FLAG
-from fuser.runtime.call.arguments import filled, fresh_results
+from fuser.runtime.call.arguments import filled, fresh_results, span
 from fuser.runtime.call.mismatches import flagged
 from fuser.runtime.call.script import Script, tuple_of
-from fuser.runtime.gpu.calls import Arguments, is_out_of_memory
+from fuser.runtime.gpu.calls import SEED_BYTES, Arguments, is_out_of_memory
 from fuser.runtime.gpu.device import GpuDevice, GpuExecutable
+from fuser.runtime.gpu.drivers.protocol import Region
 from fuser.runtime.gpu.planning.stream_plan import Planner, estimated_bytes, planner
-from fuser.runtime.libraries import GpuLibrary
-from fuser.runtime.libraries.arrays import torch_dtype
+from fuser.runtime.libraries import OWN, GpuLibrary
+from fuser.runtime.libraries.arrays import captured_stream, torch_dtype
 from fuser.runtime.libraries.cupy import CupyLibrary
 from fuser.runtime.libraries.torch import TorchLibrary
 from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, accesses
 from fuser.symbolic import DataType
 
 
-def is_straight(plan: Plan, device: GpuDevice, known: Arguments) -> bool:
-    """Only PyTorch's allocator and generator know of graphs, so CuPy gets less to do."""
+def is_straight(plan: Plan, known: Arguments, are_own: bool = False) -> bool:
+    """Only PyTorch's allocator and generator know of graphs, so the others get less to do.
+
+    `are_own` says that all arrays are GpuArrays. Other foreign ones must be borrowed.
+    """
     on_one_stream = all(isinstance(x, CompiledKernel) and not x.stream for x in plan.steps)
     if not on_one_stream or known.any_on_host or known.numbers:
         return False
-    if device.driver.name == "sim":  # which is told each buffer's bounds
-        return False
-    if isinstance(known.library, CupyLibrary):
+    if are_own or isinstance(known.library, CupyLibrary):
         return not plan.temporaries and not plan.seeds
     return isinstance(known.library, TorchLibrary)
 
@@ -62,6 +65,11 @@ def write_straight_steps(
     )
     if isinstance(library, TorchLibrary):
         script.line(f"stream = {script.refer(library.stream_on, 'stream_on')}({driver.ordinal})")
+    elif library is OWN:
+        first, *others = (f"in{at}.stream" for at in plan.tensors)
+        captured = f"{script.refer(captured_stream, 'captured_stream')}({driver.ordinal})"
+        elsewhere = " or ".join([*(f"{x} != stream" for x in others), captured])
+        script.line(f"stream = {first}", f"if {elsewhere}: {give_up}")
     else:
         ask = script.refer(partial(library.current_stream, (), driver), "current_stream")
         script.line(f"stream = {ask}()")
@@ -95,7 +103,7 @@ def write_straight_steps(
         names[FLAG.arg] = "flag"
         script.line(f"flag_at = {script.refer(faults.flag, 'flag')}().address")
     for kernel in plan.kernels:
-        _launch(script, kernel, [f"{names[x.node.arg]}_at" for x in kernel.ir.buffers])
+        write_launch(script, plan, device, kernel, names)
 
 
 def nbytes_of(script: Script, specs: Sequence[TensorSpec]) -> str:
@@ -133,14 +141,38 @@ def _allocation(
     return f"{name}, {name}_at = {allocate}({shape}, {strides}, {rest})"
 
 
-def _launch(script: Script, kernel: CompiledKernel, addresses: list[str]) -> None:
+def write_launch(
+    script: Script, plan: Plan, device: GpuDevice, kernel: CompiledKernel, names: Mapping[str, str]
+) -> None:
+    """On `stream`. `names` has the variable of each tensor, whose address is beside it."""
     ir, executable = kernel.ir, kernel.executable
+    bounded = ir.buffers if device.driver.name == "sim" else ()
+    regions = tuple_of([_region(script, plan, x.node.arg, x.written, names) for x in bounded])
+    addresses = [f"{names[x.node.arg]}_at" for x in ir.buffers]
     grid, scalars = script.values(ir.grid), [*map(script.value, ir.scalars)]
+    is_fixed = not scalars and all(x.is_const and 0 < x.arg < 2**31 for x in ir.grid)
+    function = executable.function if isinstance(executable, GpuExecutable) else None
+    if is_fixed and (source := getattr(function, "launch_source", None)):
+        script.line(*source(script.refer, tuple(x.arg for x in ir.grid), addresses))
+        return
     is_narrow = any(x.dtype.is_float and x.dtype.itemsize < 4 for x in ir.scalars)
-    if isinstance(executable, GpuExecutable) and not is_narrow:  # the values go as they are
-        launch = script.refer(executable.function.launch, "launch")
-        arguments = f"{grid}, stream, {tuple_of([*addresses, *scalars])}"
+    if function and not is_narrow:  # the values go as they are
+        launch = script.refer(function.launch, "launch")
+        arguments = f"{grid}, stream, {tuple_of([*addresses, *scalars])}, {regions}"
     else:
         launch = script.refer(executable.launch, "launch")
-        arguments = f"{grid}, (), {tuple_of(addresses)}, {tuple_of(scalars)}, 0, stream"
+        arguments = f"{grid}, {regions}, {tuple_of(addresses)}, {tuple_of(scalars)}, 0, stream"
     script.line(f"if {filled(script, ir.grid)}: {launch}({arguments})")
+
+
+def _region(script: Script, plan: Plan, name: str, written: bool, names: Mapping[str, str]) -> str:
+    """The bytes from a tensor's lowest element to its highest, which the simulator enforces."""
+    if name == FLAG.arg:
+        extent = f"flag_at, {FLAG_BYTES}"
+    elif name == SEEDS.arg:
+        extent = f"seeds_at, {len(plan.seeds) * SEED_BYTES}"
+    else:
+        spec = plan.spec(name)
+        low, high = span(script, spec)
+        extent = f"{names[name]}_at + {low}, {high} - {low} if {filled(script, spec.shape)} else 0"
+    return f"{script.refer(Region, 'Region')}({name!r}, {extent}, {written})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -58,7 +59,8 @@ def _visit(array: Array, driver: Driver, home: int, stream: int) -> Iterator[Arr
 
 def bytes_for(shape: Ints, strides: Ints, dtype: DataType) -> int:
     """The memory behind a fresh array, whose strides are not negative: one element at least."""
-    return Array(shape, strides, dtype, 0, "foreign").span[1] or dtype.itemsize
+    last = 0 if 0 in shape else sum(map(operator.mul, shape, strides)) - sum(strides)
+    return (last + 1) * dtype.itemsize
 
 
 def in_bytes(strides: Ints, dtype: DataType) -> Ints:

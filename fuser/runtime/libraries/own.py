@@ -7,8 +7,8 @@ with any DLPack producer, a consumer on another stream keeps the array until its
 
 from __future__ import annotations
 
-import weakref
-from contextlib import suppress
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +27,7 @@ class GpuArray:
     layout: Array
     driver: Driver
     stream: int
-    base: object = None  # what keeps the memory alive, if this array does not own it
+    base: object = None  # what keeps the memory alive
 
     @classmethod
     def empty(
@@ -36,9 +36,7 @@ class GpuArray:
         with driver.current():
             address = driver.allocate(bytes_for(shape, strides, dtype), stream)
         layout = Array(shape, strides, dtype, address, "foreign", f"cuda:{driver.ordinal}")
-        array = cls(layout, driver, stream)
-        weakref.finalize(array, _free, driver, address, stream).atexit = False
-        return array
+        return cls(layout, driver, stream, _Memory(driver, address, stream))
 
     @classmethod
     def from_numpy(cls, values: Any, driver: Driver, stream: int = 0) -> GpuArray:
@@ -154,6 +152,18 @@ def from_exchange(stream: int | None) -> int:
     return stream
 
 
-def _free(driver: Driver, address: int, stream: int) -> None:
-    with suppress(DeviceError), driver.current():  # a context that is gone took its memory along
-        driver.free(address, stream)
+@dataclass(eq=False, slots=True)
+class _Memory:
+    """It is freed with this object, which is quicker than by `weakref.finalize`."""
+
+    driver: Driver
+    address: int
+    stream: int
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            try:
+                with self.driver.current():
+                    self.driver.free(self.address, self.stream)
+            except DeviceError:
+                pass  # a context that is gone took its memory along

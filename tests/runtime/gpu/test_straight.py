@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fuser
 from fuser.errors import BadIndexError, InputError, OutOfMemoryError
 from fuser.runtime.gpu.calls import Call
+from fuser.runtime.libraries import GpuArray
 from tests.runtime.gpu.graphs import CHAIN, DIAMOND, build, expected, vectors
 from tests.standin import under_stand_in
 
@@ -38,6 +39,20 @@ def test_one_kernel_asks_the_driver_for_its_context_and_launches(cuda, gpu, libr
             program(x)
     assert_array_equal(gpu.read(result), X * 2 + Y)
     assert_array_equal(program(X, Y)[0], X * 2 + Y)
+
+
+@under_stand_in
+def test_gpu_arrays_need_a_call_only_if_their_streams_differ(gpu):
+    first, second = gpu.simulator.create_stream(), gpu.simulator.create_stream()
+    x, y = (GpuArray.from_numpy(values, gpu.driver, first) for values in (X, Y))
+    other, add = GpuArray.from_numpy(Y, gpu.driver, second), fuser.jit(lambda x, y: x + y)
+    with straight(gpu):
+        result = add(x, y)
+    assert result.stream == first
+    assert_array_equal(result.numpy(), X + Y)
+    with gpu.driver.current():
+        result = add(x, add(other, other))
+    assert_array_equal(result.numpy(), X + (Y + Y))
 
 
 @under_stand_in

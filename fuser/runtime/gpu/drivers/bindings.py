@@ -108,6 +108,8 @@ class BindingsDriver:
         context = _call(cu.cuDevicePrimaryCtxRetain, device)
         self._context = int(context)
         self._push = functools.partial(_call, cu.cuCtxPushCurrent, context)
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self._relax = functools.partial(_call, cu.cuThreadExchangeStreamCaptureMode, relaxed)
         self._process = os.getpid()
         self._forks: list[None] = []  # for each call to look at, as `getpid` is a system call
         in_forked_child(functools.partial(self._forks.append, None))
@@ -130,9 +132,7 @@ class BindingsDriver:
 
     def _beside_captures(self) -> Undone[Any]:
         """Allow calls that no graph will replay; otherwise they would spoil any open capture."""
-        exchange = self._cu.cuThreadExchangeStreamCaptureMode
-        relaxed = self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        return Undone(lambda: _call(exchange, relaxed), exchange)
+        return Undone(self._relax, self._cu.cuThreadExchangeStreamCaptureMode)
 
     def _is_taken(self, stream: int) -> bool:
         """Whether work on `stream` would join a capture, or spoil one.
@@ -358,8 +358,33 @@ class _Function:
         finally:
             self._spare.append(parameters)  # the driver has copied them
         if status:
-            doing = f"launching {self._name} on a grid of {grid} with blocks of {self._block}"
-            raise failure(status.name, doing)
+            raise self._failure(status, grid)
+
+    def launch_source(
+        self, refer: Callable[[object, str], str], grid: Dim3, addresses: Sequence[str]
+    ) -> list[str]:
+        """`launch` on `stream`, as lines of a function in which `refer` names objects.
+
+        It is for a kernel that takes only addresses, and saves a tenth of such a call's time.
+        """
+        settled, awaited = refer(self._settled, "settled"), refer(self._awaited, "awaited")
+        function, spare = refer(self, "function"), refer(self._spare, "spare")
+        sizes = ", ".join(map(str, (*grid, *self._block)))
+        launch = f"{refer(self._launch, 'launch')}({refer(self._handle, 'handle')}, {sizes}"
+        return [
+            f"queue = {settled}.get(stream)",
+            f"if queue is None or stream in {awaited}: queue = {function}._note(stream)",
+            f"try: room = {spare}.pop()",
+            f"except IndexError: room = {function}._parameters()",
+            f"{refer(self._layout.pack_into, 'pack')}(room[0], 0, {', '.join(addresses)})",
+            f"(status,) = {launch}, 0, queue, room[2], 0)",
+            f"{spare}.append(room)",
+            f"if status: raise {function}._failure(status, {grid})",
+        ]
+
+    def _failure(self, status: Any, grid: Dim3) -> DeviceError:
+        doing = f"launching {self._name} on a grid of {grid} with blocks of {self._block}"
+        return failure(status.name, doing)
 
 
 class _Graph:

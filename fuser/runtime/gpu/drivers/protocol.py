@@ -70,7 +70,10 @@ class Region(NamedTuple):
 
 
 class Function(Protocol):
-    """A loaded kernel, which is unloaded with this object. Threads may launch it at once."""
+    """A loaded kernel, which is unloaded with this object. Threads may launch it at once.
+
+    It may also offer `launch_source`, as that of `bindings` does.
+    """
 
     def launch(
         self, grid: Dim3, stream: int, values: Sequence[Number], regions: Sequence[Region] = ()
