@@ -1,6 +1,7 @@
 """A short sweep, which fails on a cliff. Estimates are deterministic, so it times nothing."""
 
 import pytest
+import torch
 
 from tools.sweep import KINDS, draw, judge
 
@@ -14,3 +15,11 @@ def test_no_schedule_is_far_from_the_limit(kind):
         result = judge(case.function, case.inputs(filled=False))
 
         assert 0.4 < result.ratio < CLIFF, "\n".join([str(case), *result.kernel_lines()])
+
+
+@pytest.mark.parametrize("shape", [(4, 4756, 256, 64), (64, 96, 282, 60), (3, 50_000, 2, 128)])
+def test_few_symbolic_results_of_a_long_sum_are_divided_like_static_ones(shape):
+    x = torch.empty(shape, dtype=torch.bfloat16)
+    static, symbolic = (judge(lambda x: x.float().sum((1, 2)), [x], each) for each in (False, True))
+
+    assert symbolic.estimate.seconds < CLIFF * static.estimate.seconds

@@ -58,8 +58,10 @@ def choose_size_classes(fusion: Fusion, target: Target) -> None:
             rows = math.prod(tv.shape, start=ONE)
             is_long = limit > SHORTEST_CLASS * CLASS_RATIO
             is_long |= sizes.is_narrow and sizes.typical(length) > LONGEST_IN_ONE_BLOCK
-            if is_long and sizes.decide(rows < target.processors):
-                sizes.typicals.update((x, sizes.examples[x]) for x in rows.free)
+            # A GPU's loops for few columns suit many as well, but not the other way round.
+            is_across = sizes.is_narrow and not tv.root[-1].is_reduction
+            if is_across or (is_long and sizes.decide(rows < target.processors)):
+                sizes.typicals.update((x, sizes.examples[x]) for x in rows.free & symbols)
 
 
 def _is_small(fusion: Fusion) -> bool:
