@@ -210,6 +210,21 @@ def test_a_folder_that_cannot_be_made_is_no_error(folder):
     assert [compiles(), compiles()] == [1, 1]
 
 
+ON_A_GPU = """
+import numpy as np, fuser
+x = np.arange(300, dtype=np.float32).reshape(3, 100)
+assert np.array_equal(fuser.jit(lambda x: x.amax(1) * 2, device="cuda")(x), x.max(1) * 2)
+print(fuser.cache_info().compiles)
+"""
+
+
+def test_a_driver_loads_the_cubin_of_another_process(pytestconfig, tmp_path):
+    (script := tmp_path / "script.py").write_text(ON_A_GPU)
+    command = [sys.executable, "-m", "tools.libcuda", script]
+    printed = [subprocess.check_output(command, cwd=pytestconfig.rootpath) for _ in range(2)]
+    assert printed == [b"1\n", b"0\n"]
+
+
 SECOND_PROCESS = """
 import fuser
 from tests.disk.test_programs import train

@@ -46,6 +46,7 @@ def install(**options: Any) -> StandIn:
     slot.value = ctypes.cast(callback, ctypes.c_void_p).value
     _installed.append((cuda, callback))
     images.watch_nvrtc()
+    images.watch_disk_cache()
 
     @atexit.register
     def detach() -> None:

@@ -1,7 +1,8 @@
 """From the image that a program loads to PTX that the simulator can run.
 
 A cubin cannot be interpreted, so NVRTC's `nvrtcGetCUBIN` is wrapped to note the PTX that each
-cubin came from. A cubin made in another process, or by nvcc, is therefore refused.
+cubin came from. fuser's disk cache keeps the PTX beside each cubin, and that is noted too. Any
+other cubin made in another process, or by nvcc, is refused.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
+from fuser.runtime.gpu.device import GpuDevice
 from tools.libcuda.entry import Refusal, require
 from tools.libcuda.machine import Machine
 
@@ -43,6 +45,18 @@ def watch_nvrtc() -> None:
         return result
 
     nvrtc.nvrtcGetCUBIN = get_and_note
+
+
+def watch_disk_cache() -> None:
+    load = GpuDevice.load
+
+    def note_and_load(device: GpuDevice, kernel: Any, source: str, binary: Any = None) -> Any:
+        if binary:
+            image = Image(binary.ptx, {kernel.name: binary.registers}, nvrtc.nvrtcVersion()[1])
+            _images[binary.cubin[: _elf_size(binary.cubin)]] = image
+        return load(device, kernel, source, binary)
+
+    GpuDevice.load = note_and_load
 
 
 def find(address: int, machine: Machine) -> Image:
