@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import fuser
 from fuser.runtime.cpu import threads
 from fuser.runtime.cpu.threads import Helpers, cores
 from fuser.target import Target
@@ -24,6 +25,7 @@ def three_torch_threads():
     torch.set_num_threads(3)
     yield
     torch.set_num_threads(before)
+    fuser.set_num_threads(None)
 
 
 @pytest.fixture(params=["openmp", "helpers"])
@@ -147,3 +149,33 @@ def test_without_pytorch_helpers_start_and_pytorch_stays_unloaded():
         print(np.array_equal(z, 3 * x), threading.active_count(), "torch" in sys.modules)
     """)
     assert output == "True 3 False"
+
+
+@pytest.mark.parametrize(("count", "team"), [(1, 1), (2, 2), (3, 3), (4, 4), (None, 3)])
+def test_a_kernel_runs_on_the_threads_that_were_asked_for(count, team, three_torch_threads):
+    fuser.set_num_threads(count)
+    barrier, members = threading.Barrier(team, timeout=30), set()
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def entry(arguments):
+        barrier.wait()
+        members.add(threading.get_native_id())
+
+    cores.run(entry, (ctypes.c_int64 * 1)(), cores.team_size(LARGE, limit=8, target=CPU))
+
+    assert len(members) == fuser.get_num_threads() == team
+    assert torch.get_num_threads() == 3
+
+
+def test_no_sum_depends_on_the_threads(three_torch_threads):
+    x, total = torch.randn(1 << 22), fuser.jit(lambda x: x.sum())
+    usual = total(x)
+    for count in (1, 2):
+        fuser.set_num_threads(count)
+        assert torch.equal(total(x), usual)
+
+
+@pytest.mark.parametrize(("count", "error"), [(0, ValueError), (-1, ValueError), (1.5, TypeError)])
+def test_a_count_is_a_positive_integer(count, error):
+    with pytest.raises(error):
+        fuser.set_num_threads(count)

@@ -112,11 +112,13 @@ class Cores:
 
     def run(self, entry: Any, arguments: ctypes.Array[Any], threads: int) -> None:
         """Call the ctypes function `entry` on a team whose size `team_size` chose."""
-        torch: Any = sys.modules.get("torch")
-        parallel = _openmp(torch)
         if threads == 1:
             entry(arguments)
-        elif parallel and (self.chosen is None or threads == torch.get_num_threads()):
+            return
+        torch: Any = sys.modules.get("torch")
+        if (parallel := _openmp(torch)) and (
+            self.chosen is None or threads == torch.get_num_threads()
+        ):
             parallel(entry, arguments, threads, 0)
         else:
             self._helpers.run(functools.partial(entry, arguments), threads)

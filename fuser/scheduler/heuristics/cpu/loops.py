@@ -26,6 +26,7 @@ from fuser.scheduler.heuristics.axes import (
     as_blocks,
     ceil_div,
     input_volumes,
+    power_of_two_within,
     volume,
 )
 from fuser.scheduler.heuristics.cpu.blocks import in_blocks, permuted_blocks
@@ -86,7 +87,7 @@ class Cores(Machine):
             tiler.take_dot(2 * DOT_TERMS if reduction.is_packed else DOT_TERMS)
         if tiler.outer:
             last, words = tiler.outer[-1], self.target.vector_bytes // WORD_BYTES
-            filled = 1 << last.size.bit_length() - 1  # the most lanes, as a power of two
+            filled = power_of_two_within(last.size)
             tiler.take_lanes(min(words, filled) if last.is_constant else words)
             # A vector of blocks is many loads already. More would be issued out of order, which
             # halves the speed of memory.

@@ -21,7 +21,7 @@ from fuser.scheduler.heuristics.axes import (
     volume,
 )
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape
-from fuser.scheduler.heuristics.gpu.launch import Launch, Y, Z, spread
+from fuser.scheduler.heuristics.gpu.launch import Launch, Y, Z, take_threads
 from fuser.scheduler.heuristics.gpu.rows import tile_row
 from fuser.scheduler.heuristics.tiling import Chunks, Tiler, in_chunks
 from fuser.symbolic import bounds, const_factor
@@ -75,9 +75,9 @@ def parts_for(reduction: Reduction, sums: int, target: Target) -> int:
 def place_chunks(launch: Launch, tiler: Tiler, nest: NestFacts, chunks: Chunks) -> list[Axis]:
     rows, between = tiler.take_rows(nest.row_level)
     blocks, chunk = in_chunks(rows, chunks)
-    trips, *threads = spread([chunk], {Y: launch.block.y, Z: launch.block.z})
+    trips, threads = take_threads(chunk, {Y: launch.block.y, Z: launch.block.z})
     inner = between + tile_row(launch, tiler, nest)
-    return [blocks, *threads, trips.on(chunk.parallel), *inner]
+    return [blocks, *threads, trips, *inner]
 
 
 def _count(rows: Sequence[Axis], target: Target) -> int:

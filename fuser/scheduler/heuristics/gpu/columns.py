@@ -25,7 +25,7 @@ from fuser.scheduler.heuristics.axes import (
     volume,
 )
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape, vector_width
-from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread, take_lanes
+from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread, take_lanes, take_threads
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
     RUN,
@@ -111,11 +111,7 @@ def tile_column(launch: Launch, tiler: Tiler, nest: NestFacts) -> list[Axis]:
     """Tile a column, for its reduction and its normalisation alike. Returns its outer loops."""
     if not tiler.outer:
         return []
-    trips, threads = merge_axes(tiler.outer), list[Axis]()
-    for parallel, count in (Y, launch.block.y), (Z, launch.block.z):
-        if count > 1:
-            trips, inner = trips.split(count)
-            threads.insert(0, inner.on(parallel))
+    trips, threads = take_threads(merge_axes(tiler.outer), {Y: launch.block.y, Z: launch.block.z})
     loads = _loads(launch.block.column_lanes, nest)
     tiler.outer, tiler.max_unroll = [trips], loads * max(1, volume(tiler.unrolled) // 2)
     tiler.unroll_last(loads)

@@ -71,12 +71,18 @@ def aligned_width(launch: Launch, width: int, run: Axis, nest: NestFacts) -> int
 
 
 def spread(axes: list[Axis], counts: dict[ParallelType, int]) -> list[Axis]:
-    """`axes` as blocks of so many threads of each type. The first type varies fastest."""
+    """`axes` as blocks of so many threads of each type."""
     if not axes:
         return []
-    rest, threads = merge_axes(axes), list[Axis]()
+    blocks, threads = take_threads(merge_axes(axes), counts)
+    return [blocks.on(ParallelType.grid_x), *threads]
+
+
+def take_threads(rest: Axis, counts: dict[ParallelType, int]) -> tuple[Axis, list[Axis]]:
+    """What is left of an axis, and the threads that are split off it. The first varies fastest."""
+    threads: list[Axis] = []
     for parallel, count in counts.items():
         if count > 1:
             rest, inner = rest.split(count)
             threads.insert(0, inner.on(parallel))
-    return [rest.on(ParallelType.grid_x), *threads]
+    return rest, threads
