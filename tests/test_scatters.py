@@ -58,6 +58,17 @@ def test_a_half_type_adds_in_float32_where_pytorchs_does(rows):
     assert is_ours(program) == (rows == 2)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((16, 3000), 1), ((6000, 8), 0)])
+def test_a_float32_copy_is_ours_where_pytorch_would_make_one_too(shape, axis):
+    def function(x, index, ones):
+        return x.index_add(axis, index, ones)
+
+    x = torch.ones(shape, dtype=torch.bfloat16)
+    inputs, compiled = [x, torch.zeros(600).long(), x.narrow(axis, 0, 600) * 1], Compiled(function)
+    assert is_ours(check(function, inputs, "cpu"))
+    assert torch.equal(compiled(*inputs), function(*inputs)) and not compiled.report.left
+
+
 @pytest.mark.parametrize(
     ("shape", "axis"), [((3,), 0), ((40000,), 0), ((3, 1), 0), ((2, 3), 1), ((2, 3, 2), 1)]
 )

@@ -12,13 +12,13 @@ Indices may repeat, and a machine has these ways to cope:
     absent    a value that a later one would replace is dropped beforehand
 
 A GPU's sum of many floats in a fixed order needs a sort, and stays with the library. So does a
-half type's sum in Float, if it touches little of a large tensor.
+half type's sum in Float, where the library can do without a Float copy of a large tensor.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -48,6 +48,7 @@ from fuser.target import CACHE_LINE, PAGE, Target
 # Repeats are found by comparing all indices with each other, which may cost what the store does.
 _FEW_INDICES = 16
 _COMPARISONS_PER_ELEMENT = 2
+_SORTED_ROW = 16  # elements of the shortest rows that PyTorch sorts on a CPU
 IN_TURN = 512  # indices that a GPU's thread reads in the time that a sort takes to launch
 MAX_OWNERS = 8  # on a CPU; more would spend most of their time skipping indices
 STRIP_BYTES = 4 * CACHE_LINE  # of a row: the least for which a core's look at the index pays
@@ -99,9 +100,15 @@ class Ways:
         return Repeats.ordered
 
 
-def is_worth_widening(elements: int, values: int, target: Target) -> bool:
-    """Whether a Float copy of a tensor of so many `elements` costs little beside its `values`."""
-    return elements <= max(target.negligible_work, values // 2)
+def is_worth_widening(
+    shape: Sequence[int], axis: int, row: int, values: int, target: Target
+) -> bool:
+    """Whether a Float copy of a tensor is no loss. Each index places `row` of the `values`.
+
+    A CPU's library makes that copy too, unless it can sort whole rows and add up one at a time.
+    """
+    is_sorted = target.simt or (axis == 0 and _SORTED_ROW <= row == math.prod(shape[1:]))
+    return not is_sorted or math.prod(shape) <= max(target.negligible_work, values // 2)
 
 
 def needs_a_sort(dtype: DataType, op: Op) -> bool:
@@ -122,8 +129,10 @@ def take_scatters(
     for put in _puts(fusion):
         if put.widens and put.op:
             old, index, values = put.tensors
-            whole, added = (math.prod(map(fusion.sizes.estimate, x.shape)) for x in (old, values))
-            if put.op is Op.ADD and not is_worth_widening(whole, added, ways.target):
+            shared = scatters.placed_by_each(index, put.axis)
+            row, added = (fusion.sizes.estimate(product(x)) for x in (shared, values.shape))
+            sizes = [*map(fusion.sizes.estimate, old.shape)], put.axis, row, added
+            if put.op is Op.ADD and not is_worth_widening(*sizes, ways.target):
                 left[put] = "a Float copy of the whole would cost more than its values do"
             else:
                 new = scatters.in_floats(

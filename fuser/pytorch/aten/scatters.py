@@ -68,7 +68,7 @@ def why_left(node: fx.Node, ways: Ways) -> str | None:
         and scatters.widens(name, result.is_cuda, axis, result.ndim)
     ):
         if nodes.is_store(node) or not is_worth_widening(
-            nodes.elements(node), count * row, ways.target
+            estimates(result.shape), axis, row, count * row, ways.target
         ):
             return "PyTorch adds this half type in float32, perhaps with no copy of the whole"
         dtype = DataType.Float
