@@ -14,6 +14,17 @@ def test_both_contestants_are_timed(name):
     assert eager > 0 and ours > 0
 
 
+@pytest.mark.parametrize(
+    ("ratios", "reported"),
+    [([0.9], 0.9), ([1.5, 0.7, 1.4, 1.0, 0.9, 1.1], 1.0), ([1.05, 1.3, 0.8, 1.2, 1.4, 1.0], 1.2)],
+)
+def test_a_close_case_gets_the_median_of_fresh_operands(ratios, reported, monkeypatch):
+    times = iter({"eager": 1.0, "fuser": x} for x in ratios)
+    monkeypatch.setattr(bench_ops, "take_turns", lambda *_: next(times))
+    monkeypatch.setitem(bench_ops.SIZES, "large", (4, 32))
+    assert bench_ops.measure(bench_ops.CASES["neg"], torch.float32, (4, 32), 1) == [1, reported]
+
+
 def test_a_wrong_result_is_not_timed(monkeypatch):
     monkeypatch.setattr(bench_ops.fuser, "jit", lambda function: torch.cos)
     with pytest.raises(AssertionError, match="not close"):
