@@ -7,7 +7,6 @@ the backend's table. So `jit` takes whatever the backend would fuse whole.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
 
 from fuser.frontend.jit.pytorch.expansions import Expansion, Made, Refused
-from fuser.frontend.translation import FUNCTIONS, Typed, as_operand, example, layouts
+from fuser.frontend.translation import FUNCTIONS, Typed, as_dtype, as_operand, example, layouts
 from fuser.ir import Fault, Fusion
 from fuser.ops.checks import require
 from fuser.pytorch import aten, nodes
@@ -32,8 +31,6 @@ _QUESTIONS = (
     "element_size", "is_complex", "is_floating_point", "is_same_size", "is_signed", "ndimension",
     "nelement", "numel", "result_type",
 )  # fmt: skip
-# Their kernels keep the input's type, where their decompositions promote it to the target's.
-_UNPROMOTED = nodes.aten.huber_loss.default, nodes.aten.soft_margin_loss.default
 
 
 def expand(fusion: Fusion, function: Callable[..., Any], call: Any, place: str) -> Expansion:
@@ -59,10 +56,10 @@ def expand(fusion: Fusion, function: Callable[..., Any], call: Any, place: str) 
         fakes = [_fake(fusion, x, place) for x in operands]
         before = [(x.shape, x.stride()) for x in fakes]
         is_doubtful = function.__name__.partition(".")[0].strip("_") in DOUBTFUL
-        order = rehearse(function, *given(fakes)) if is_doubtful else None
+        eager = rehearse(function, *given(fakes)) if is_doubtful else None
         try:
-            if isinstance(order, Exception):
-                raise order
+            if isinstance(eager, Exception):
+                raise eager
             expected = run(*fakes)
             if function.__name__ in _QUESTIONS:
                 return Expansion([], None, [], expected)
@@ -84,7 +81,9 @@ def expand(fusion: Fusion, function: Callable[..., Any], call: Any, place: str) 
         base, its_fake = next(bases, (None, None))
         if base is None:
             own = sorted(range(fake.ndim), key=lambda at: -fake.stride(at))
-            result = layouts.fresh(fusion, result, order or own)
+            if eager and (dtype := as_dtype(eager.dtype)) is not result.dtype:
+                result = FUNCTIONS["to"](fusion, result, dtype)
+            result = layouts.fresh(fusion, result, (eager and eager.order) or own)
         made[id(fake)] = Made(base if its_fake is fake and base else result, base)
     kind = type(expected) if isinstance(expected, tuple | list) else None
     return Expansion([made.get(id(x)) for x in (expected if kind else [expected])], kind, writes)
@@ -97,16 +96,11 @@ def _flat(result: Any) -> list[Any]:
 def _traced(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> fx.Graph:
     """Writes are removed from the graph, since some appear only as an op breaks down."""
     table = aten.decompositions()
-    table |= {op: partial(_typed_as_input, table[op]) for op in _UNPROMOTED}
     module = make_fx(function, table, "fake")(*fakes)
     if any(map(nodes.written, module.graph.nodes)):
         module = make_fx(torch.func.functionalize(module), table, "fake")(*fakes)
     graph: fx.Graph = module.graph
     return graph
-
-
-def _typed_as_input(rule: Callable[..., Any], input: torch.Tensor, *args: Any) -> Any:
-    return rule(input, *args).to(input.dtype)
 
 
 def _fake(fusion: Fusion, tensor: Typed, place: str) -> torch.Tensor:

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import fuser
 from fuser.frontend.translation.pointwise import float8
-from tests.pytorch.comparing import Compiled, check
+from tests.pytorch.comparing import Compiled, check, check_training
 
 E4M3 = torch.float8_e4m3fn
 EDGES = torch.tensor([0, 1e-3, 3.3, 448, 464, 464.1, 480, 61439, 61440, 1e9, math.inf, math.nan])
@@ -117,3 +117,18 @@ def test_a_norm_with_float_weights_keeps_its_statistics_in_float(name):
     found = torch.autograd.grad(Compiled(NORMS[name])(x, weight), weight, seed)
     expected = torch.autograd.grad(NORMS[name](x.float(), weight), weight, seed.float())
     assert_close(found, expected, rtol=0.01, atol=0.01)
+
+
+def test_a_loss_keeps_its_inputs_type_beside_a_wider_target_or_weight():
+    def losses(x, wide):
+        return (
+            F.huber_loss(x.detach(), wide),
+            F.huber_loss(x.detach().half(), x.detach().flip(0), reduction="none"),
+            F.huber_loss(x.detach()[:0], wide[:0], reduction="none"),
+            F.soft_margin_loss(x, wide.sign()),
+            F.binary_cross_entropy(x.sigmoid(), wide.sigmoid().float(), wide.abs()),
+        )
+
+    x, wide = torch.randn(5, 7), torch.randn(5, 7, dtype=torch.float64)
+    assert_close(fuser.jit(losses)(x, wide), losses(x, wide))
+    check_training(Compiled(losses), x.requires_grad_(), wide)

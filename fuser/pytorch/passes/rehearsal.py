@@ -1,8 +1,9 @@
 """Try some calls of Dynamo's graph eagerly, on stand-ins, and hold the graph to what they do.
 
 Tracing replaces a function by fake tensors and decompositions. For some functions, those order a
-result's axes unlike the kernel, or accept what it refuses. The kernels' own rules differ between
-devices and releases, so they are asked, once for each kind of call, while the graph is traced.
+result's axes unlike the kernel, promote its type, or accept what the kernel refuses. The kernels'
+own rules differ between devices and releases, so they are asked, once for each kind of call, while
+the graph is traced.
 """
 
 from __future__ import annotations
@@ -101,13 +102,19 @@ def _mender(node: fx.Node) -> Callable[..., Any]:
         found = rehearse(function, args, kwargs)
         if isinstance(found, Exception):
             _FAIL(type(found).__name__, str(found))
-        elif found and nodes.is_strided(result) and result.ndim == len(found):
-            sizes, strides = nodes.estimates(result.shape), nodes.estimates(result.stride())
-            steps = [strides[at] for at in found if sizes[at] > 1]
-            if steps != sorted(steps, reverse=True):
-                back = sorted(range(result.ndim), key=found.__getitem__)
-                # The copy makes it no view, in autograd's eyes too.
-                return result.permute(found).contiguous().permute(back).clone()
+        elif found and nodes.is_strided(result):
+            result = result if result.dtype is found.dtype else result.to(found.dtype)
+            return _in_order(result, found.order) if result.ndim == len(found.order) else result
         return result
 
     return as_in_eager
+
+
+def _in_order(result: torch.Tensor, order: list[int]) -> torch.Tensor:
+    sizes, strides = nodes.estimates(result.shape), nodes.estimates(result.stride())
+    steps = [strides[at] for at in order if sizes[at] > 1]
+    if steps == sorted(steps, reverse=True):
+        return result
+    back = sorted(range(result.ndim), key=order.__getitem__)
+    # The copy makes it no view, in autograd's eyes too.
+    return result.permute(order).contiguous().permute(back).clone()

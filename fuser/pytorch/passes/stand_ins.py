@@ -6,15 +6,20 @@ import contextlib
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx.node import map_aggregate
 
 from fuser.pytorch import nodes
 
-# The axes of a fresh result from the outermost in, or eager's error, or None for no answer.
-Outcome = list[int] | Exception | None
+
+class Result(NamedTuple):
+    dtype: torch.dtype
+    order: list[int]  # of the axes, from the outermost in; none for a view or an empty tensor
+
+
+Outcome = Result | Exception | None  # or no answer
 
 _SMALL = 4  # the largest size with which a call is tried first
 _MAX_OUTCOMES = 4096
@@ -126,7 +131,7 @@ def _run(function: Callable[..., Any], call: Any, fill: int) -> Outcome:
     if not nodes.is_strided(result):
         return None
     is_fresh = all(result.untyped_storage() is not x.untyped_storage() for x in memory.values())
-    return _order(result.stride()) if is_fresh and result.numel() else None
+    return Result(result.dtype, _order(result.stride()) if is_fresh and result.numel() else [])
 
 
 def _order(strides: Any) -> list[int]:
