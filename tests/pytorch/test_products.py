@@ -103,6 +103,25 @@ def test_an_addend_that_beta_switches_off_is_not_read(device, products):
     assert_same(fuser.jit(function, device=device, products=products)(*inputs), function(*inputs))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_factors_that_alpha_switches_off_are_read_only_in_half_types(dtype):
+    def function(c, a, b):
+        return (
+            torch.addmm(c, a[0], b[0], alpha=0),
+            torch.addmm(c[0], a[0], b[1], alpha=0.0, beta=-2),
+            torch.addmm(c / 0, a[0], b[1], alpha=0, beta=0),
+            torch.addmv(c[:, 0], a[1], b[0, :, 0], alpha=0),
+            torch.baddbmm(c, a, b, alpha=0),
+            torch.addbmm(c, a, b, alpha=0),
+        )
+
+    inputs = [x.to(dtype) for x in (randn(19, 21), randn(2, 19, 35), randn(2, 35, 21))]
+    inputs[1][:, 3, 4], inputs[2][:, 5, 6] = nan, inf
+    compiled = torch.compile(function, backend="fuser", options={"products": "fuser"})
+    for ours in (compiled, fuser.jit(function), fuser.jit(function, products="library")):
+        assert_same(ours(*inputs), function(*inputs))
+
+
 def test_a_sum_of_no_terms_keeps_its_epilogue(device):
     def function(a, b, c):
         return (a @ b).cos(), torch.addmm(c, a[0], b, beta=-3), a @ b[:, 0], a[:, :0] @ b

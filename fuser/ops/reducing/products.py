@@ -59,11 +59,15 @@ def addmm(
 ) -> TensorView:
     """`beta * addend + alpha * (a @ b)`, rounded once, of two matrices or two batches of them.
 
-    As in BLAS, an addend that `beta` switches off is not read, so its NaN does not get through.
+    As in BLAS, what a factor of 0 switches off is not read, so its NaN does not get through.
+    BLAS has no half types, and PyTorch's own loops for those multiply by `alpha` whatever it is.
     """
     shape = _matmul_shape(fusion, "addmm", a, b)
     check_one_type("addmm", a, addend)
     views.expand(fusion, _stretching(fusion, addend), shape)  # it must broadcast to the result
+    if alpha == 0 and not a.dtype.is_reduced:  # a sum of no terms
+        a = views.empty(fusion, [*a.shape[:-1], ZERO], a.dtype)
+        b = views.empty(fusion, [*b.shape[:-2], ZERO, b.shape[-1]], b.dtype)
     return _product(fusion, "matmul", shape, [a, b, addend], alpha=alpha, beta=beta)
 
 
