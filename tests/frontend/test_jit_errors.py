@@ -122,6 +122,34 @@ def test_what_pytorch_refuses_is_refused(name):
         fuser.jit(function).bind([X, LABELS])
 
 
+NEEDING_A_VALUE = {
+    "an assigned slice": lambda x, i: assigned(x, slice(i, i + 2), x[:2] * 2),
+    "a slice": lambda x, i: x[:, i : i + 2],
+    "a step": lambda x, i: x[::i],
+    "a size": lambda x, i: x.reshape(i, -1),
+    "an axis": lambda x, i: x.sum(i),
+    "a count of trips": lambda x, i: sum(x for _ in range(i)),
+    "an entry of a list": lambda x, i: [x, -x][i],
+}
+
+
+@pytest.mark.parametrize("library", [torch.clone, lambda x: x.numpy().copy()], ids=["torch", "np"])
+@pytest.mark.parametrize("name", NEEDING_A_VALUE)
+def test_a_tensor_that_eager_takes_for_an_integer_is_refused_for_having_no_value(name, library):
+    function, inputs = NEEDING_A_VALUE[name], [library(X), library(torch.tensor(1))]
+    function(*inputs)
+    with pytest.raises(DefinitionError, match="has no value while the function is traced"):
+        fuser.jit(function).bind(inputs)
+
+
+def test_a_slice_at_a_tensor_can_be_written_as_its_error_advises():
+    def function(x, i):
+        return assigned(x, i + torch.arange(2), x[:2] * 2)
+
+    expected = assigned(X.clone(), slice(1, 3), X[:2] * 2)
+    assert fuser.jit(function)(X.clone(), torch.tensor(1)).equal(expected)
+
+
 # Each function, with an argument that it takes and some that it does not.
 BY_VALUE = {
     "bernoulli": (torch.bernoulli, [0.0, 1.0], [1.5, 0.5], [0.5, -0.1], [0.5, math.nan]),

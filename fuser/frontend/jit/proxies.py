@@ -459,7 +459,7 @@ class TensorProxy(Proxy):
             "with fuser.where"
         )
 
-    __bool__ = __int__ = __float__ = item = tolist = numpy = _refuse_value
+    __bool__ = __index__ = __int__ = __float__ = item = tolist = numpy = _refuse_value
 
     def __repr__(self) -> str:
         tv = self._value.tv

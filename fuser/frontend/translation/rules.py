@@ -8,6 +8,7 @@ kernel for a type, there is no rule.
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from fuser.symbolic import TENSOR_TYPES, ZERO, DataType, Node
 def _is_integer(value: Any) -> bool:
     if isinstance(value, Node):
         return value.dtype.is_integer
-    return hasattr(value, "__index__") and not isinstance(value, bool)
+    return hasattr(value, "__index__") and not isinstance(value, bool | Typed)
 
 
 def _is_number(value: Any) -> bool:
@@ -191,6 +192,8 @@ def checked(
 def _check(name: str, keyword: str, parameter: _Parameter, value: Any) -> None:
     if parameter.kinds and not any(_KINDS[kind][1](value) for kind in parameter.kinds):
         for entry in value if isinstance(value, list | tuple) else [value]:
+            if _is_tensor(entry) and "Size" in "".join(parameter.kinds):
+                operator.index(entry)  # which says why it is no integer
             if hasattr(entry, "shape"):
                 as_operand(entry)  # which says more of an array that is no argument
         wanted = " or ".join(_KINDS[kind][0] for kind in parameter.kinds)

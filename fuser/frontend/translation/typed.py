@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -50,6 +50,12 @@ class Typed:
     def moved(self, tv: TensorView) -> Typed:
         """`tv`, showing the same type as this tensor."""
         return Typed(tv, self.dtype)
+
+    def __index__(self) -> NoReturn:
+        raise DefinitionError(
+            f"{self.tv.name} has no value while the function is traced, so it cannot be a size, an "
+            "axis or a slice's bound: pass a number, or index by a tensor, as in x[i + arange(n)]"
+        )
 
 
 class Selected(NamedTuple):

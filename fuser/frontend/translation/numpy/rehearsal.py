@@ -62,8 +62,21 @@ def rehearse(
     except tuple(_ERRORS) as error:
         if at_full_size:
             kind = next(kind for kind in _ERRORS if isinstance(error, kind))
-            raise _ERRORS[kind](str(error)) from None
+            raise _ERRORS[kind](f"{error}{_doubt([*args, *keywords.values()])}") from None
     return rehearse(fusion, function, args, keywords, at_full_size=True)
+
+
+def _doubt(operands: Sequence[Any]) -> str:
+    """NumPy may have objected only to the value of a stand-in that it took for an integer."""
+    for x in operands:
+        if isinstance(x, Array) and x.dtype.is_integer and not x.tv.ndim:
+            return (
+                f" ({x.tv.name} has no value while the function is traced, and counted as 0: if it "
+                "is a size or an axis, pass a number)"
+            )
+        if isinstance(x, list | tuple) and (doubt := _doubt(x)):
+            return doubt
+    return ""
 
 
 def stand_in(fusion: Fusion, operand: Any, limit: int | None = _SMALL) -> Any:
@@ -79,7 +92,8 @@ def stand_in(fusion: Fusion, operand: Any, limit: int | None = _SMALL) -> Any:
                 return known.arg
             return 1.0 if operand.dtype.is_float else example(fusion, operand)
         case slice():
-            return slice(*stand_in(fusion, (operand.start, operand.stop, operand.step)))
+            bounds = operand.start, operand.stop, operand.step
+            return slice(*(x if isinstance(x, Array) else stand_in(fusion, x) for x in bounds))
         case list() | tuple():
             items = [stand_in(fusion, x, limit) for x in operand]
             return items if isinstance(operand, list) else tuple(items)
