@@ -198,6 +198,10 @@ def _less(root: Node, a: Range, b: Range) -> Range:
 
 
 def _cast(root: Node, a: Range) -> Range:
+    if root.dtype is DataType.Int and root.operands[0].dtype is DataType.Index:
+        # No size or position is really unbounded: a kernel holds each in 64 bits.
+        least, greatest = LIMITS[root.dtype]
+        return least if a[0] == -inf else a[0], greatest if a[1] == inf else a[1]
     return _not(root, _equal(root, a, (0, 0))) if root.dtype is DataType.Bool else a
 
 

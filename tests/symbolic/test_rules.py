@@ -235,3 +235,19 @@ def test_integer_arithmetic_on_an_index_is_an_index_unless_it_wraps():
 
     assert simplify(cast(100 - small, DataType.Index)) is simplify(100 - position)
     assert simplify(cast(small * 2, DataType.Index)).op is Op.CAST
+
+
+def test_an_ordering_of_iotas_is_one_of_indices_unless_it_wraps():
+    row, column = var("row", low=0, high=100), var("column", low=0, high=100)
+    above = cast(column, DataType.Int) - cast(row, DataType.Int)
+
+    assert simplify(above > 3) is simplify(column - row > 3)
+    assert simplify(above * 2**60 > 3).operands[1].dtype is DataType.Int
+
+
+def test_a_flip_of_any_length_has_a_stride():
+    size = var("size", low=2)
+    position = loop("i", size)
+    backwards = cast(size - 1, DataType.Int) - cast(position, DataType.Int)
+
+    assert simplify(cast(backwards, DataType.Index)) is simplify(size - 1 - position)

@@ -350,7 +350,7 @@ class _Builder:
             raise ScheduleError(
                 f"{expr} reads a tensor that is not in memory: cut the fusion there"
             )
-        at = _as_index(self._read(index, expr.output, point, point.guard))
+        at = cast(self._read(index, expr.output, point, point.guard), DataType.Index)
         offset = self._offset(source, expr.output, point, (expr.axis, at))
         return load(buffer(source.name, source.dtype), offset, point.guard)
 
@@ -590,14 +590,6 @@ class _Builder:
 
     def _version(self, array: Array, tv: TensorView, depth: int) -> Version:
         return array.version(self.loops[tv][:depth], next(self.versions))
-
-
-def _as_index(at: Node) -> Node:
-    """An index inside its axis. If that is a difference of two positions, nothing has wrapped."""
-    casts = [x.operands[0] for x in at.operands if x.op is Op.CAST and x.dtype is DataType.Int]
-    if at.op is Op.SUB and [x.dtype for x in casts] == [DataType.Index] * 2:
-        return casts[0] - casts[1]
-    return cast(at, DataType.Index)
 
 
 def _clamped(index: Node, extent: Node) -> Node:

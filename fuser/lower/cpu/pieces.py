@@ -35,7 +35,6 @@ from fuser.symbolic import (
     Node,
     Op,
     Substitution,
-    apply,
     bounds,
     const,
     const_factor,
@@ -88,12 +87,10 @@ def branch_to_pieces(kernel: Kernel) -> Kernel:
 
 
 def _seams_by_place(body: Block, tile: set[Node]) -> dict[Node, list[_Seam]]:
-    guards = [x for x in walk(roots(body)) if x.op in (Op.LT, Op.LE) and x.free]
+    guards = [x for x in walk(roots(body)) if x.op is Op.LT and x.free]
     places = defaultdict(list)
     for guard in guards:
-        if (test := _of_indices(guard)).op is not Op.LT:
-            continue
-        place, bound = test.operands
+        place, bound = guard.operands
         if place.dtype is not DataType.Index or not bound.is_const:
             continue
         before, limit = bounds(place)[1] > 0, bound.arg
@@ -108,22 +105,6 @@ def _seams_by_place(body: Block, tile: set[Node]) -> dict[Node, list[_Seam]]:
             start, end = (-((int(reach) - limit) // step) for reach in (high, low))
             places[simplify(place // step)].append(_Seam(guard, before, start, end))
     return _joined(places)
-
-
-def _of_indices(guard: Node) -> Node:
-    """An iota's comparison, as an assignment to a column makes, in terms of the loops' indices."""
-
-    def index(x: Node) -> Node | None:
-        if x.dtype is not DataType.Int or max(map(abs, bounds(x))) >= 2**31:
-            return None
-        if x.op is Op.CAST and x.operands[0].dtype is DataType.Index:
-            return x.operands[0]
-        if x.op is Op.ADD and x.operands[1].is_const and (rest := index(x.operands[0])) is not None:
-            return rest + const(x.operands[1].arg)
-        return const(x.arg) if x.is_const else None
-
-    sides = [y for x in guard.operands if (y := index(x)) is not None]
-    return simplify(apply(guard.op, *sides)) if len(sides) == 2 else guard
 
 
 def _joined(places: dict[Node, list[_Seam]]) -> dict[Node, list[_Seam]]:

@@ -225,23 +225,31 @@ def _is_choice_of_numbers(x: Node, depth: int = 8) -> bool:
     return x.op in (Op.CONST, Op.VAR)
 
 
-@rule(Pattern(Op.CAST, DataType.Index, (Pattern(RING, INTEGERS, name="x"),)))
-def compute_as_index(x: Node) -> Node | None:
-    """Int arithmetic on indices that never wraps is Index arithmetic, so a flip has a stride."""
+@rule(
+    Pattern(Op.CAST, DataType.Index, (wrapping,), name="root"),
+    Pattern((Op.LT, Op.LE), operands=(wrapping, Pattern()), lanes=1, name="root"),
+)
+def compute_as_index(root: Node, x: Node) -> Node | None:
+    """An iota's arithmetic that never wraps is Index arithmetic.
 
-    def is_exact(y: Node) -> bool:
-        if y.op is Op.CAST:
-            return y.operands[0].dtype is DataType.Index and _holds(y.dtype, y.operands[0])
-        return y.is_const or (y.op in RING and not may_wrap(y))
-
-    pending, seen = [x], {x}
+    So a flip has a stride, and the mask of an assigned slice is a seam like that of a cat.
+    """
+    exact: dict[Node, Node] = {}
+    # An ordering of indices becomes one of their difference, which must not wrap either.
+    pending = [x if root.op is Op.CAST else x - root.operands[1]]
     while pending:
-        if not is_exact(y := pending.pop()):
+        if (y := pending.pop()) in exact:
+            continue
+        is_index = y.op is Op.CAST and y.operands[0].dtype is DataType.Index
+        if not (y.is_const or is_index or y.op in RING) or may_wrap(y):
             return None
-        new = set(y.operands) - seen if y.op in RING else set()
-        seen |= new
-        pending += new
-    return apply(x.op, *(cast(y, DataType.Index) for y in x.operands))
+        if y.op not in RING:
+            exact[y] = y.operands[0] if is_index else const(y.arg)
+        elif missing := [z for z in y.operands if z not in exact]:
+            pending += (y, *missing)
+        else:
+            exact[y] = apply(y.op, *(exact[z] for z in y.operands))
+    return root.with_operands(exact[y] for y in root.operands)
 
 
 _index = Pattern(Op.CAST, DataType.Int, (Pattern(dtype=DataType.Index, name="x"),))
