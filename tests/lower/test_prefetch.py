@@ -7,11 +7,12 @@ import torch
 import fuser
 from fuser.lower import passes
 from fuser.lower.cpu.prefetch.sequential import prefetch
-from fuser.lower.kernel import Hint, loops_in
+from fuser.lower.kernel import Hint, loops_in, roots
 from fuser.lower.verify import verify
 from fuser.runtime import CpuDevice
 from fuser.runtime.cpu.llvm import default_target
 from fuser.symbolic import Node, Op, split_constant
+from fuser.target import CACHE_LINE
 
 
 def exponential_passes(monkeypatch, function, x):
@@ -46,3 +47,14 @@ def test_the_longest_pass_asks_for_the_row_to_be_written(monkeypatch, length):
 def test_a_second_pass_over_a_long_row_asks_for_the_next(monkeypatch):
     for hints in exponential_passes(monkeypatch, lambda x: x.logsumexp(-1), noise(256, 16384)):
         assert min(split_constant(hint.operands[1])[1] for hint in hints) == 16384
+
+
+def test_the_many_rows_of_a_tile_share_the_room_for_hints():
+    target = replace(default_target(), vector_bytes=32, l1_bytes=32 << 10, l2_bytes=1 << 20)
+    function = fuser.jit(lambda a, b: (a + b.t()).contiguous(), device=CpuDevice(target))
+    a, b = noise(136, 2008), noise(2008, 136)
+    assert torch.equal(function(a, b), a + b.t())
+    (kernel,) = function.compile(a, b).kernels
+    hints = [x for x in roots(kernel.ir.body) if x.op is Op.PREFETCH and x.arg == Hint.write]
+    distances = {split_constant(x.operands[1])[1] % 2008 * 4 for x in hints}
+    assert CACHE_LINE <= min(distances) <= max(distances) <= target.l1_bytes // 4 // 16

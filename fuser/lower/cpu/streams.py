@@ -7,7 +7,7 @@ stream by stream, and both leave alone what probably stays in cache.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fuser.ir import Sizes
@@ -90,6 +90,12 @@ def streams_in(body: Block, buffers: Container[Node]) -> list[Stream]:
                 key = memory, split_constant(offset)[0]
                 streams.setdefault(key, Stream(*key)).accesses.append(x)
     return list(streams.values())
+
+
+def reach(streams: Iterable[Stream], target: Target) -> int:
+    """How many bytes ahead a body asks along its runs: all share a quarter of L1."""
+    runs = sum(len({start_of(y) * x.itemsize // AHEAD for y in x.accesses}) for x in streams)
+    return min(AHEAD, target.l1_bytes // 4 // max(1, runs))
 
 
 def start_of(access: Node) -> int:

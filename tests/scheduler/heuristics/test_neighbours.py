@@ -135,3 +135,13 @@ def test_a_row_takes_as_many_threads_as_hold_it_in_registers(registers, threads)
     choice = Choice(centred, replace(H100, registers=registers), (1024, 4096))
     assert choice.params.block[0] == threads
     assert threads * choice.unrolled * choice.lanes == 4096
+
+
+@pytest.mark.parametrize("target", [AVX2, AVX512])
+@pytest.mark.parametrize(
+    ("shape", "along"),
+    [((2800, 1100), 2800), ((6432, 1100), 3216), ((2048, 1100), 256), ((3072, 1024), 256)],
+)
+def test_a_transposed_block_is_short_only_where_rows_compete_for_sets(target, shape, along):
+    choice = Choice(planes, target, shape)
+    assert choice.extents("serial")[-1] * choice.lanes == along

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fuser.integers import ceil_div
-from fuser.lower.cpu.streams import AHEAD, Stream, hints_for, streams_in, worth_prefetching
+from fuser.lower.cpu.streams import Stream, hints_for, reach, streams_in, worth_prefetching
 from fuser.lower.kernel import (
     Block,
     For,
@@ -83,10 +83,11 @@ def _with_hints(
     if has_light_dots or (is_only_pass and _is_light(work, streams, loop)):
         return body
     before: dict[Stmt, Block] = {}
+    ahead = reach(streams, target)
     for stream in streams:
         if stream.is_dense(loop.index) and stream.elements == 1:
             continue  # a scalar loop is slower than memory, and would ask for each line many times
-        if distance := _distance(stream, loop, seen, target.cached_row_bytes):
+        if distance := _distance(stream, loop, seen, ahead, target.cached_row_bytes):
             before.update(hints_for(stream, abs(distance) if has_windows else distance, Hint.read))
 
     def hinted(arm: Block) -> Block:
@@ -115,13 +116,13 @@ def _is_light(work: Sequence[Node], streams: Sequence[Stream], loop: For) -> boo
     return sum(x.lanes for x in arithmetic) <= LIGHT_OPS * nbytes
 
 
-def _distance(stream: Stream, loop: For, seen: Seen, longest_row: int) -> int:
+def _distance(stream: Stream, loop: For, seen: Seen, ahead: int, longest_row: int) -> int:
     """How many elements ahead to ask, or 0 if the stream does not move by a known step."""
     step = stream.step(loop.index).uniform_value
     if not step:
         return 0
     bytes_each_trip = min(abs(step), stream.elements) * stream.itemsize
-    trips = ceil_div(AHEAD, bytes_each_trip)
+    trips = ceil_div(ahead, bytes_each_trip)
     if stream.memory not in seen:
         return int(trips * step)
     if loop.extent.is_const and loop.extent.arg * bytes_each_trip <= longest_row:

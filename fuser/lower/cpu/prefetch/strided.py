@@ -16,6 +16,7 @@ from fuser.lower.cpu.streams import (
     AHEAD,
     Stream,
     hints_for,
+    reach,
     streams_in,
     with_hints,
     worth_prefetching,
@@ -48,8 +49,10 @@ def prefetch_strided(kernel: Kernel, target: Target, legalize: Callable[[Node], 
             return body
         if len(indices) > 1 and not any(loops_in(body)):
             hints: dict[Node, tuple[Node, ...]] = {}
-            for stream in streams_in(body, large):
-                if (distance := _look_ahead(stream, indices)) is not None:
+            streams = streams_in(body, large)
+            long_run = LONG * reach(streams, target)
+            for stream in streams:
+                if (distance := _look_ahead(stream, indices, long_run)) is not None:
                     hints.update(hints_for(stream, legalize(distance), Hint.read_later))
             body = with_hints(body, hints, known)
         new: list[Stmt] = []
@@ -76,7 +79,7 @@ def _only_clears(loop: For, kernel: Kernel) -> bool:
     return kernel.has_scans and not loop.reductions and tensors.isdisjoint(walk(roots(loop.body)))
 
 
-def _look_ahead(stream: Stream, indices: Sequence[Node]) -> Node | None:
+def _look_ahead(stream: Stream, indices: Sequence[Node], long_run: int) -> Node | None:
     """How far on the stream will be in a while, or None if it runs on or cannot be followed.
 
     `indices` are those of the enclosing loops, innermost first, and then the block's. Going
@@ -95,7 +98,7 @@ def _look_ahead(stream: Stream, indices: Sequence[Node]) -> Node | None:
     run = min(x.lanes for x in stream.accesses)  # of those, how many are known to be neighbours
     is_dense = True
     for index in (x for x in indices if x in base.free):
-        if is_dense and run >= LONG * ahead:
+        if is_dense and run * stream.itemsize >= long_run:
             return None
         step, extent = distance(index, 1), index.operands[0]
         is_dense = is_dense and step.is_const and abs(step.arg) <= taken

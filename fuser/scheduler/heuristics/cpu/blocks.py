@@ -18,7 +18,7 @@ def in_blocks(axes: list[Axis], trips: int, for_reuse: bool = True) -> list[Axis
         if outer and not axis.is_constant:  # it may be short, and finding a block's place divides
             most = min(trips, max(trips // SYMBOLIC_RUNS, next_power_of_two(2 * axis.size)))
         if axis.size > most or not axis.is_constant:
-            rest, axis = _split_evenly(axis, most)
+            rest, axis = split_evenly(axis, most)
             tiles.insert(0, rest)
         serial.insert(0, axis)
         trips //= axis.size
@@ -47,8 +47,8 @@ def permuted_blocks(axes: list[Axis], trips: int) -> list[Axis] | None:
     read, written = input_order[-1], output_order.pop()
     output_order.remove(read)
     writes = min(written.size, runs // min(read.size, PERMUTED_RUNS, runs // 2))
-    written_tiles, written = _split_evenly(written, writes)
-    read_tiles, read = _split_evenly(read, min(read.size, runs // writes))
+    written_tiles, written = split_evenly(written, writes)
+    read_tiles, read = split_evenly(read, min(read.size, runs // writes))
     blocks = as_blocks(_broadcasts_last([*output_order, read_tiles, written_tiles]))
     return [blocks, written, read, *run]
 
@@ -70,6 +70,6 @@ def _broadcasts_last(axes: list[Axis]) -> list[Axis]:
     return sorted(axes, key=lambda axis: axis.strides.count(0))
 
 
-def _split_evenly(axis: Axis, most: int) -> tuple[Axis, Axis]:
+def split_evenly(axis: Axis, most: int) -> tuple[Axis, Axis]:
     """Split into the fewest tiles of at most `most`, and make those about equal."""
     return axis.split(even_share(axis.size, most) if axis.is_constant else most)

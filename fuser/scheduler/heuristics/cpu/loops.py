@@ -15,6 +15,7 @@ A row that is read twice comes from cache the second time, or from registers if 
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import replace
@@ -32,7 +33,12 @@ from fuser.scheduler.heuristics.axes import (
     merge_axes,
     volume,
 )
-from fuser.scheduler.heuristics.cpu.blocks import in_blocks, permuted_blocks, pieces_first
+from fuser.scheduler.heuristics.cpu.blocks import (
+    in_blocks,
+    permuted_blocks,
+    pieces_first,
+    split_evenly,
+)
 from fuser.scheduler.heuristics.cpu.scans import interleaved_columns, place_strips
 from fuser.scheduler.heuristics.machine import Machine
 from fuser.scheduler.heuristics.tiling import (
@@ -57,7 +63,6 @@ MAX_SEAMED_LANES = 32  # of the vectors of a row that is unrolled for its seams
 MAX_CHUNK = 128  # rows that are added in turn into an array; more would add to the error
 MIN_COLUMNS = ACCUMULATORS * CACHE_LINE // WORD_BYTES  # of a block: a line for each accumulator
 GROUPED_ROWS = 64  # that share the gathers of one vector of channels
-BLOCK_ACROSS, BLOCK_ALONG = 64, 256  # elements of a transposed block, whose lines then fit in L2
 
 
 _COSTLY = APPROXIMATE - {Op.RSQRT}
@@ -249,15 +254,25 @@ class Cores(Machine):
     def _place_transposed(self, tiler: Tiler, across: Axis, nest: NestFacts) -> list[Axis]:
         last, width = tiler.outer[-1], self._width(nest)
         tiler.take_lanes(min(width, last.size) if last.is_constant else width)
-        along = tiler.outer.pop()
+        along, longest = tiler.outer.pop(), self._cached_rows([across, last], nest)
         tiler.outer.remove(across)
         lanes = tiler.lanes[0].size
-        most = self.target.vector_registers // 2 if across.size >= BLOCK_ACROSS else MAX_UNROLL
+        most = self.target.vector_registers // 2 if across.size >= MIN_COLUMNS else MAX_UNROLL
         across, rows = across.split(min(most, lanes))
         tiler.unrolled.append(rows)
-        blocks_across, across = across.split(min(BLOCK_ACROSS // rows.size, across.size))
-        blocks_along, along = along.split(min(BLOCK_ALONG // lanes, along.size))
-        return [as_blocks([*tiler.outer, blocks_across, blocks_along]), across, along]
+        blocks_along, along = split_evenly(along, min(max(1, longest // lanes), along.size))
+        count = self.block_work // volume([along, rows, *tiler.lanes])
+        blocks_across, across = split_evenly(across, min(max(1, count), across.size))
+        return [as_blocks([*tiler.outer, blocks_along, blocks_across]), across, along]
+
+    def _cached_rows(self, sides: list[Axis], nest: NestFacts) -> int:
+        """The rows of which L2 keeps a few lines, for the next tiles across to use the rest.
+
+        Rows that lie a multiple of a page apart compete for the same sets.
+        """
+        itemsize = statistics.median_high(tv.dtype.itemsize for tv in nest.large or nest.bulk)
+        steps = (math.gcd(x * itemsize, PAGE) for side in sides for x in side.strides if x)
+        return self.target.l2_bytes // max(4 * CACHE_LINE, *steps)
 
     def _trips(self, tiler: Tiler, nest: NestFacts) -> int:
         """Those of a block's serial loops."""
