@@ -1,11 +1,10 @@
-"""Statements: the value of each tensor at one trip of its loops, and where that value is kept.
+"""Statements: where each of the `values` is kept, and the loops around them.
 
 An intermediate tensor exists only for the loops right of its inline position. If none of those
-is serial it lives in registers: its value is a node over their variables, and a read substitutes
-the reader's subscripts. Nodes are interned, so equal loads and products merge. A reduction is
-such a node too, which binds the variables of its reduction loops. Any other intermediate is an
-array, and a reduction then adds into it. A scan is a node over its tile, and keeps its carries in
-an array, which is brought up to date at the end of each trip.
+is serial it lives in registers: its value is a node over their variables. A reduction is such a
+node too, which binds the variables of its reduction loops. Any other intermediate is an array, and
+a reduction then adds into it. A scan is a node over its tile, and keeps its carries in an array,
+which is brought up to date at the end of each trip.
 
 Threads reduce by shuffles where they are a power of two and fill the block's x axis, or its y axis
 within a warp. Otherwise each leaves its part in shared memory, and after a barrier folds them all.
@@ -27,46 +26,34 @@ from fuser.ir import (
     FLAG_BYTES,
     GRID,
     TILE,
-    Cat,
     Check,
-    CheckIndex,
-    Earlier,
     Following,
-    Gather,
-    Iota,
     IterDomain,
     Leading,
     Live,
-    Member,
     MemoryType,
-    Pad,
     ParallelType,
-    Pointwise,
     Reduce,
     Scan,
-    Scatter,
     TensorView,
-    Value,
     is_state,
     producers,
 )
 from fuser.lower.build.arrays import Array, Version, allocate, check_sizes, overlay
 from fuser.lower.build.folds import fold_states
-from fuser.lower.build.index import Indexer, Point
+from fuser.lower.build.index import Point
 from fuser.lower.build.legality import (
     check_coverage,
     check_launch,
-    check_owner,
     check_reduction,
-    check_shuffles,
 )
 from fuser.lower.build.loops import Loop, Nest, build_nests, can_shuffle, find_loops
 from fuser.lower.build.masks import is_live
-from fuser.lower.build.scans import check_tiles, converted, over_tile, scan_loops
+from fuser.lower.build.scans import converted, over_tile, scan_loops
+from fuser.lower.build.values import Values
 from fuser.lower.cpu.dots import dots_first
 from fuser.lower.gpu.products import mma
 from fuser.lower.kernel import FLAG, Block, Buffer, For, If, Kernel, Stmt, map_nodes, roots
-from fuser.scheduler.nests.scans import chunks_of
 from fuser.symbolic import (
     FALSE,
     ONE,
@@ -76,16 +63,11 @@ from fuser.symbolic import (
     Node,
     Op,
     Substitution,
-    apply,
-    buffer,
-    cast,
     conjunction,
     conjuncts,
     const,
-    load,
     node,
     simplify,
-    store,
     substitute,
     walk,
     where,
@@ -95,10 +77,8 @@ from fuser.symbolic.combiners import (
     Combiner,
     combine,
     identity,
-    joined,
     members,
     nothing_like,
-    product_term,
 )
 from fuser.target import Target
 
@@ -121,11 +101,11 @@ def build_statements(model: IdModel, target: Target, name: str) -> Kernel:
     checks = any(isinstance(expr, Check) for expr in model.tv_exprs)
     flag = (Buffer(FLAG, const(FLAG_BYTES), FLAG_BYTES, written=True),) if checks else ()
     folded = builder.folded | _renamed_loops(body, builder.folded)
-    kernel = Kernel(name, flag, (), body, tuple(arrays), folded=folded, has_scans=builder.has_scans)
-    has_states = any(map(is_state, builder.loops))
-    first = (tv for tv in builder.terms if not isinstance(tv.definition, Reduce))
+    kernel = Kernel(name, flag, (), body, tuple(arrays), folded=folded)
+    has_states, has_scans = any(map(is_state, builder.loops)), builder.values.has_scans
+    first = (tv for tv in builder.values.terms if not isinstance(tv.definition, Reduce))
     terms = sum((math.prod((x.extent for x in tv.axes), start=ONE) for tv in first), ZERO)
-    return replace(kernel, has_states=has_states, terms=simplify(terms))
+    return replace(kernel, has_states=has_states, has_scans=has_scans, terms=simplify(terms))
 
 
 def _renamed_loops(body: Block, folded: dict[Node, ParallelType]) -> dict[Node, ParallelType]:
@@ -142,48 +122,32 @@ class _Builder:
         self.model, self.target = model, target
         self.loops = find_loops(model, target)
         check_launch(self.loops, target)
-        self.indexer = Indexer(model, self.loops)
-        self.outputs = set(model.fusion.outputs)
-        products = (x for x in model.tv_exprs if isinstance(x, Reduce) and x.is_product)
-        self.terms = {tv for x in products for tv in x.producers}
-        self.registers: dict[TensorView, Node] = {}
-        self.arrays: dict[TensorView, Array] = {}
-        self.buffers: list[Buffer] = []  # those of `arrays`, and the parts of reductions
+        self.values = Values(model, self.loops, target)
+        self.folded, self.bound_to = self.values.folded, self.values.bound_to
+        self.buffers: list[Buffer] = []  # of all arrays
         self.nests: dict[Node, Loop] = {}  # on a CPU, the outermost loop that each lives within
-        self.contents: dict[TensorView, Version] = {}  # each array's version, once it is complete
         self.versions = itertools.count()
-        self.folded: dict[Node, ParallelType] = {}
         self.stores: dict[TensorView, list[Node]] = defaultdict(list)
         # Statements on either side of the loop at some depth that encloses a tensor.
         self.before: dict[tuple[TensorView, int], list[Stmt]] = defaultdict(list)
         self.after: dict[tuple[TensorView, int], list[Stmt]] = defaultdict(list)
         self.last: dict[tuple[TensorView, int], Block] = {}  # and at the end of all its siblings
         self.is_reversed: dict[Loop, bool] = {}  # the loops that scans take in turn
-        # For each Leading fold, its array and the one of earlier values, as its own loop has them.
-        self.running: dict[TensorView, list[tuple[Array, Version]]] = {}
         self.gates: dict[Loop, tuple[Block, Node]] = {}  # what a trip does first, and then tests
-        self.has_scans = any(isinstance(x, Scan) for x in model.tv_exprs)
         # The depth of the deepest loop that overwrites an array which a tensor's node reads.
         self.lifetime: dict[TensorView, int] = {}
-        # For each tensor, the types of loop along which only its owner can read it. An array is
-        # private to a block or a thread, and so is any value in registers that is made from one.
-        self.bound_to: dict[TensorView, set[ParallelType]] = defaultdict(set)
 
     def compute(self, tv: TensorView) -> None:
         """Store `tv` if it is an output, and keep it in registers or an array if it is read."""
         check_reduction(tv)
-        point = self.indexer.point(tv)
+        expr, point = tv.definition, self.values.indexer.point(tv)
         check_coverage(tv, point, self.model)
-        if isinstance(tv.definition, Live):
-            return self._gate(tv.definition, point)
-        value = self._value(tv, point)
+        if isinstance(expr, Live):
+            return self._gate(expr, point)
+        value = self._scan(expr, point) if isinstance(expr, Scan) else self.values.of(tv, point)
         if by_mma := mma.uses_mma(tv):
             value, point = self._on_tensor_cores(tv, value, point)
-        if isinstance(tv.definition, Scatter):
-            self.stores[tv].append(self._scatter(tv.definition, value, point))
-        elif tv in self.outputs:
-            offset = self._offset(tv, tv, point)
-            self.stores[tv].append(store(buffer(tv.name, tv.dtype), offset, value, point.guard))
+        self.stores[tv] += self.values.stores(tv, value, point)
         if not self.model.consumers[tv]:
             return
         right = list(zip(tv.loop, self.loops[tv]))[tv.position :]
@@ -196,13 +160,13 @@ class _Builder:
         if is_expanded and lifetime <= tv.position and not (self._is_shared(tv) or tv.is_array):
             self.bound_to[tv].update(*(self.bound_to[x] for x in producers(tv)))
             self.lifetime[tv] = lifetime
-            self.registers[tv] = self._fold(tv, value, point.guard, reduced, tv.position)
+            self.values.registers[tv] = self._fold(tv, value, point.guard, reduced, tv.position)
         else:
             self._keep_in_array(tv, value, point, own, reduced, lifetime)
 
     def _gate(self, expr: Live, point: Point) -> None:
         tv = expr.output
-        terms = [self._read(x, tv, point, point.guard) for x in expr.operands]
+        terms = [self.values.read(x, tv, point, point.guard) for x in expr.operands]
         own = self._own_loops(tv, tv.position)
         test, folded = is_live(terms, expr.identities, point.guard, own)
         first: Block = ()
@@ -219,12 +183,12 @@ class _Builder:
             corner[chunks.index] = chunks.promotion.extent - 1
             at_corner = substitute(substitute(test, corner), self.model.fusion.sizes.examples)
             self.is_reversed[blocks] = at_corner is FALSE and blocks.index is not ZERO
-        self.registers[tv] = TRUE
+        self.values.registers[tv] = TRUE
 
     def _on_tensor_cores(self, tv: TensorView, term: Node, point: Point) -> tuple[Node, Point]:
         """The sum over the tile's own loops, which is the term of any others."""
         private = set().union(*(self.bound_to[x] for x in producers(tv)))
-        term = mma.separated(term, self.loops[tv], self.indexer.overhangs)
+        term = mma.separated(term, self.loops[tv], self.values.indexer.overhangs)
         term, guard = mma.fold(tv, term, point.guard, self.loops, self.folded, private, self.target)
         self.folded |= {index: parallel for parallel, index in mma.THREADS.items()}
         return term, replace(point, guard=guard)
@@ -256,54 +220,16 @@ class _Builder:
             last[:0] = (x for tv in reversed(inside) for x in self.last.get((tv, depth), ()))
         return (*body, *last)
 
-    def _value(self, tv: TensorView, point: Point) -> Node:
-        """The element at `point`, or for a reduction the term there."""
-        expr, indices = tv.definition, point.indices
-        assert expr
-        if isinstance(expr, Pad):
-            inside = self.indexer.in_bounds(tv.root, indices)
-            gate = simplify(point.guard & inside)
-            value, *fill = (self._read(x, tv, point, gate) for x in expr.operands)
-            return where(inside, value, fill[0]) if fill else value
-        if isinstance(expr, Iota):
-            return cast(indices[tv.root[0]], tv.dtype)
-        if isinstance(expr, Gather):
-            return self._gather(expr, point)
-        if isinstance(expr, Scan):
-            return self._scan(expr, point)
-        operands = [self._read(x, tv, point, point.guard) for x in expr.operands]
-        if isinstance(expr, Pointwise):
-            if expr.op is Op.MUL and tv in self.terms and tv.dtype.is_float and self.target.has_fma:
-                return product_term(*operands)
-            return node(expr.op, tv.dtype, tuple(operands), expr.arg)
-        if isinstance(expr, Member):
-            return cast(members(operands[0])[expr.number], tv.dtype)
-        if isinstance(expr, Reduce):
-            return joined(operands)
-        value = operands.pop()
-        if isinstance(expr, Cat):
-            for piece, end in reversed(list(zip(operands, expr.ends))):
-                value = where(self.indexer.precedes(point, tv.root[expr.axis], end), piece, value)
-        elif isinstance(expr, Check):
-            if isinstance(expr, CheckIndex):
-                given, value = value, _clamped(value, expr.extent)
-                bad = value.ne(given)
-            else:
-                bad = ~value
-            byte, one = const(expr.fault.byte), const(1, FLAG.dtype)
-            self.stores[tv].append(store(FLAG, byte, one, point.guard & bad))
-        return value
-
     def _scan(self, expr: Scan, point: Point) -> Node:
         tv, loops = expr.output, self.loops[expr.output]
         own = scan_loops(expr, self.loops, self.lifetime.get(expr.producers[0], 0))
         ordered = own.in_turn + own.tile
         guards = conjuncts(point.guard)
         along = [x for x in guards if any(loop.index in x.free for loop in ordered)]
-        term = self._read(expr.operands[0], tv, point, point.guard)
+        term = self.values.read(expr.operands[0], tv, point, point.guard)
         term = converted(term, expr.tile_type(self.target.simt))
         term = where(conjunction(along), term, nothing_like(expr.op, term))
-        start = self._start(expr, point)
+        start = self.values.start_of(expr, point)
         self.folded |= {x.index: x.parallel for x in own.tile if x.parallel in BLOCK}
         if not own.in_turn:
             return converted(over_tile(expr, term, own.tile, start)[0], tv.dtype)
@@ -327,87 +253,6 @@ class _Builder:
         self.last[tv, own.depth] = _in_loops(loops[own.depth :], carry.write(following, once))
         self.lifetime[tv], self.bound_to[tv] = own.depth, set(GRID + BLOCK)
         return converted(result, tv.dtype)
-
-    def _start(self, expr: Scan, point: Point) -> Node:
-        """What a scan starts from: in a divided one, that includes the chunks before."""
-        _, start, *totals = expr.operands
-        assert isinstance(start, Node)
-        if not (
-            totals and isinstance(source := totals[0], TensorView) and (split := chunks_of(expr))
-        ):
-            return start
-        chunks = split.outputs[0]
-        at = point.indices[chunks] + (1 if expr.is_reversed else -1)
-        gate = self.indexer.in_bounds((x for _, x in expr.pairs(source)), point.indices)
-        gate = simplify(gate & self.indexer.in_range(at, chunks.extent))
-        offset = self._offset(source, expr.output, point, (source.ndim - 1, at))
-        earlier = converted(load(buffer(source.name, source.dtype), offset, gate), start.dtype)
-        return combine(expr.op, start, where(gate, earlier, nothing_like(expr.op, start)))
-
-    def _gather(self, expr: Gather, point: Point) -> Node:
-        source, index = expr.operands
-        if not (isinstance(source, TensorView) and source.definition is None and source.layout):
-            raise ScheduleError(
-                f"{expr} reads a tensor that is not in memory: cut the fusion there"
-            )
-        at = cast(self._read(index, expr.output, point, point.guard), DataType.Index)
-        offset = self._offset(source, expr.output, point, (expr.axis, at))
-        return load(buffer(source.name, source.dtype), offset, point.guard)
-
-    def _scatter(self, expr: Scatter, value: Node, point: Point) -> Node:
-        tv, gate = expr.output, point.guard
-        assert tv.layout
-        offset = self.indexer.offset(tv, tv, point, skip=expr.axis) + expr.offset
-        if expr.axis is not None:
-            given = self._read(expr.operands[0], tv, point, gate)
-            at = cast(_clamped(given, expr.extent), DataType.Index)  # so that it has a range
-            offset, gate = offset + at * tv.layout.strides[expr.axis], gate & (given >= 0)
-        return store(buffer(tv.name, tv.dtype), offset, value, gate)
-
-    def _offset(
-        self, tv: TensorView, at: TensorView, point: Point, *picked: tuple[int, Node]
-    ) -> Node:
-        """Where in global memory `at` finds `tv`. A gather has `picked` the index of an axis."""
-        assert tv.layout and at.definition
-        given = {axis: index for axis, index in picked if not tv.axes[axis].is_broadcast}
-        if not tv.allocation_domain:
-            steps = (index * tv.layout.strides[axis] for axis, index in given.items())
-            return sum(steps, self.indexer.offset(tv, at, point))
-        pairs = zip(tv.axes, tv.axes) if at is tv else at.definition.pairs(tv)
-        paired = {own: point.indices[theirs] for own, theirs in pairs if not own.is_broadcast}
-        element = [given.get(axis, paired.get(x, ZERO)) for axis, x in enumerate(tv.axes)]
-        return tv.allocation_domain.offset(element)
-
-    def _read(self, operand: Value, reader: TensorView, point: Point, gate: Node) -> Node:
-        """What `reader` takes from `operand`: a scalar, a load, or a node at other indices."""
-        if isinstance(operand, Node):
-            return operand
-        if operand.definition is None:
-            offset = self._offset(operand, reader, point)
-            return load(buffer(operand.name, operand.dtype), offset, gate)
-        subscripts = self.indexer.subscripts(self.model.edge(operand, reader), point)
-        check_owner(operand, reader, self.loops[reader], subscripts, self.bound_to[operand])
-        if operand in self.running and self.loops[operand][operand.position] in self.loops[reader]:
-            running, version = self.running[operand][isinstance(reader.definition, Earlier)]
-            return running.read(version, subscripts)
-        if array := self.arrays.get(operand):
-            return array.read(self.contents[operand], subscripts, gate)
-        # The value's own guards assume that its variables are in range.
-        moved = {
-            loop.index: where(self.indexer.in_range(index, loop.promotion.extent), index, 0)
-            for loop, index in subscripts.items()
-            if index is not loop.index
-        }
-        if self.has_scans and moved:
-            check_tiles(operand, reader, self.loops[reader], self.registers[operand], moved)
-        if not moved:
-            return self.registers[operand]
-        if self.folded.keys() & mma.THREADS.values():
-            mma.check_reader(operand, reader, self.loops, self.registers[operand], moved)
-        check_shuffles(
-            operand, reader, self.loops[reader], self.registers[operand], moved, self.folded
-        )
-        return substitute(self.registers[operand], moved)
 
     def _fold(
         self, tv: TensorView, value: Node, guard: Node, reduced: list[Loop], depth: int
@@ -498,7 +343,7 @@ class _Builder:
             )
         cell = allocation.cell([point.indices[x] for x in tv.axes]) if allocation else ()
         cell = cell or [(IterDomain(const(n)), point.indices[x]) for x, n in tv.tile.items()]
-        array = self.arrays[tv] = self._allocate(tv, value, tv.position, own, shared, cell=cell)
+        array = self._allocate(tv, value, tv.position, own, shared, cell=cell)
         if not isinstance(tv.definition, Reduce):
             # NVRTC may load a trip's cell before it tests the reader's guard.
             gate = TRUE if self.target.simt and array.buffers[0].has_cell_per_trip else point.guard
@@ -525,8 +370,8 @@ class _Builder:
                 value, guard, reduced = shares.read(complete, {}), TRUE, spread
             write = array.write(self._fold(tv, value, guard, reduced, depth))
             self.after[tv, depth] += _in_loops(self._own_loops(tv, depth), write)
-        self.contents[tv], self.lifetime[tv] = self._version(array, tv, tv.position), tv.position
-        self.after[tv, tv.position] += self.contents[tv]
+        self.after[tv, tv.position] += (complete := self._version(array, tv, tv.position))
+        self.values.arrays[tv], self.lifetime[tv] = (array, complete), tv.position
         self.bound_to[tv] = set(GRID if shared else GRID + BLOCK)
 
     def _accumulate(
@@ -560,8 +405,9 @@ class _Builder:
 
     def _publish(self, tv: TensorView, *arrays: Array) -> None:
         """Let the rest of a trip read what a Leading fold has just made."""
-        self.running[tv] = [(x, self._version(x, tv, tv.max_producer_pos)) for x in arrays]
-        self.after[tv, tv.max_producer_pos] += (x for _, own in self.running[tv] for x in own)
+        versions = [self._version(x, tv, tv.max_producer_pos) for x in arrays]
+        self.values.running[tv] = list(zip(arrays, versions))
+        self.after[tv, tv.max_producer_pos] += itertools.chain(*versions)
 
     def _own_loops(self, tv: TensorView, depth: int) -> list[Loop]:
         """The loops from `depth` inwards along which `tv` has different values."""
@@ -590,10 +436,6 @@ class _Builder:
 
     def _version(self, array: Array, tv: TensorView, depth: int) -> Version:
         return array.version(self.loops[tv][:depth], next(self.versions))
-
-
-def _clamped(index: Node, extent: Node) -> Node:
-    return apply(Op.MIN, apply(Op.MAX, index, index.like(0)), cast(extent - 1, index.dtype))
 
 
 def _in_loops(loops: list[Loop], body: Block) -> Block:
