@@ -18,10 +18,6 @@ from fuser.symbolic import FALSE, NOTHING, ONE, TRUE, ZERO, DataType, Node, Op, 
 from fuser.symbolic.combiners import members
 
 FLAG = buffer("faults", DataType.UInt8)  # see `fuser.ir.faults`
-# Ends the name of a loop's last trips, which keep their guards. They may be none, but the whole
-# loop had some, so a reduction that they do not affect may be computed ahead of it all.
-REST = "_rest"
-
 _LEAVES = frozenset({Op.CONST, Op.VAR, Op.LOOP, Op.HARDWARE, Op.BUFFER, Op.CARRIED})
 _T = TypeVar("_T")
 # What stands for values that a loop or its operands hold, and so is never a statement.
@@ -154,6 +150,9 @@ class Kernel:
     is_dependent: bool = False  # it may start early, and so first waits for the kernel before it
     folded: Mapping[Node, ParallelType] = field(default_factory=dict)  # the loops of REDUCEs
     has_states: bool = False  # whether any of them has several accumulators
+    # The names of the loops over a reduction's last trips. Those may be none, but the whole loop
+    # had some, so a reduction that they do not affect may be computed ahead of it all.
+    tails: frozenset[str] = frozenset()
     has_scans: bool = False
     terms: Node = ZERO  # of all the contractions among them
     params: Params | None = field(default=None, repr=False)  # if it was scheduled automatically

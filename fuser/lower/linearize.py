@@ -14,11 +14,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from fuser.errors import InternalError
 from fuser.lower.kernel import (
     HELD,
-    REST,
     Block,
     For,
     If,
@@ -39,15 +39,19 @@ SHORTEST_POLYNOMIAL = 5
 MAX_INTERLEAVED = 160
 
 
-def linearize(body: Block, positive: Container[Node] = ()) -> Block:
+def linearize(body: Block, positive: Container[Node] = (), tails: Container[str] = ()) -> Block:
     """`body` with each computed node as a statement ahead of its uses.
 
-    Guards keep the `positive` extents above 0, though their ranges may not show that.
+    Guards keep the `positive` extents above 0, though their ranges may not show that. `tails` are
+    those of `Kernel.tails`.
     """
-    return _emit([_summarize(stmt, {}, positive) for stmt in body], (), set(), positive)
+    summaries = partial(_Summaries, partial(_hoistable_from, positive=positive, tails=tails))
+    return _Emitter(summaries).scope([summaries().of(stmt) for stmt in body], (), set())
 
 
 # Scopes: each statement is summarized from the inside out.
+
+_Test = Callable[[Node], bool]
 
 
 @dataclass(eq=False)
@@ -61,73 +65,61 @@ class _Step:
     writes: set[Node] = field(default_factory=set)  # buffers that it stores to or gives a version
 
 
-def _summarize(stmt: Stmt, nested: dict[Node, _Step], positive: Container[Node]) -> _Step:
-    """`nested` keeps the loops of reductions, which a chain of them reaches by many paths."""
-    match stmt:
-        case For(index, body, _, reductions):
-            step = _Step(
-                stmt, [stmt.trips], ([_summarize(inner, nested, positive) for inner in body],)
-            )
-            step.needs += [reduction.operands[0] for reduction in reductions]
-            terms = [reduction.operands[1] for reduction in reductions]
-            _classify_uses(step, terms, _hoistable_from(index, positive), nested, positive)
-        case If(condition, body, otherwise, protects):
-            arms = tuple(
-                [_summarize(inner, nested, positive) for inner in arm] for arm in (body, otherwise)
-            )
-            step = _Step(stmt, [condition], arms)
-            _classify_uses(
-                step,
-                [],
-                lambda x: protects is not None and _can_leave(x, protects, stmt),
-                nested,
-                positive,
-            )
-        case _:
-            step = _Step(stmt, list(inputs_of(stmt)))
-            if stmt.op is Op.STORE or stmt.op is Op.VERSION:
-                step.writes.add(buffer_of(stmt.operands[0]))
-    return step
+@dataclass
+class _Summaries:
+    hoistable_from: Callable[[Node], _Test]  # by a loop's index
+    # The loops of reductions, which a chain of them reaches by many paths.
+    nested: dict[Node, _Step] = field(default_factory=dict)
+
+    def of(self, stmt: Stmt) -> _Step:
+        match stmt:
+            case For(index, body, _, reductions):
+                step = _Step(stmt, [stmt.trips], ([*map(self.of, body)],))
+                step.needs += [reduction.operands[0] for reduction in reductions]
+                terms = [reduction.operands[1] for reduction in reductions]
+                self._classify_uses(step, terms, self.hoistable_from(index))
+            case If(condition, body, otherwise):
+                step = _Step(stmt, [condition], ([*map(self.of, body)], [*map(self.of, otherwise)]))
+                self._classify_uses(step, [], partial(_can_leave, stmt))
+            case _:
+                step = _Step(stmt, list(inputs_of(stmt)))
+                if stmt.op is Op.STORE or stmt.op is Op.VERSION:
+                    step.writes.add(buffer_of(stmt.operands[0]))
+        return step
+
+    def loop_of(self, reduction: Node) -> _Step:
+        """A loop that computes `reduction` and nothing else."""
+        return self.of(For(reduction.operands[2], (), reductions=(reduction,)))
+
+    def _classify_uses(self, step: _Step, terms: list[Node], hoistable: _Test) -> None:
+        """Divide the nodes used inside `step` between its `needs` and its `shares`."""
+        inner = [each for arm in step.arms for each in arm]
+        step.writes.update(*(each.writes for each in inner))
+
+        def expand(node: Node) -> Sequence[Node]:
+            if hoistable(node):
+                step.needs.append(node)
+                return ()
+            if node.op is Op.REDUCE:
+                if node not in self.nested:
+                    self.nested[node] = self.loop_of(node)
+                inner.append(self.nested[node])
+                return inner[-1].needs
+            return inputs_of(node)
+
+        used = postorder([node for each in inner for node in each.needs] + terms, expand)
+        used += [node for each in inner for node in each.shares]
+        step.shares = list(dict.fromkeys(used))
 
 
-def _can_leave(node: Node, index: Node, branch: If) -> bool:
-    """Whether `node` can be computed before a branch that protects only what depends on `index`."""
-    return index not in node.free and node.free.isdisjoint(x.index for x in loops_in((branch,)))
+def _can_leave(branch: If, node: Node) -> bool:
+    """Whether `node` can be computed before `branch`, which does not protect it."""
+    if branch.protects is None or branch.protects in node.free:
+        return False
+    return node.free.isdisjoint(x.index for x in loops_in((branch,)))
 
 
-def _loop_of(reduction: Node, nested: dict[Node, _Step], positive: Container[Node]) -> _Step:
-    """A loop that computes `reduction` and nothing else."""
-    return _summarize(For(reduction.operands[2], (), reductions=(reduction,)), nested, positive)
-
-
-def _classify_uses(
-    step: _Step,
-    terms: list[Node],
-    hoistable: Callable[[Node], bool],
-    nested: dict[Node, _Step],
-    positive: Container[Node],
-) -> None:
-    """Divide the nodes used inside `step` between its `needs` and its `shares`."""
-    inner = [each for arm in step.arms for each in arm]
-    step.writes.update(*(each.writes for each in inner))
-
-    def expand(node: Node) -> Sequence[Node]:
-        if hoistable(node):
-            step.needs.append(node)
-            return ()
-        if node.op is Op.REDUCE:
-            if node not in nested:
-                nested[node] = _loop_of(node, nested, positive)
-            inner.append(nested[node])
-            return inner[-1].needs
-        return inputs_of(node)
-
-    used = postorder([node for each in inner for node in each.needs] + terms, expand)
-    used += [node for each in inner for node in each.shares]
-    step.shares = list(dict.fromkeys(used))
-
-
-def _hoistable_from(index: Node, positive: Container[Node]) -> Callable[[Node], bool]:
+def _hoistable_from(index: Node, positive: Container[Node], tails: Container[str]) -> _Test:
     """A test for nodes that can leave a loop. If it may be empty, they must be unable to fault."""
     extent = index.operands[0]
     if bounds(extent)[0] > 0 or extent in positive:
@@ -137,7 +129,7 @@ def _hoistable_from(index: Node, positive: Container[Node]) -> Callable[[Node], 
     def unjudged(node: Node) -> list[Node]:
         if node.op is Op.VERSION:  # it computes nothing, and the loop must wait for its statement
             return []
-        if node.op is Op.REDUCE and index.arg.endswith(REST):
+        if node.op is Op.REDUCE and index.arg in tails:
             return []
         # A reduction over as many trips does not run its term if this loop is empty.
         idle = node.op is Op.REDUCE and node.operands[2].operands[0] is extent
@@ -163,43 +155,43 @@ _Item = Node | _Step
 _Graph = dict[_Item, list[_Item]]  # from an item to those that must precede it
 
 
-def _emit(
-    steps: list[_Step], terms: Sequence[Node], outer: set[Node], positive: Container[Node]
-) -> Block:
-    """One scope in its final order. It also computes `terms`, and may use the nodes `outer`."""
-    graph, loops = _dependences(steps, terms, outer, positive)
-    _join_reductions(graph, steps, loops)
-    known = outer | {item for item in graph if isinstance(item, Node)}
-    known |= {x.stmt for x in steps if isinstance(x.stmt, Node) and x.stmt.op is Op.VERSION}
-    block: list[Stmt] = []
-    for item in _sort(graph, [*steps, *(term for term in terms if term in graph)]):
-        if isinstance(item, _Step):
-            block.append(_emit_step(item, known, positive))
-        elif item.op not in HELD and item.op is not Op.VERSION:
-            block.append(item)
-    return tuple(block)
+@dataclass
+class _Emitter:
+    summaries: Callable[[], _Summaries]  # each scope has its own
 
+    def scope(self, steps: list[_Step], terms: Sequence[Node], outer: set[Node]) -> Block:
+        """One scope in its final order. It also computes `terms`, and may use the nodes `outer`."""
+        graph, loops = _dependences(steps, terms, outer, self.summaries().loop_of)
+        _join_reductions(graph, steps, loops)
+        known = outer | {item for item in graph if isinstance(item, Node)}
+        known |= {x.stmt for x in steps if isinstance(x.stmt, Node) and x.stmt.op is Op.VERSION}
+        block: list[Stmt] = []
+        for item in _sort(graph, [*steps, *(term for term in terms if term in graph)]):
+            if isinstance(item, _Step):
+                block.append(self._statement(item, known))
+            elif item.op not in HELD and item.op is not Op.VERSION:
+                block.append(item)
+        return tuple(block)
 
-def _emit_step(step: _Step, known: set[Node], positive: Container[Node]) -> Stmt:
-    match step.stmt:
-        case For(index, _, _, reductions) as loop:
-            # A reduction under a branch may reopen a loop that is already open.
-            outer = {node for node in known if index not in node.free}
-            terms = [reduction.operands[1] for reduction in reductions]
-            return replace(loop, body=_emit(step.arms[0], terms, outer, positive))
-        case If(condition):
-            body, otherwise = (_emit(arm, (), known, positive) for arm in step.arms)
-            return If(condition, body, otherwise)
-    return step.stmt
+    def _statement(self, step: _Step, known: set[Node]) -> Stmt:
+        match step.stmt:
+            case For(index, _, _, reductions) as loop:
+                # A reduction under a branch may reopen a loop that is already open.
+                outer = {node for node in known if index not in node.free}
+                terms = [reduction.operands[1] for reduction in reductions]
+                return replace(loop, body=self.scope(step.arms[0], terms, outer))
+            case If(condition):
+                body, otherwise = (self.scope(arm, (), known) for arm in step.arms)
+                return If(condition, body, otherwise)
+        return step.stmt
 
 
 def _dependences(
-    steps: list[_Step], terms: Sequence[Node], outer: set[Node], positive: Container[Node]
+    steps: list[_Step], terms: Sequence[Node], outer: set[Node], loop_of: Callable[[Node], _Step]
 ) -> tuple[_Graph, dict[Node, _Step]]:
     """The items of a scope with their order constraints, and a loop for each reduction."""
     graph: _Graph = {}
     loops: dict[Node, _Step] = {}
-    nested: dict[Node, _Step] = {}
     stated = {step.stmt: step for step in steps if isinstance(step.stmt, Node)}
 
     def missing(nodes: Iterable[Node]) -> list[Node]:
@@ -212,7 +204,7 @@ def _dependences(
             graph[node] = [stated[node]]
             return []
         if node.op is Op.REDUCE:
-            loops[node] = _loop_of(node, nested, positive)
+            loops[node] = loop_of(node)
         needs = missing(loops[node].needs if node in loops else inputs_of(node))
         graph[node] = [*needs]
         return needs

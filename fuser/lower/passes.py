@@ -151,7 +151,7 @@ def _linearize(kernel: Kernel, fusion: Fusion, legalize: Callable[[Node], Node])
     extents = dict.fromkeys(x.extent for tv in fusion.tvs if kernel.folded for x in tv.loop)
     doubtful = (simplify(x) for x in extents if x.free and bounds(x)[0] < 1)
     positive = {legalize(x) for x in doubtful if fusion.sizes.decide(x > 0)}
-    return replace(kernel, body=linearize(kernel.body, positive))
+    return replace(kernel, body=linearize(kernel.body, positive, kernel.tails))
 
 
 def _on_nodes(rewrite: Callable[[Node], Node]) -> Pass:

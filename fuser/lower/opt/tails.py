@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from fuser.ir import BLOCK, GRID, TILE, ParallelType
-from fuser.lower.kernel import REST, For, If, Kernel, Stmt, gate_of, loops_in, map_nodes, roots
+from fuser.lower.kernel import For, If, Kernel, Stmt, gate_of, loops_in, map_nodes, roots
 from fuser.lower.opt.reductions import rewrite_reductions
 from fuser.lower.opt.unswitch import for_all
 from fuser.symbolic import (
@@ -60,6 +60,7 @@ def peel_tails(kernel: Kernel, target: Target) -> Kernel:
     # A CPU's product takes k in chunks, of which the last may be short.
     loops = loops_in(kernel.body) if kernel.has_tiles and not target.simt else ()
     chunks = {x.index for x in loops if x.parallel is ParallelType.serial}
+    tails: set[str] = set()
 
     def peel(root: Node) -> Node | None:
         if root.operands[2].arg not in names:
@@ -69,10 +70,14 @@ def peel_tails(kernel: Kernel, target: Target) -> Kernel:
             peeled = _split_at_seams(root)
         if peeled is not None:
             return peeled
-        return _peel_at_run_time(root, tile, target.simt or bool(chunks), chunks)
+        peeled = _peel_at_run_time(root, tile, target.simt or bool(chunks), chunks)
+        if peeled is not None and (rest := peeled.operands[2]).op is Op.LOOP:
+            tails.add(rest.arg)
+        return peeled
 
     body = rewrite_reductions(kernel.body, peel)
-    return replace(kernel, body=body if chunks else tuple(map(_specialize_whole_blocks, body)))
+    body = body if chunks else tuple(map(_specialize_whole_blocks, body))
+    return replace(kernel, body=body, tails=frozenset(tails))
 
 
 def _peel(root: Node) -> Node | None:
@@ -146,7 +151,7 @@ def _peel_at_run_time(
         return None
     whole = apply(Op.MAX, whole, const(0))
     first = simplify(loop(f"{index.arg}_whole", whole))
-    second = simplify(loop(index.arg + REST, apply(Op.MAX, partial - whole, const(0))))
+    second = simplify(loop(f"{index.arg}_rest", apply(Op.MAX, partial - whole, const(0))))
     unguarded = substitute(assuming(facts, TRUE)(term), {index: first})
     initial = root.with_operands((initial, unguarded, first))
     return root.with_operands((initial, substitute(term, {index: whole + second}), second))
