@@ -109,7 +109,7 @@ def eager_inline(fusion: Fusion, tensor: TensorView, producers: Selection) -> No
 @_primitive
 def hoist_invariants(fusion: Fusion, tensor: TensorView) -> TensorView | tuple[TensorView, ...]:
     """A new producer that reduces the term without its factors, or a tuple: one for each addend."""
-    return algebra.hoist_invariants(_checked(tensor, TensorView))
+    return algebra.hoist_invariants(_checked(tensor, TensorView), fusion)
 
 
 @_primitive

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fuser.errors import ScheduleError
 from fuser.ir import (
@@ -76,7 +77,7 @@ def _rewrite(tv: TensorView, fusion: Fusion, access_bytes: int | None) -> str | 
     scratch = join_as_bytes(fusion, tv)
     block = _choose_block(scratch, fusion)
     if block is None:
-        return _hoist_scales(tv, scratch)
+        return _hoist_scales(tv, scratch, fusion)
     if access_bytes:
         block = _one_access(scratch, block, access_bytes, fusion)
     assert tv.definition
@@ -91,12 +92,11 @@ def _rewrite(tv: TensorView, fusion: Fusion, access_bytes: int | None) -> str | 
         term = _Dequantised(change_type(inner, DataType.Double, fusion), fusion)
         addends = _addends(term)
     has_factors = list(addends.values()) != [const(1, term.tv.dtype)]
-    accumulators = hoist(term, Factoring(Op.MUL, addends)) if has_factors else [term.tv]
+    accumulators = hoist(term, Factoring(Op.MUL, addends), fusion) if has_factors else [term.tv]
+    # Guards already bound a symbolic count, so a longer one recompiles, and no launch need check.
+    unchecked = Fusion(replace(fusion.sizes, checks={}))
     for accumulator in accumulators:
-        # Guards already bound a symbolic count, so a longer one recompiles. The check that
-        # this would add to each launch goes to a Fusion that is thrown away.
-        change_type(accumulator, DataType.Int32, Fusion())
-
+        change_type(accumulator, DataType.Int32, unchecked)
     terms = f"its {count} terms" if inner is tv else f"blocks of {count} terms"
     note = f"algebra: {tv.name} adds {terms} in Int32"
     if len(accumulators) > 1:
@@ -106,7 +106,7 @@ def _rewrite(tv: TensorView, fusion: Fusion, access_bytes: int | None) -> str | 
     return note
 
 
-def _hoist_scales(tv: TensorView, scratch: TensorView) -> str | None:
+def _hoist_scales(tv: TensorView, scratch: TensorView, fusion: Fusion) -> str | None:
     """A matrix product of floats then takes the bytes as they are, if one scale serves a row."""
     assert isinstance(tv.definition, Reduce)
     if not (tv.definition.is_product and tv.dtype.is_float and dequantising_scales(Term(scratch))):
@@ -114,7 +114,7 @@ def _hoist_scales(tv: TensorView, scratch: TensorView) -> str | None:
     tv.definition.operands = tuple(producers(scratch))
     law = dequantising_scales(term := Term(tv))
     assert law
-    hoist(term, law)
+    hoist(term, law, fusion)
     return f"algebra: {tv.name} applies the scales of its quantised operands once"
 
 

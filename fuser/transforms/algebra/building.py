@@ -48,20 +48,11 @@ from fuser.transforms.rfactor import twin_ids
 _NAMES = {Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul"}
 
 
-class _Agreed(Sizes):
-    """Two extents that meet here met in the term too, so the fusion's guards make them equal."""
-
-    def decide(self, condition: Node) -> bool | None:
-        if condition.op is Op.EQ and {ZERO, ONE}.isdisjoint(condition.operands):
-            return True
-        return super().decide(condition)
-
-
 class _Namer(Fusion):
     """Names new tensors after the one that is being rewritten."""
 
-    def __init__(self, prefix: str) -> None:
-        super().__init__(_Agreed())
+    def __init__(self, prefix: str, sizes: Sizes) -> None:
+        super().__init__(sizes)
         self._prefix = prefix
 
     def tensor(
@@ -78,10 +69,10 @@ class _Namer(Fusion):
 class Builder:
     """Tensors that exist are read, never changed. Only `finish` touches the fusion."""
 
-    def __init__(self, name: str, term: Term, suffix: str) -> None:
+    def __init__(self, name: str, term: Term, suffix: str, sizes: Sizes) -> None:
         read = [x.tensor for reads in term.reads.values() for x in reads]
         check_not_inlined(name, term.tv, *read)
-        self.term, self._fusion = term, _Namer(f"{term.tv.name}_{suffix}")
+        self.term, self._fusion = term, _Namer(f"{term.tv.name}_{suffix}", sizes)
         self._in_terms: dict[Node, Value] = {}
         self._in_result: dict[Node, Value] = {}
 

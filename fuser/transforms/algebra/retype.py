@@ -48,7 +48,7 @@ def change_type(
     fits, rule = (TRUE, "") if unsafe or only_widens else _prove(term, dtype)
     # An empty min or max gives the identity of its own type.
     nonempty = has_terms("change_type", term) if term.op in (Op.MIN, Op.MAX) else TRUE
-    builder = Builder("change_type", term, "t")
+    builder = Builder("change_type", term, "t", fusion.sizes)
     carrier = DataType.Float if dtype.is_reduced else dtype
     copy = builder.accumulator(
         converted(term.value, carrier) if only_widens else _computed_in(term, dtype)
