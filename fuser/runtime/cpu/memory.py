@@ -39,15 +39,19 @@ class State(Enum):
     lost = auto()  # its user changed it, so it can never be handed out again
 
 
+def _aligned_bytes(nbytes: int, alignment: int) -> tuple[Any, int, int]:
+    """A new ndarray with room for them, where in it they start, and their address."""
+    owner = np.empty(nbytes + alignment, _BYTE)
+    offset = -(start := numpy_address(owner)) % alignment
+    return owner, offset, start + offset
+
+
 class NumpyBlock:
     """Bytes owned by one ndarray, which every view and exported buffer refers to in the end."""
 
     def __init__(self, nbytes: int, alignment: int) -> None:
         self.nbytes, self.alignment = nbytes, alignment
-        self._owner = np.empty(nbytes + alignment, np.uint8)
-        start = numpy_address(self._owner)
-        self._offset = -start % alignment
-        self.address = start + self._offset
+        self._owner, self._offset, self.address = _aligned_bytes(nbytes, alignment)
         self._idle_references = sys.getrefcount(self._owner)
 
     def state(self) -> State:
@@ -192,10 +196,10 @@ def host_allocator(
             elements = math.prod(shape)
             if elements >= pooled_elements:
                 return pool.allocate(NumpyBlock, shape, strides, dtype, alignment)
-            owner = np.empty(elements * itemsize + alignment, _BYTE)  # a block takes twice as long
-            offset = -(start := numpy_address(owner)) % alignment
+            # Making a NumpyBlock would take twice as long.
+            owner, offset, address = _aligned_bytes(elements * itemsize, alignment)
             steps = _in_bytes(strides, itemsize)
-            return np.ndarray(shape, numpy_type, owner, offset, steps), start + offset
+            return np.ndarray(shape, numpy_type, owner, offset, steps), address
 
         return allocate_array
     empty, element_type = _torch_empty(sys.modules["torch"]), torch_dtype(dtype)
