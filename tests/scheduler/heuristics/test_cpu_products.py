@@ -74,6 +74,15 @@ def test_narrower_machines(m, orders, level):
     agrees(torch.matmul, a, b, device=CpuDevice(cpu_target(level)))
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype", "cores"),
+    [(540, 1020, 557, F64, 1), (3648, 736, 247, F64, 2), (1584, 2447, 560, F16, 2)],
+)
+def test_the_largest_blocks_fit_the_stack_with_their_caches(m, n, k, dtype, cores):
+    device = CpuDevice(replace(host_target(), processors=cores))
+    agrees(torch.matmul, matrix(m, k, "t", dtype), matrix(k, n, "n", dtype), device=device)
+
+
 @pytest.mark.parametrize(("m", "orders"), [*itertools.product([1, 6, 40], ["nt", "nn", "tn"])])
 def test_integers_are_exact(m, orders):
     a, b = (

@@ -235,7 +235,7 @@ def _in_blocks(
         elif (side := roles[axis]) is Role.batch or (most := wanted[side] // block[side]) <= 1:
             outer.insert(0, axis)
         else:
-            unit = planner.unit(side) if block[side] == 1 else 1
+            unit = planner.group(side) if block[side] == 1 else 1
             if axis is nest.axes[-1] and most >= 2 * math.lcm(unit, planner.register):
                 unit = math.lcm(unit, planner.register)
             share = even_share(axis.size, most, unit)

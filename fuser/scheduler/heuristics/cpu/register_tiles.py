@@ -144,18 +144,25 @@ class Planner:
             blocks *= 2 if form.lanes is K else 1
             return {M: rows, N: min(most, max(least, ceil_div(self.sides[N].size, blocks)))}
         own, other = self.sides[form.lanes], self.sides[_other(form.lanes)]
-        packed = min(own.size, PACKED_ROWS * (1 if other.runs_along_k and not self.is_short else 2))
+        is_gathered = not other.runs_along_k and self._staged_rows(other) > 0
+        packed = min(own.size, PACKED_ROWS * (2 if is_gathered or self.is_short else 1))
         packed = rounded_up(packed, self.unit(form.lanes))
         most = (room - self._cached(packed) * self._longest_chunk(room, packed)) // packed
         if self.is_short:  # packing is cheap, so the results can stay in L1
             most = min(most, self.target.l1_bytes // 2 // packed)
         tiles = ceil_div(own.size, packed) * self.product.size(Role.batch, self.facts.fusion.sizes)
         enough = max(2 * PACKED_ROWS, ceil_div(other.size, ceil_div(blocks, tiles)))
+        enough = rounded_up(enough, self.group(_other(form.lanes)))
         return {form.lanes: packed, _other(form.lanes): min(most // self.itemsize, enough)}
 
     def unit(self, side: Role) -> int:
-        """What a block's share of `side` should be a multiple of."""
+        """The length of a tile along `side`."""
         return self.form.tile[side is N]
+
+    def group(self, side: Role) -> int:
+        """What a block's share of `side` is rounded up to: a tile, or those staged together."""
+        is_broadcast = self.form.packs and side is not self.form.lanes
+        return (self._staged_rows(self.sides[side]) if is_broadcast else 0) or self.unit(side)
 
     def _cached(self, packed: int) -> int:
         """The bytes that caches take for each k."""
@@ -177,12 +184,14 @@ class Planner:
         rows = self.unit(_other(self.form.lanes))
         if side.runs_along_k or side.size <= rows:
             return 0 if side.is_plain else rows
-        return math.lcm(rows, self.register)
+        return 0 if side.is_plain and self.dot == 1 else math.lcm(rows, self.register)
 
     def _longest_chunk(self, room: int, packed: int) -> int:
         """Of k, if caches are to take a third of `room`."""
         form = self.form
         most = CHAIN * form.width if form.lanes is K else CHAIN if form.packs else STREAMS
+        if form.packs and not self.sides[_other(form.lanes)].runs_along_k:
+            most //= 2  # each k has a line of its own, and those may all fall into a few sets
         room //= 3
         if form.lanes is K and packed > ACCUMULATORS:  # L2 could not feed so many rows
             held = self.target.l1_bytes * 2 // 3
@@ -194,11 +203,12 @@ class Planner:
     def plan(self, block: Shape, room: int) -> ProductPlan | None:
         """None if a block of that size would not fit in `room`."""
         form = self.form
-        padded = {x: rounded_up(block[x], self.unit(x)) for x in (M, N)}
+        padded = {x: rounded_up(block[x], self.group(x)) for x in (M, N)}
         packed = padded[form.lanes if form.packs else M]
-        longest = self._longest_chunk(room, packed)
+        results = padded[M] * padded[N] * self.itemsize
+        longest = self._longest_chunk(min(room, 3 * max(0, room - results)), packed)
         chunk = even_share(self.depth, longest, self._grain())
-        results, cached = padded[M] * padded[N] * self.itemsize, chunk * self._cached(packed)
+        cached = chunk * self._cached(packed)
         if longest < min(self.depth, STREAMS) or results + cached > room:
             return None
 
@@ -220,7 +230,7 @@ class Planner:
             own, rows = (m, n) if form.lanes is M else (n, m)
             other = _other(form.lanes)
             staged = self._staged_rows(self.sides[other]) if form.packs else 0
-            groups, rows = rows.split(staged or self.unit(other))
+            groups, rows = rows.split(self.group(other))
             row_tiles, rows = rows.split(self.unit(other))
             tiles, own = own.split(self.unit(form.lanes))
             vectors, lanes = own.split(form.width)
