@@ -158,6 +158,13 @@ def test_blocks_share_a_large_buffer_only_if_they_are_near_in_the_grid():
     assert far.parts["memory"] == pytest.approx(4 * near.parts["memory"], rel=0.01)
 
 
+def test_the_overlapping_windows_of_neighbouring_blocks_come_from_memory_once():
+    body = "EACH (int i = 0; i < 4; ++i) { float4 v = x4[(b + i) * T + t];" + ADD + "}"
+    found = timed(body + "if (s < 0) y[0] = s;", (1 << 15) - 3, 256, 128 * MB, 4)
+
+    assert found.parts["memory"] == pytest.approx(128 * MB / H100.memory_rate, rel=0.01)
+
+
 def test_blocks_with_unequal_shares_read_a_buffer_once():
     body = """int length = n >> 3 * (b & 1), start = b / 2 * (n + n / 8) + (b & 1) * n;
         LOOP (int i = t; i < length; i += T) s += x[start + i];"""

@@ -6,8 +6,6 @@ import torch
 from tools.sweep import KINDS, draw, judge, kinds
 
 CLIFF = 2.5  # times the limit
-# The estimate reads a row from memory for each distant block that needs it: four times if bicubic.
-CLIFFS = {"interpolation": 3.5}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -17,7 +15,7 @@ def test_no_schedule_is_far_from_the_limit(kind):
         result = judge(case.function, case.inputs(filled=False))
 
         report = "\n".join([str(case), *result.kernel_lines()])
-        assert 0.4 < result.ratio < CLIFFS.get(kind, CLIFF), report
+        assert 0.4 < result.ratio < CLIFF, report
 
 
 @pytest.mark.parametrize("shape", [(4, 4756, 256, 64), (64, 96, 282, 60), (3, 50_000, 2, 128)])

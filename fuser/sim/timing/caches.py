@@ -16,7 +16,7 @@ from fuser.sim.counts import SECTOR_BYTES
 from fuser.sim.ptx.types import Value
 from fuser.sim.timing.card import Card
 from fuser.sim.timing.launches import Launch
-from fuser.sim.timing.sampling import Kind, Sample
+from fuser.sim.timing.sampling import Course, Kind, Sample
 from fuser.sim.timing.traffic import AGES, Traffic
 
 _STEEPNESS = 10  # of the fall from hits to misses: replacement is not quite by age
@@ -67,9 +67,10 @@ def misses_of(sample: Sample, kind: Kind, held: Value, card: Card) -> Misses:
     own = _reach(traffic, traffic) + 1
     everyone = sum(x.blocks * _reach(traffic, x.traffic) for x in sample.kinds) + 1
     unshared = np.minimum(1, sizes / everyone)
-    # That spares memory only if the buffer fits, or if the blocks that share are near in the grid.
-    novel = np.array([sample.novelty.get(x, 0.0) for x in traffic.buffers.tolist()])
-    apart = np.where(unshared < _REREAD, novel * (1 - _held(sizes, card.l2_bytes)), 0)
+    # That spares no memory where the grid comes back to a sector after more than the L2 holds.
+    courses = [sample.courses.get(x, Course()) for x in traffic.buffers.tolist()]
+    novel, way_back = np.reshape(courses, (-1, len(Course._fields))).T
+    apart = np.where(unshared < _REREAD, novel * (1 - _held(way_back, card.l2_bytes)), 0)
     unshared = np.maximum(unshared, apart)
     neighbours = -(-kind.blocks // card.processors)
     in_l1 = _held(sizes, l1_bytes) * np.maximum(0, 1 - sizes / (own * neighbours))

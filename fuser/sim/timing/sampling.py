@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,14 +45,20 @@ class Kind:
     traffic: Traffic
 
 
+class Course(NamedTuple):
+    """How the grid goes through a buffer, by where each block's first access lies."""
+
+    novelty: float = 0  # the share of the first blocks that start at a line where no other does
+    way_back: float = 0  # the most bytes by which a block starts before an earlier one
+
+
 @dataclass(frozen=True)
 class Sample:
     launch: Launch
     flow: Flow
     costs: list[Cost]  # of each instruction
     kinds: list[Kind]
-    # For each buffer: the share of the first blocks that start at a line where no other does.
-    novelty: dict[int, float]
+    courses: dict[int, Course]  # for each buffer
 
 
 def sample(launch: Launch) -> Sample:
@@ -80,7 +87,7 @@ def sample(launch: Launch) -> Sample:
             traffic_of(flow, launch, trace, counts[:, block], block),
         )
         kinds.append(kind)
-    return Sample(launch, flow, costs, kinds, _novelty(flow, launch, scouted))
+    return Sample(launch, flow, costs, kinds, _courses(flow, launch, scouted))
 
 
 def _costs(flow: Flow) -> list[Cost]:
@@ -157,12 +164,14 @@ def _wavefronts(flow: Flow, trace: list[Event], block: int) -> Value:
     return each
 
 
-def _novelty(flow: Flow, launch: Launch, scouted: list[Event]) -> dict[int, float]:
-    found: dict[int, float] = {}
+def _courses(flow: Flow, launch: Launch, scouted: list[Event]) -> dict[int, Course]:
+    found: dict[int, Course] = {}
     for touch in (x for event in scouted if isinstance(event, Visit) for x in event.touches):
         lines = touch.addresses[:_SCOUTS, 0][touch.mask[:_SCOUTS, 0]] // LINE_BYTES
         if flow.ops[touch.at].space == "global" and len(lines):
             buffer = int(launch.buffer_at(lines.max() * LINE_BYTES))
             if buffer not in found:
-                found[buffer] = len(np.unique(lines)) / len(lines)
+                starts = touch.addresses[:, 0][touch.mask[:, 0]]
+                way_back = (np.maximum.accumulate(starts) - starts).max()
+                found[buffer] = Course(len(np.unique(lines)) / len(lines), float(way_back))
     return found
