@@ -40,7 +40,7 @@ from fuser.scheduler.segmenter.delegation import (
     take_products,
 )
 from fuser.scheduler.segmenter.limits import LIMITS, Limits
-from fuser.scheduler.segmenter.segment import schedule_by
+from fuser.scheduler.segmenter.segment import schedule_from
 from fuser.stages import is_watched, report, reporting_failure
 from fuser.symbolic import keeping_nodes
 from fuser.target import Target
@@ -141,7 +141,7 @@ def compile_to_vary(fusion: Fusion, device: Device, options: Options) -> tuple[P
 
     @_entry_point
     def vary(at: int, params: Params) -> CompiledKernel:
-        scheduled = schedule_by(params, segments.parts[at], device.target)
+        scheduled = schedule_from(params, segments.parts[at], device.target)
         kernel = lower(scheduled, device.target, program.kernels[at].ir.name)
         return _compile(kernel, fusion.sizes, device)
 

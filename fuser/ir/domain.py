@@ -6,8 +6,9 @@ whether two IDs are equivalent. An ID has at most one defining transform.
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ class ParallelType(Enum):
     serial = "serial"
     unroll = "unroll"
     vectorize = "vectorize"
-    mma = "mma"  # the part of a sum that a warp's tensor core adds; see `lower.gpu.mma`
+    mma = "mma"  # the part of a sum that a warp's tensor core adds; see `lower.gpu.products.mma`
     grid_x = "blockIdx.x"
     grid_y = "blockIdx.y"
     grid_z = "blockIdx.z"
@@ -44,6 +45,7 @@ class ParallelType(Enum):
 GRID = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
 BLOCK = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
 TILE = (ParallelType.unroll, ParallelType.vectorize, ParallelType.mma)  # lowering expands these
+IN_TURN = (ParallelType.serial, ParallelType.unroll)  # the loops that can add into an array
 _BROADCAST, _REDUCTION, _SERIAL = IterType.broadcast, IterType.reduction, ParallelType.serial
 
 
@@ -337,6 +339,11 @@ def merge(outer: IterDomain, inner: IterDomain) -> Merge:
     return Merge([outer, inner], [IterDomain(simplify(outer.extent * inner.extent), kind)])
 
 
+def merged(axes: Iterable[IterDomain]) -> IterDomain:
+    """One ID for all of `axes`, of which the first is the outermost."""
+    return functools.reduce(lambda outer, inner: merge(outer, inner).outputs[0], axes)
+
+
 def resize(axis: IterDomain, left: Node | int, right: Node | int) -> IterDomain:
     """The resized axis, which is `axis` itself if nothing changes."""
     left, right = _extent(left), _extent(right)
@@ -363,3 +370,8 @@ def history(ids: Sequence[IterDomain], sources: Sequence[IterDomain] = ()) -> li
         else:
             found[stack.pop()] = None
     return list(found)
+
+
+def lineage(ids: Sequence[IterDomain], sources: Sequence[IterDomain] = ()) -> list[IterDomain]:
+    """`ids`, and then all that their `history` makes them from."""
+    return [*ids, *(x for step in history(ids, sources) for x in step.inputs)]

@@ -13,7 +13,7 @@ from typing import Any
 
 from fuser.ir.domain import IterDomain
 from fuser.ir.faults import Fault
-from fuser.ir.tensor import TensorExpr, TensorView
+from fuser.ir.tensor import TensorExpr, TensorView, Value
 from fuser.symbolic import ONE, DataType, Node, Op
 from fuser.symbolic.combiners import Combiner
 
@@ -130,6 +130,20 @@ def folded_axes(tv: TensorView) -> list[IterDomain]:
     if isinstance(tv.definition, Scan):
         return [tv.logical[tv.definition.axis]]
     return [x for x in tv.logical if x.is_reduction]
+
+
+def operands_of(value: Value, op: Op) -> tuple[Value, ...]:
+    """Those of `value` if it is the pointwise `op`, and otherwise none."""
+    expr = value.definition if isinstance(value, TensorView) else None
+    return expr.operands if isinstance(expr, Pointwise) and expr.op is op else ()
+
+
+def is_cast(tv: TensorView) -> bool:
+    return bool(operands_of(tv, Op.CAST))
+
+
+def is_sum(tv: TensorView) -> bool:
+    return isinstance(tv.definition, Reduce) and tv.definition.op is Op.ADD
 
 
 def is_state(tv: TensorView) -> bool:

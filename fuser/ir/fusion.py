@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import TYPE_CHECKING
@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 from fuser.drawing import drawable, for_notebook, to_dot
 from fuser.ir.domain import IterDomain
 from fuser.ir.export import tensors_to_networkx
-from fuser.ir.exprs import Put
+from fuser.ir.exprs import Copy, Pointwise, Put
 from fuser.ir.limits import check_tensor
 from fuser.ir.sizes import Sizes
 from fuser.ir.tensor import TensorExpr, TensorView, Value
-from fuser.symbolic import DataType, Node
+from fuser.symbolic import DataType, Node, Op
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -111,9 +111,7 @@ class Fusion:
         inputs = [x for x in self.inputs if isinstance(x, TensorView)]
         twins: dict[TensorView, TensorView] = {}
         for tv in ancestors([*inputs, *outputs]):
-            twins[tv] = clone_tensor(tv, tv.name)
-            for producer in producers(tv):
-                replace_operand(twins[tv], producer, twins[producer])
+            twins[tv] = clone_tensor(tv, tv.name, twins)
         for tv in (*inputs, *outputs):
             twins[tv].layout = tv.layout
         copy.inputs = [twins[x] if isinstance(x, TensorView) else x for x in self.inputs]
@@ -167,6 +165,16 @@ def ancestors(tvs: Iterable[TensorView], boundary: Container[TensorView] = ()) -
     return list(found)
 
 
+def descendants(starts: Iterable[TensorView], tvs: Iterable[TensorView]) -> list[TensorView]:
+    """Of `tvs`, whose producers come first, the `starts` and all that is computed from them."""
+    reached, found = set(starts), []
+    for tv in tvs:
+        if tv in reached or not reached.isdisjoint(producers(tv)):
+            reached.add(tv)
+            found.append(tv)
+    return found
+
+
 def typical_count(tv: TensorView, sizes: Sizes) -> int:
     """The distinct elements of `tv`, for choices that only affect speed."""
     return math.prod(sizes.typical(x.extent) for x in tv.axes)
@@ -177,18 +185,29 @@ def tensor_like(tv: TensorView, name: str, dtype: DataType | None = None) -> Ten
     return TensorView(name, dtype or tv.dtype, [x.clone() for x in tv.axes])
 
 
-def clone_tensor(tv: TensorView, name: str) -> TensorView:
-    """An unscheduled twin of `tv` that reads the same operands."""
-    twins = {x: x.clone() for x in tv.root}
+def copy_of(tv: TensorView, name: str) -> TensorView:
+    return define(Copy("set", tensor_like(tv, name), (tv,)))
+
+
+def cast_of(tv: TensorView, name: str, dtype: DataType) -> TensorView:
+    return define(Pointwise("cast", tensor_like(tv, name, dtype), (tv,), Op.CAST))
+
+
+def clone_tensor(tv: TensorView, name: str, twins: Mapping[TensorView, Value] = {}) -> TensorView:
+    """An unscheduled twin of `tv`. It reads the `twins` of the operands that have one."""
+    ids = {x: x.clone() for x in tv.root}
     for transform in tv.root_to_logical:
         for x in transform.inputs:
-            if x not in twins:  # rfactor may put a schedule's extra IDs ahead of logical
-                twins[x] = IterDomain(x.extent, x.kind, x.expanded, x.stands_for)
-        twins.update((x, x.clone()) for x in transform.outputs)
-        transform.link([twins[x] for x in transform.inputs], [twins[x] for x in transform.outputs])
-    twin = TensorView(name, tv.dtype, [twins[x] for x in tv.root], [twins[x] for x in tv.logical])
+            if x not in ids:  # rfactor may put a schedule's extra IDs ahead of logical
+                ids[x] = IterDomain(x.extent, x.kind, x.expanded, x.stands_for)
+        ids.update((x, x.clone()) for x in transform.outputs)
+        transform.link([ids[x] for x in transform.inputs], [ids[x] for x in transform.outputs])
+    twin = TensorView(name, tv.dtype, [ids[x] for x in tv.root], [ids[x] for x in tv.logical])
     if tv.definition:
-        twin.definition = tv.definition.making(twin)
+        twin.definition = expr = tv.definition.making(twin)
+        expr.operands = tuple(
+            [x if isinstance(x, Node) else twins.get(x, x) for x in expr.operands]
+        )
     return twin
 
 

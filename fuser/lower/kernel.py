@@ -14,7 +14,24 @@ from typing import NamedTuple, TypeVar
 
 from fuser.ir import BLOCK, ParallelType
 from fuser.scheduler.params import Params
-from fuser.symbolic import FALSE, NOTHING, ONE, TRUE, ZERO, DataType, Node, Op, buffer, node, walk
+from fuser.symbolic import (
+    FALSE,
+    NOTHING,
+    ONE,
+    TRUE,
+    ZERO,
+    DataType,
+    Node,
+    Op,
+    Pattern,
+    Rewriter,
+    RuleSet,
+    buffer,
+    node,
+    rule,
+    simplify,
+    walk,
+)
 from fuser.symbolic.combiners import members
 
 FLAG = buffer("faults", DataType.UInt8)  # see `fuser.ir.faults`
@@ -268,6 +285,12 @@ def buffer_of(memory: Node) -> Node:
 def gate_of(access: Node) -> Node:
     """The condition under which a LOAD or a STORE touches memory."""
     return access.operands[2 if access.op is Op.LOAD else 3]
+
+
+def replacing(op: Op, function: Callable[[Node], Node | None]) -> Callable[[Node], Node]:
+    """Replaces the nodes of `op` by what `function` gives, if anything, inner ones first."""
+    rewriter = Rewriter(RuleSet([rule(Pattern(op, name="root"))(lambda root: function(root))]))
+    return lambda root: simplify(rewriter(root))
 
 
 def reads_memory(root: Node) -> bool:

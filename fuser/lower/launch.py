@@ -24,9 +24,10 @@ from fuser.lower.kernel import (
     loops_in,
     map_bodies,
     map_nodes,
+    replacing,
     roots,
 )
-from fuser.lower.opt.reductions import fold_threads, rewrite_reductions
+from fuser.lower.opt.reductions import fold_threads
 from fuser.symbolic import (
     ONE,
     TRUE,
@@ -84,7 +85,7 @@ def assign_hardware(kernel: Kernel) -> Kernel:
         return None
 
     if across:
-        body = rewrite_reductions(body, fold)
+        body = map_nodes(body, replacing(Op.REDUCE, fold))
     body = map_nodes(body, simplify)
     return replace(kernel, body=body, grid=(x, y, z), block=(width, height, depth))
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel
-from fuser.ir import TILE, ParallelType, Repeats, Scatter, history
+from fuser.ir import TILE, ParallelType, Repeats, Scatter, lineage
 from fuser.lower.build.loops import find_loops
 from fuser.lower.cpu.checks import branch_on_check
 from fuser.lower.cpu.prefetch.rows import row_hints
@@ -76,12 +76,11 @@ def _along(expr: Scatter, model: IdModel, target: Target) -> list[Node]:
     tv = expr.output
     assert expr.axis is not None
     axis = tv.axes[expr.axis]
-    linked = {axis, *(x for step in history([axis]) for x in step.inputs)}
+    linked = set(lineage([axis]))
     loops = {
         x: loop
         for x, loop in zip(tv.loop, find_loops(model, target)[tv])
-        if not x.is_broadcast
-        and not linked.isdisjoint([x, *(y for step in history([x]) for y in step.inputs)])
+        if not x.is_broadcast and not linked.isdisjoint(lineage([x]))
     }
     kinds = {x.parallel for x in loops.values() if x.index is not ZERO}
     if expr.repeats is Repeats.atomic:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from fuser.errors import DefinitionError
-from fuser.ir import Fusion, Pointwise, TensorView, producers
+from fuser.ir import Fusion, TensorView, is_cast, producers
 from fuser.ops import boundary
 from fuser.ops.extents import Size, as_index, axis_number, equal, less, product, tensor_operand
 from fuser.ops.moving import gathers, resizes, views
@@ -15,7 +15,7 @@ from fuser.ops.moving.reshapes import reshape
 from fuser.ops.pointwise.elementwise import cast, pointwise, tensor_cast, tensor_op, where
 from fuser.ops.pointwise.promotion import Operand, as_scalar
 from fuser.ops.reducing.reductions import reduction, var_mean
-from fuser.symbolic import ZERO, DataType, Node, Op, const
+from fuser.symbolic import ZERO, DataType, Node, const
 
 
 def tensor_sizes(fusion: Fusion, arg: TensorView) -> tuple[Node, ...]:
@@ -153,7 +153,7 @@ def batch_norm(
 def _update(fusion: Fusion, running: TensorView, batch: TensorView, momentum: Operand) -> None:
     """Move `running`, which is an input or a cast of one, towards `batch`."""
     moved = tensor_op("lerp", fusion, running, batch, as_scalar("batch_norm", momentum))
-    if isinstance(running.definition, Pointwise) and running.definition.op is Op.CAST:
+    if is_cast(running):
         (running,) = producers(running)
     boundary.output(fusion, tensor_cast(fusion, moved, running.dtype), alias_input=running)
 

@@ -18,7 +18,6 @@ from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel, ValGraph, build_graph
 from fuser.idmodel.promotion import promote_along_edge
 from fuser.ir import (
-    BLOCK,
     GRID,
     TILE,
     Fusion,
@@ -26,35 +25,32 @@ from fuser.ir import (
     ParallelType,
     Reduce,
     Resize,
-    Scan,
     TensorView,
     ancestors,
     history,
     is_state,
+    lineage,
     producers,
 )
 from fuser.scheduler.caches import cache_inputs
-from fuser.scheduler.heuristics.analysis import CHEAP, Cut, Facts, NestFacts, result_bytes
+from fuser.scheduler.checks import check_arrays, check_copies, check_scans, check_tile, check_warps
+from fuser.scheduler.heuristics.analysis import CHEAP, Cut, Facts, NestFacts
 from fuser.scheduler.heuristics.axes import volume
 from fuser.scheduler.heuristics.nests import holds_row_results, rows_in_a_chunk
 from fuser.scheduler.heuristics.reductions import ACROSS, leaves_free
 from fuser.scheduler.inline import MaxPosCalculator, inline_most
 from fuser.scheduler.loop_domain import LoopDomainScheduler
-from fuser.scheduler.manual import check_copies, check_tile
 from fuser.scheduler.nests.products import stages_of, tile_operand, tile_product
-from fuser.scheduler.nests.scans import in_turn, ordered_depths, tile_depth, why_unordered
 from fuser.scheduler.nests.tiles import turn_tile
 from fuser.scheduler.params import NestParams, Params, ProductPlan, ReductionPlan, Tiling
 from fuser.scheduler.propagate import MAX_COPIES, outer_and_tile, propagate_to_inputs
-from fuser.symbolic import ONE, DataType
-from fuser.target import CACHE_LINE, STACK_BYTES, Target
+from fuser.symbolic import ONE
+from fuser.target import Target
+from fuser.transforms.algebra.automatic import BYTES
 from fuser.transforms.contractions import Role
-from fuser.transforms.rfactor import rfactor
+from fuser.transforms.rfactor import in_stages
 
 MAX_RECOMPUTED = 16  # terms of a reduction for each use of its result, if it is not shared
-MAX_ARRAY = STACK_BYTES // 8  # elements of the widest type
-
-_IN_TURN = (ParallelType.serial, ParallelType.unroll)  # the loops that can add into an array
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +109,7 @@ def apply(facts: Facts, params: Params, target: Target) -> ScheduledKernel | Cut
         for tv in others:
             calc.share_outer_loops(tv, reference)
     inline_most(calc)
-    checks = _check_scans, partial(check_arrays, planned=sweep.planned), _check_warps
+    checks = check_scans, partial(check_arrays, planned=sweep.planned), check_warps
     cuts = (check(calc.model, sweep.originals, target) for check in checks)
     return next(filter(None, cuts), ScheduledKernel(calc.model, params))
 
@@ -176,8 +172,7 @@ def _follow(fusion: Fusion, nest: _Nest, axes: list[IterDomain], graph: ValGraph
     # These loops may be mapped only through a producer, of which the sweep will make two copies.
     for tv in others + nest.followers:
         for x, model in zip(tv.loop, reference.loop):
-            behind = (y for step in history([x], tv.logical) for y in step.inputs)
-            if not any(y.is_broadcast for y in (x, *behind)):  # or else it is the narrower
+            if not any(y.is_broadcast for y in lineage([x], tv.logical)):  # or else it is narrower
                 tv.equal_pairs.append((x, model))
 
 
@@ -317,25 +312,19 @@ class _Sweep:
         tile.sort(key=lambda x: x.parallel is ParallelType.vectorize)
         tv.loop = [*outer, *(x for x in placed if x.parallel not in TILE), *column, *tile]
         check_tile(tv, self.target)
-        kinds: list[Collection[ParallelType]] = [plan.first, _IN_TURN[:1], TILE, ACROSS[:1]]
-        kinds = [] if column or is_state(tv) else kinds  # lowering has a state's
+        kinds: list[Collection[ParallelType]] = [
+            plan.first,
+            [ParallelType.serial],
+            TILE,
+            ACROSS[:1],
+        ]
+        kinds = [] if column or is_state(tv) else kinds  # lowering makes a state's stages
         stages = in_stages(tv, _by_kind(tv, kinds))
         return stages, (tiling, len(stages), plan.first)
 
 
 def _by_kind(tv: TensorView, kinds: Iterable[Collection[ParallelType]]) -> list[list[IterDomain]]:
     return [[x for x in tv.loop if x.parallel in kind] for kind in kinds]
-
-
-def in_stages(tv: TensorView, groups: Iterable[Collection[IterDomain]]) -> list[TensorView]:
-    """Give each group of reduction loops in turn a producer of its own, and `tv` the last."""
-    stages: list[TensorView] = []
-    for group in groups:
-        reducing = [at for at, x in enumerate(tv.loop) if x.is_reduction]
-        first = [at for at in reducing if tv.loop[at] in group]
-        if first and first != reducing:
-            stages.append(rfactor(tv, first, f"{tv.name}_rf{len(stages)}"))
-    return stages
 
 
 def _reduce_in_loop(
@@ -360,74 +349,5 @@ def _reduce_in_loop(
 
 
 def _quantizes(tv: TensorView) -> bool:
-    is_byte = tv.dtype in (DataType.Int8, DataType.UInt8)
-    is_narrowed = is_byte and any(x.dtype.bits > 8 for x in producers(tv))
+    is_narrowed = tv.dtype in BYTES and any(x.dtype.bits > 8 for x in producers(tv))
     return is_narrowed and any(x.dtype.is_float for x in ancestors([tv]))
-
-
-def _check_scans(
-    model: IdModel, originals: dict[TensorView, TensorView], target: Target
-) -> Cut | None:
-    """Each copy of a scan must take its terms in order, and all must add them up alike."""
-    scans = [x for x in model.tv_exprs if isinstance(x, Scan)]
-    tiles: dict[TensorView, Hashable] = {}
-    for expr in scans:
-        tv, original = expr.output, originals.get(expr.output, expr.output)
-        loop, types = list(map(model.promotion, tv.loop)), [x.parallel for x in tv.loop]
-        if reason := why_unordered(expr, types, depth := tile_depth(loop, types)):
-            return Cut({original: reason})
-        ordered = ordered_depths(expr) or []
-        outer = in_turn(ordered, types, depth)
-        inside = (at for at in range(min(outer, default=len(loop)), len(loop)) if at not in ordered)
-        carries = (loop[at].extent for at in inside if types[at] not in GRID + BLOCK)
-        if math.prod(map(model.fusion.sizes.upper_bound, carries)) > MAX_ARRAY // 2:
-            return Cut({original: "its readers would go through too many rows at once"})
-        tile = tuple((loop[at].extent, types[at]) for at in ordered[len(outer) :])
-        is_same = tiles.setdefault(original, tile) == tile or not expr.depends_on_order
-        if not is_same or expr.is_reversed != scans[0].is_reversed:
-            return Cut({original: "its readers would scan it in different orders"})
-    return None
-
-
-def check_arrays(
-    model: IdModel,
-    originals: dict[TensorView, TensorView],
-    target: Target,
-    planned: Mapping[TensorView, int],
-) -> Cut | None:
-    """A tensor that several loops share may have been inlined so little that it is an array.
-
-    Those that are `planned` to be one must only fit the stack, with the others of their nest.
-    """
-    taken, products = Counter[int | None](), dict[int, TensorView]()
-    for tv, original in originals.items():
-        own = [x for x in tv.loop[tv.position :] if not x.is_reduction]
-        kept = [x for x in own if model.promotion(x).extent is not ONE]
-        if all(x.parallel is not ParallelType.serial for x in kept):
-            continue
-        size = math.prod(model.fusion.sizes.upper_bound(model.promotion(x).extent) for x in kept)
-        adds_in_parallel = any(x.is_reduction and x.parallel not in _IN_TURN for x in tv.loop)
-        if tv not in planned and (adds_in_parallel or size > MAX_ARRAY or target.simt):
-            return Cut({original: "its readers loop over it in different orders"})
-        taken[planned.get(tv)] += int(min(size, STACK_BYTES)) * tv.dtype.itemsize + CACHE_LINE
-        if tv in planned and isinstance(original.definition, Reduce):
-            products[planned[tv]] = original
-    for nest, product in products.items():
-        if taken[nest] + taken[None] > STACK_BYTES:
-            return Cut({product: "a block's results and operands would outgrow the stack"})
-    return None
-
-
-def _check_warps(
-    model: IdModel, originals: dict[TensorView, TensorView], target: Target
-) -> Cut | None:
-    """Warps that reduce together each leave their results in shared memory."""
-    total = 0
-    for tv, original in originals.items():
-        if any(x.is_reduction and x.parallel is ParallelType.block_z for x in tv.loop):
-            own = (x for x in tv.loop if x.parallel in BLOCK + TILE)
-            cells = (x for x in own if not x.is_reduction or x.parallel is ParallelType.block_z)
-            count = math.prod(model.fusion.sizes.typical(model.promotion(x).extent) for x in cells)
-            if (total := total + count * result_bytes(tv)) > target.shared_bytes:
-                return Cut({original: "the warps' partial results would outgrow shared memory"})
-    return None

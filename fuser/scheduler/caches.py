@@ -17,10 +17,10 @@ from fuser.ir import (
     Scan,
     TensorView,
     check_not_inlined,
+    copy_of,
     define,
     history,
     replace_operand,
-    tensor_like,
 )
 from fuser.scheduler.inline import MaxPosCalculator
 
@@ -118,8 +118,7 @@ def cache_inputs(fusion: Fusion, tvs: Collection[TensorView]) -> dict[TensorView
     caches = {}
     for tv, readers in fusion.consumers().items():
         if tv.definition is None and tv in tvs:
-            cache = tensor_like(tv, f"{tv.name}_cache")
-            caches[tv] = define(Copy("set", cache, (tv,)))
+            caches[tv] = cache = copy_of(tv, f"{tv.name}_cache")
             for reader in readers:
                 if not (isinstance(reader.definition, Gather) or _starts(tv, reader)):
                     replace_operand(reader, tv, cache)

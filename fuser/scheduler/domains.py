@@ -15,7 +15,7 @@ from fuser.ir import (
     TensorView,
     Transform,
     Window,
-    history,
+    lineage,
     producers,
 )
 from fuser.ir.allocation import Allocation, Step, carry, sides
@@ -79,7 +79,7 @@ def _steps_to(
 
 def _is_extra(x: IterDomain) -> bool:
     """Whether the tensor has one value along `x`."""
-    origins = [y for step in history([x]) for y in step.inputs if y.definition is None] or [x]
+    origins = (y for y in lineage([x]) if y.definition is None)
     return x.extent is ONE or all(y.stands_for or y.is_broadcast for y in origins)
 
 

@@ -18,7 +18,6 @@ from fuser.idmodel import IdModel, ValGraph
 from fuser.ir import (
     BLOCK,
     GRID,
-    TILE,
     Copy,
     Fusion,
     IterDomain,
@@ -28,19 +27,16 @@ from fuser.ir import (
     TensorView,
     ancestors,
     define,
-    history,
+    lineage,
     replace_operand,
 )
 from fuser.scheduler.caches import cache_fork
+from fuser.scheduler.checks import check_tile
 from fuser.scheduler.domains import pair_equal_ids
 from fuser.scheduler.inline import MaxPosCalculator, inline_at, inline_most
 from fuser.scheduler.loop_domain import LoopDomainScheduler
 from fuser.scheduler.propagate import propagate_to_inputs
 from fuser.symbolic import ONE, Op
-from fuser.target import Target
-
-MAX_LANES = 64  # the bytes of the widest vector on any machine
-MAX_TILE = 1024  # copies of a statement; more would take minutes to compile
 
 
 def absorb_unit_expansions(fusion: Fusion) -> None:
@@ -99,8 +95,8 @@ def transform_like(fusion: Fusion, reference: TensorView, tvs: Collection[Tensor
                 kept[depth] = x
         loop = [*kept.values()][::-1]
         # The tensor's own broadcasts stay, like its other axes that the reference lacks.
-        used = _made_from(loop)
-        if any(_made_from([x]) & used for x in units if x not in used):
+        used = set(lineage(loop))
+        if any(not used.isdisjoint(lineage([x])) for x in units if x not in used):
             units = [x for x in tv.logical if x.is_broadcast]
         rest = [x for x in units if x not in used]
         tv.loop, depths[tv] = loop + rest, set(kept)
@@ -122,13 +118,8 @@ def _follow(scheduler: LoopDomainScheduler, tv: TensorView) -> bool:
     return False
 
 
-def _made_from(ids: Sequence[IterDomain]) -> set[IterDomain]:
-    return {*ids, *(x for step in history(ids) for x in step.inputs)}
-
-
 def _is_placeholder(x: IterDomain) -> bool:
-    origins = [y for step in history([x]) for y in step.inputs if y.definition is None] or [x]
-    return x.is_broadcast and all(y.stands_for for y in origins)
+    return x.is_broadcast and all(y.stands_for or y.definition for y in lineage([x]))
 
 
 def parallelize_like(
@@ -247,34 +238,3 @@ def finish(fusion: Fusion) -> None:
             depth += 1
         inline_at(calc, [tv], depth, best_effort=True)
     inline_most(calc, [tv for tv in reductions if len(calc.consumers[tv]) == 1])
-
-
-def check_tile(tv: TensorView, target: Target | None = None) -> None:
-    """A schedule that is for one CPU `target` may have any number of lanes."""
-    loops = [x for x in tv.loop if not x.is_broadcast and x.extent is not ONE]
-    for x in loops:
-        if x.parallel is ParallelType.vectorize:
-            if x is not loops[-1]:
-                raise ScheduleError(
-                    f"{tv} cannot vectorize {x}, since a vector is the innermost loop: reorder it"
-                )
-            is_power_of_two = x.extent.is_const and x.extent.arg.bit_count() == 1
-            is_any = target and not target.simt and x.extent.is_const
-            if not (is_any or (is_power_of_two and x.extent.arg <= MAX_LANES)):
-                raise ScheduleError(
-                    f"{tv} cannot vectorize {x}, since a vector has a power of two of lanes, up "
-                    f"to {MAX_LANES}: split off such a loop and vectorize that"
-                )
-    check_copies(tv, target)
-
-
-def check_copies(tv: TensorView, target: Target | None) -> None:
-    copies = 1
-    for x in tv.loop:
-        if x.parallel in TILE and x.extent.is_const:
-            copies *= x.extent.arg
-        if copies > MAX_TILE * (16 if target else 1):
-            raise ScheduleError(
-                f"{tv} cannot unroll {x}, which makes {copies} copies of its statement: split it "
-                f"so that there are at most {MAX_TILE}"
-            )

@@ -9,7 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fuser.idmodel import Dependence, Direction, IdModel, ValGraph, bfs
-from fuser.ir import Copy, Fusion, Resize, TensorView, Transform, Window, folded_axes, producers
+from fuser.ir import (
+    Copy,
+    Fusion,
+    Resize,
+    TensorView,
+    Transform,
+    Window,
+    descendants,
+    folded_axes,
+)
 from fuser.scheduler.replay import schedule_by
 
 
@@ -27,7 +36,7 @@ def cancel_reshapes(
     """
     graph = graph or IdModel(fusion, allow_self_mapping=True).exact
     tvs = fusion.tvs
-    for tv in reversed(tvs if start is None else _descendants(start, tvs)):
+    for tv in reversed(tvs if start is None else descendants([start], tvs)):
         transforms = [t for t in reversed(tv.root_to_logical) if not keep(t)]
         if (
             not transforms
@@ -35,7 +44,7 @@ def cancel_reshapes(
             or any(isinstance(t, Resize | Window) for t in tv.root_to_logical)
         ):
             continue
-        below = _descendants(tv, tvs)
+        below = descendants([tv], tvs)
         later = (t for x in below for t in x.root_to_logical)
         resized = [t.inputs[0] for t in later if isinstance(t, Resize | Window)]
         folded = [x for other in below for x in folded_axes(other)]
@@ -70,12 +79,3 @@ def _cancel(fusion: Fusion, transform: Transform, tvs: list[TensorView], graph: 
         for new in tv.transforms:
             if new.inputs[0] not in graph:
                 graph.add_transform(new)
-
-
-def _descendants(start: TensorView, tvs: list[TensorView]) -> list[TensorView]:
-    """`start` and what is computed from it, given all tensors with producers first."""
-    found = {start: None}
-    for tv in tvs:
-        if any(producer in found for producer in producers(tv)):
-            found[tv] = None
-    return list(found)

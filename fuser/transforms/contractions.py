@@ -29,6 +29,9 @@ from fuser.ir import (
     Reduce,
     Sizes,
     TensorView,
+    is_cast,
+    is_sum,
+    operands_of,
     producers,
     replace_operand,
     typical_count,
@@ -63,8 +66,7 @@ class Contraction:
 
 def find_contraction(total: TensorView, sizes: Sizes) -> Contraction | None:
     """`total` as a contraction, if it is one. It must not have been scheduled."""
-    expr = total.definition
-    if not (isinstance(expr, Reduce) and expr.op is Op.ADD and total.root == total.logical):
+    if not (is_sum(total) and total.root == total.logical):
         return None
     real = {at for at, x in enumerate(total.root) if x.extent is not ONE}
     summed = {at for at in real if total.root[at].is_reduction}
@@ -96,8 +98,7 @@ def find_contraction(total: TensorView, sizes: Sizes) -> Contraction | None:
         Role.k if x.is_reduction else Role.n if at in n else Role.m if at in m else Role.batch
         for at, x in enumerate(total.root)
     )
-    last = expr.producers[0].definition
-    scales = isinstance(last, Pointwise) and last.op is Op.MUL and {*rows} & {*last.producers}
+    scales = any(x in rows for x in operands_of(producers(total)[0], Op.MUL))
     if not (weights and (m or scales)):
         return None
     return Contraction(total, roles, rows, weights, tuple(between))
@@ -120,9 +121,8 @@ def share_operands(fusion: Fusion) -> None:
 
     def shared(tv: TensorView) -> TensorView:
         expr = tv.definition
-        is_cast = isinstance(expr, Pointwise) and expr.op is Op.CAST
         adds_axes = isinstance(expr, Copy) and expr.added and tv.root == tv.logical
-        if not (is_cast or adds_axes) or len(sources := producers(tv)) != 1:
+        if not (is_cast(tv) or adds_axes) or len(sources := producers(tv)) != 1:
             return tv
         replace_operand(tv, sources[0], source := shared(sources[0]))
         places = (expr.added, expr.removed) if isinstance(expr, Copy) else None

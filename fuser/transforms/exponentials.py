@@ -11,9 +11,9 @@ from __future__ import annotations
 
 import math
 
-from fuser.ir import Fusion, Pointwise, Reduce, TensorView, Value
+from fuser.ir import Fusion, Pointwise, Reduce, TensorView, Value, operands_of
 from fuser.symbolic import DataType, Node, Op
-from fuser.transforms.online.laws import operands_of, reduction_behind
+from fuser.transforms.online.laws import reduction_behind
 
 UNSEEN = -20.0  # adding the exponential of less to 1 or -1 changes nothing, in Float
 
@@ -24,9 +24,14 @@ def narrow_exponentials(fusion: Fusion) -> None:
         expr = tv.definition
         if isinstance(expr, Pointwise) and expr.op is Op.EXP and tv.dtype is DataType.Float:
             if _maximum_taken_off(expr.operands[0]):
-                expr.arg = (-math.inf, 0.0)
+                expr.arg = below_peak(tv.dtype)
             elif tv not in fusion.outputs and all(map(_adds_one_or_more, consumers[tv])):
                 expr.arg = (UNSEEN, math.inf)
+
+
+def below_peak(dtype: DataType) -> tuple[float, float] | None:
+    """The note for an exponential whose operand has had its maximum taken off."""
+    return (-math.inf, 0.0) if dtype is DataType.Float else None
 
 
 def narrow_divisions(fusion: Fusion) -> None:

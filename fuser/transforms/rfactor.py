@@ -10,7 +10,7 @@ In the first stage b iterates, so it can be lanes, threads or blocks.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from fuser.errors import ScheduleError
@@ -32,6 +32,17 @@ def rfactor(tv: TensorView, axes: Collection[int], name: str | None = None) -> T
         )
     check_not_inlined("rfactor", tv)
     return factor(tv, first, name or f"{tv.name}_rf")[0]
+
+
+def in_stages(tv: TensorView, groups: Iterable[Collection[IterDomain]]) -> list[TensorView]:
+    """Give each group of reduction loops in turn a producer of its own, and `tv` the last."""
+    stages: list[TensorView] = []
+    for group in groups:
+        reducing = [at for at, x in enumerate(tv.loop) if x.is_reduction]
+        first = [at for at in reducing if tv.loop[at] in group]
+        if first and first != reducing:
+            stages.append(rfactor(tv, first, f"{tv.name}_rf{len(stages)}"))
+    return stages
 
 
 def factor(

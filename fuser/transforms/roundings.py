@@ -28,6 +28,9 @@ from fuser.ir import (
     TensorView,
     Value,
     ancestors,
+    descendants,
+    is_cast,
+    is_sum,
     producers,
     replace_operand,
 )
@@ -73,8 +76,7 @@ def dequantise_in_floats(fusion: Fusion, operands: Collection[TensorView]) -> No
     totals = {tv for tv in fusion.tvs if isinstance(tv.definition, Reduce | Delegated)}
     skipped = set()
     for tv in _dequantised(ancestors(operands, totals)):
-        expr = tv.definition
-        if not (tv.dtype.is_half and isinstance(expr, Pointwise) and expr.op is Op.CAST):
+        if not ((expr := tv.definition) and tv.dtype.is_half and is_cast(tv)):
             continue
         (source,) = expr.producers
         if expr.name == SPARE_ROUNDING or fits_in(range_of(fusion, source), tv.dtype):
@@ -87,13 +89,8 @@ def dequantise_in_floats(fusion: Fusion, operands: Collection[TensorView]) -> No
 def _can_be_told(
     roundings: list[TensorView], consumers: Consumers, outputs: set[TensorView]
 ) -> bool:
-    types, reached = {tv.dtype for tv in roundings}, set(roundings)
-    for tv in consumers:
-        if tv in reached or not reached.isdisjoint(producers(tv)):
-            reached.add(tv)
-            if _is_step(tv) or (tv in outputs and {tv.dtype} != types):
-                return True
-    return False
+    types, reached = {tv.dtype for tv in roundings}, descendants(roundings, consumers)
+    return any(_is_step(tv) or (tv in outputs and {tv.dtype} != types) for tv in reached)
 
 
 def _is_step(tv: TensorView) -> bool:
@@ -115,7 +112,7 @@ def _terms_from_bytes(consumers: Consumers, outputs: set[TensorView]) -> set[Ten
             from_bytes.add(tv)
     terms: set[TensorView] = set()
     for tv in reversed(consumers):
-        if tv not in outputs and all(x in terms or _is_sum(x) for x in consumers[tv]):
+        if tv not in outputs and all(x in terms or is_sum(x) for x in consumers[tv]):
             terms.add(tv)
     return terms & from_bytes
 
@@ -143,10 +140,6 @@ def _mark_spare(fusion: Fusion) -> None:
             is_rounding = tv.definition and tv.definition.name == ROUNDING
             if tv.definition and is_rounding and not _can_be_told([tv], consumers, outputs):
                 tv.definition.name = SPARE_ROUNDING
-
-
-def _is_sum(tv: TensorView) -> bool:
-    return isinstance(tv.definition, Reduce) and tv.definition.op is Op.ADD
 
 
 def _skip(
@@ -178,8 +171,7 @@ def _moves(tv: TensorView) -> bool:
 
 
 def _widens(tv: TensorView) -> bool:
-    expr = tv.definition
-    return isinstance(expr, Pointwise) and expr.op is Op.CAST and tv.dtype is DataType.Float
+    return is_cast(tv) and tv.dtype is DataType.Float
 
 
 def _move_floats(

@@ -31,6 +31,7 @@ from fuser.ir import (
     Transform,
     Window,
     history,
+    lineage,
 )
 from fuser.lower.build.loops import Loop
 from fuser.symbolic import (
@@ -188,7 +189,7 @@ class Indexer:
 
     def _promoted_index(self, target: IterDomain, edge: Edge, indices: Indices) -> Node:
         """The index of an ID that may belong to neither tensor, forward along its definitions."""
-        behind = [target, *(x for step in history([target]) for x in step.inputs)]
+        behind = lineage([target])
         found = {x: at for x in behind if (at := self._look_up(x, edge, indices)) is not None}
         steps = history([target], list(found))
         for x in (target, *(x for step in steps for x in step.inputs)):
@@ -362,8 +363,7 @@ def _real_splits(loop: Sequence[IterDomain]) -> Iterator[Split]:
 def _tied(loop: Sequence[IterDomain], position: int) -> set[IterDomain]:
     """The IDs whose index a reader may not choose: a shared loop, resize or window needs it."""
     resized = [t.outputs[0] for t in history(loop) if isinstance(t, Resize | Window)]
-    ends = [*loop[:position], *resized]
-    return {*ends, *(x for t in history(ends) for x in t.inputs)}
+    return set(lineage([*loop[:position], *resized]))
 
 
 def _piece(start: IterDomain, tv: TensorView) -> set[IterDomain]:

@@ -25,6 +25,7 @@ from fuser.ir import (
     BLOCK,
     FLAG_BYTES,
     GRID,
+    IN_TURN,
     TILE,
     Check,
     Following,
@@ -84,9 +85,8 @@ from fuser.target import Target
 
 MAX_CELLS = 64  # of shared memory that a thread folds with no loop; more would spill
 
-_IN_TURN = (ParallelType.serial, ParallelType.unroll)
 # Within one tensor, the cheapest kind of reduction loop is folded first.
-_FOLDING = (*_IN_TURN, ParallelType.vectorize, *BLOCK)
+_FOLDING = (*IN_TURN, ParallelType.vectorize, *BLOCK)
 # A thread's lanes are only more copies, and those of one vector share their guards.
 _FOLDING_ON_THREADS = (ParallelType.serial, ParallelType.vectorize, ParallelType.unroll, *BLOCK)
 
@@ -262,7 +262,7 @@ class _Builder:
             return value
         op, fold = tv.definition.op, partial(self._fold_by, tv, depth)
         if isinstance(op, Combiner):
-            self.folded |= {x.index: x.parallel for x in reduced if x.parallel in _IN_TURN}
+            self.folded |= {x.index: x.parallel for x in reduced if x.parallel in IN_TURN}
             return fold_states(op, value, guard, reduced, self.target, fold)
         value = fold(op, value, guard, reduced)
         # A sum starts from 0.0, and so is never -0.0. Only its last stage need say so.
@@ -356,13 +356,13 @@ class _Builder:
             self.stores[tv] += array.write(total, point.guard if tv.is_array else TRUE)
             if isinstance(tv.definition, Leading):
                 self._publish(tv, array)
-        elif not shared and all(x.parallel in _IN_TURN for x in reduced):
+        elif not shared and all(x.parallel in IN_TURN for x in reduced):
             self._accumulate(tv, array, own, tv.position, value, point.guard, reduced, factor)
         else:
             # What lanes or threads have a share in is folded in registers, and stored once.
             depth, guard = loops.index(reduced[0]), point.guard
             if lifetime > depth:  # the terms exist only inside the loops, so each adds up its own
-                spread = [x for x in reduced if x.parallel not in _IN_TURN]
+                spread = [x for x in reduced if x.parallel not in IN_TURN]
                 kept = self._own_loops(tv, depth) + spread
                 shares = self._allocate(tv, value, depth, kept, shared=False, role="shares")
                 self._accumulate(tv, shares, kept, depth, value, guard, reduced)

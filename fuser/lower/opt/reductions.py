@@ -7,11 +7,11 @@ the same bits. A REDUCE of states is always serial: see `build.folds`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial, reduce
 
-from fuser.lower.kernel import Block, Kernel, carried_in, map_nodes
+from fuser.lower.kernel import Kernel, carried_in, map_nodes
 from fuser.symbolic import (
     Node,
     Op,
@@ -24,22 +24,10 @@ from fuser.symbolic import (
     node,
     rule,
     shuffle,
-    simplify,
     substitute,
 )
 from fuser.symbolic.combiners import Combiner, combine, joined, members, takes_total
 from fuser.target import WARP
-
-
-def rewrite_reductions(body: Block, function: Callable[[Node], Node | None]) -> Block:
-    """Replace each REDUCE for which `function` returns a node, inner ones first."""
-
-    @rule(Pattern(Op.REDUCE, name="root"))
-    def replace_reduction(root: Node) -> Node | None:
-        return function(root)
-
-    rewriter = Rewriter(RuleSet([replace_reduction]))
-    return map_nodes(body, lambda root: simplify(rewriter(root)))
 
 
 def fold_copies(root: Node) -> Node:

@@ -15,19 +15,14 @@ from typing import NamedTuple
 
 from fuser.errors import InternalError
 from fuser.ir import BLOCK, ParallelType
-from fuser.lower.kernel import Kernel, map_nodes
+from fuser.lower.kernel import Kernel, map_nodes, replacing
 from fuser.lower.opt.unroll import constant_extent
 from fuser.symbolic import (
     Node,
     Op,
-    Pattern,
-    Rewriter,
-    RuleSet,
     const,
     node,
-    rule,
     shuffle,
-    simplify,
     substitute,
     where,
 )
@@ -79,7 +74,6 @@ def _expanded(kernel: Kernel, expand: Callable[[Node, Node, Running], Results | 
         return kernel
     shared = functools.cache(expand)
 
-    @rule(Pattern(Op.SCAN, name="root"))
     def expand_scan(root: Node) -> Node | None:
         value, index = root.operands
         if index.op not in (Op.LOOP, Op.HARDWARE, Op.PACK):
@@ -87,8 +81,7 @@ def _expanded(kernel: Kernel, expand: Callable[[Node, Node, Running], Results | 
         results = shared(value, index, root.arg._replace(reach=Reach.all))
         return results[root.arg.reach] if results else None
 
-    rewriter = Rewriter(RuleSet([expand_scan]))
-    return replace(kernel, body=map_nodes(kernel.body, lambda x: simplify(rewriter(x))))
+    return replace(kernel, body=map_nodes(kernel.body, replacing(Op.SCAN, expand_scan)))
 
 
 def _over_copies(value: Node, index: Node, how: Running) -> Results:

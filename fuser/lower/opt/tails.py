@@ -13,8 +13,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from fuser.ir import BLOCK, GRID, TILE, ParallelType
-from fuser.lower.kernel import For, If, Kernel, Stmt, gate_of, loops_in, map_nodes, roots
-from fuser.lower.opt.reductions import rewrite_reductions
+from fuser.lower.kernel import For, If, Kernel, Stmt, gate_of, loops_in, map_nodes, replacing, roots
 from fuser.lower.opt.unswitch import for_all
 from fuser.symbolic import (
     FALSE,
@@ -22,16 +21,12 @@ from fuser.symbolic import (
     DataType,
     Node,
     Op,
-    Pattern,
-    Rewriter,
-    RuleSet,
     apply,
     bounds,
     conjunction,
     conjuncts,
     const,
     loop,
-    rule,
     simplify,
     split_step,
     substitute,
@@ -75,7 +70,7 @@ def peel_tails(kernel: Kernel, target: Target) -> Kernel:
             tails.add(rest.arg)
         return peeled
 
-    body = rewrite_reductions(kernel.body, peel)
+    body = map_nodes(kernel.body, replacing(Op.REDUCE, peel))
     body = body if chunks else tuple(map(_specialize_whole_blocks, body))
     return replace(kernel, body=body, tails=frozenset(tails))
 
@@ -182,13 +177,7 @@ def _specialize_whole_blocks(stmt: Stmt) -> Stmt:
 
 def assuming(guards: Collection[Node], value: Node) -> Callable[[Node], Node]:
     """Unlike a Substitution, a rule reaches into reductions: `value` holds at all their trips."""
-
-    @rule(Pattern(Op.LT, name="guard"))
-    def assume(guard: Node) -> Node | None:
-        return value if guard in guards else None
-
-    rewriter = Rewriter(RuleSet([assume]))
-    return lambda root: simplify(rewriter(root))
+    return replacing(Op.LT, lambda guard: value if guard in guards else None)
 
 
 def _guards(terms: Sequence[Node]) -> Iterator[Node]:

@@ -12,8 +12,8 @@ from itertools import chain
 from fuser.errors import ScheduleError
 from fuser.ir import TILE, ParallelType
 from fuser.lower.cpu.dots import is_dot, paired_loops
-from fuser.lower.kernel import Block, For, Kernel, Stmt, map_bodies, map_nodes
-from fuser.lower.opt.reductions import fold_copies, rewrite_reductions
+from fuser.lower.kernel import Block, For, Kernel, Stmt, map_bodies, map_nodes, replacing
+from fuser.lower.opt.reductions import fold_copies
 from fuser.symbolic import (
     DataType,
     Node,
@@ -54,7 +54,7 @@ def unroll(kernel: Kernel, target: Target) -> Kernel:
             return None
         return fold_copies(x)
 
-    body = rewrite_reductions(kernel.body, fold) if folded else kernel.body
+    body = map_nodes(kernel.body, replacing(Op.REDUCE, fold)) if folded else kernel.body
     return replace(kernel, body=expand(body))
 
 

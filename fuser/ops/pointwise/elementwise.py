@@ -112,6 +112,13 @@ def tensor_cast(fusion: Fusion, arg: TensorView, dtype: DataType) -> TensorView:
     return tensor_operand("cast", cast(fusion, arg, dtype))
 
 
+def widened(fusion: Fusion, arg: TensorView) -> TensorView:
+    """`arg` in a type of at least 32 bits, as accumulators are."""
+    if arg.dtype.bits >= 32:
+        return arg
+    return tensor_cast(fusion, arg, DataType.Float if arg.dtype.is_float else DataType.Int32)
+
+
 def where(fusion: Fusion, condition: Operand, then: Operand, otherwise: Operand) -> Value:
     test, *branches = (as_value(x) for x in (condition, then, otherwise))
     if test.dtype is not DataType.Bool:
@@ -133,7 +140,7 @@ def clamp(fusion: Fusion, arg: Operand, low: Operand | None, high: Operand | Non
     for op, bound in ((Op.MAX, low), (Op.MIN, high)):
         if bound is not None:
             values = [value, as_scalar("clamp", bound)]
-            value = spell_out(fusion, "clamp", partial(apply, op), values, _widened(dtype))
+            value = spell_out(fusion, "clamp", partial(apply, op), values, _working(dtype))
     return cast(fusion, value, dtype)
 
 
@@ -145,7 +152,7 @@ def threshold(fusion: Fusion, arg: Operand, limit: Operand, value: Operand) -> V
 
     values = [as_value(arg), as_scalar("threshold", limit), as_scalar("threshold", value)]
     dtype = element_type(values[0].dtype)
-    return cast(fusion, spell_out(fusion, "threshold", formula, values, _widened(dtype)), dtype)
+    return cast(fusion, spell_out(fusion, "threshold", formula, values, _working(dtype)), dtype)
 
 
 def _as_sizes(values: Sequence[Value]) -> list[Node] | None:
@@ -159,7 +166,7 @@ def _as_sizes(values: Sequence[Value]) -> list[Node] | None:
     return [cast_scalar(x, DataType.Index) for x in scalars]
 
 
-def _widened(dtype: DataType) -> DataType:
+def _working(dtype: DataType) -> DataType:
     if dtype is DataType.Bool:
         return DataType.Int32
     return DataType.Float if dtype.is_reduced else dtype
@@ -178,14 +185,14 @@ def _types(name: str, rule: TypeRule, promoted: DataType) -> tuple[DataType, Dat
         case TypeRule.LOGICAL:
             return DataType.Bool, DataType.Bool
         case TypeRule.PREDICATE:
-            return _widened(promoted), DataType.Bool
+            return _working(promoted), DataType.Bool
         case TypeRule.REAL:
             return real, real
         case TypeRule.KEEP_REAL:
             return real, promoted if promoted.is_float else real
         case TypeRule.ARITHMETIC if promoted.is_float:
             return real, real
-    return _widened(promoted), promoted
+    return _working(promoted), promoted
 
 
 def spell_out(
@@ -236,11 +243,16 @@ def build(fusion: Fusion, name: str, formula: Node, built: dict[Node, TensorView
 
 
 def emit(
-    fusion: Fusion, name: str, op: Op, dtype: DataType, operands: Sequence[Value]
+    fusion: Fusion,
+    name: str,
+    op: Op,
+    dtype: DataType,
+    operands: Sequence[Value],
+    arg: tuple[float, float] | None = None,
 ) -> TensorView:
     """One `Pointwise`, of operands that have the rank and the types that it needs."""
     root = common_root(fusion, name, [x for x in operands if isinstance(x, TensorView)])
     shape = [x.size for x in root]
     if ZERO in shape:
         return views.empty(fusion, shape, dtype)
-    return define(Pointwise(name, fusion.tensor(dtype, root), tuple(operands), op))
+    return define(Pointwise(name, fusion.tensor(dtype, root), tuple(operands), op, arg))

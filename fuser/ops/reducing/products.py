@@ -18,9 +18,9 @@ from fuser.ir import Delegated, Fusion, IterDomain, IterType, Reduce, TensorView
 from fuser.ops.extents import new_axis, product, stretches
 from fuser.ops.library.delegated import agree, check_one_type, is_computable
 from fuser.ops.moving import views
-from fuser.ops.pointwise.elementwise import tensor_cast, tensor_op
+from fuser.ops.pointwise.elementwise import tensor_cast, tensor_op, widened
 from fuser.ops.reducing.reductions import fold
-from fuser.symbolic import ONE, ZERO, DataType, Node, Op
+from fuser.symbolic import ONE, ZERO, Node, Op
 
 PRODUCTS = ("linear", "matmul")  # among the delegated operations
 
@@ -114,7 +114,7 @@ class _Factor(NamedTuple):
         return ONE if own is None else self.tv.axes[own].extent
 
     def placed(self, fusion: Fusion) -> TensorView:
-        tv, order = _widened(fusion, self.tv), [x for x in self.places if x is not None]
+        tv, order = widened(fusion, self.tv), [x for x in self.places if x is not None]
         if order != sorted(order):
             tv = views.permute(fusion, tv, order)
         if None in self.places:
@@ -156,7 +156,7 @@ def _spelled(
         total = tensor_op("mul", fusion, total, alpha)
     for addend in expr.operands[2:] if beta else ():
         assert isinstance(addend, TensorView)
-        addend = _stretching(fusion, _widened(fusion, addend))
+        addend = _stretching(fusion, widened(fusion, addend))
         addend = addend if beta == 1 else tensor_op("mul", fusion, addend, beta)
         total = tensor_op("add", fusion, total, addend)
     return tensor_cast(fusion, total, expr.output.dtype)
@@ -176,12 +176,6 @@ def _product(
     if operands[0].shape[-1] is ZERO:
         return views.stride_order(fusion, _spelled(fusion, expr, {}), ())
     return define(expr)
-
-
-def _widened(fusion: Fusion, tv: TensorView) -> TensorView:
-    if tv.dtype.bits >= 32:
-        return tv
-    return tensor_cast(fusion, tv, DataType.Float if tv.dtype.is_float else DataType.Int32)
 
 
 def _stretching(fusion: Fusion, tv: TensorView) -> TensorView:

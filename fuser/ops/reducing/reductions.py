@@ -135,8 +135,7 @@ def fold(
     folds = [at in axes for at in range(arg.ndim) if at not in units]
     if units:
         arg = views.squeeze(fusion, arg, units)
-    if dtype.bits < 32:
-        arg = tensor_cast(fusion, arg, DataType.Float if dtype.is_float else DataType.Int32)
+    arg = elementwise.widened(fusion, arg)
     root = [
         IterDomain(axis.size, IterType.reduction) if folded else axis.clone()
         for axis, folded in zip(arg.axes, folds)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser.errors import DefinitionError
-from fuser.ir import Fusion, IterDomain, Pointwise, Scan, TensorView, Value, define
+from fuser.ir import Fusion, IterDomain, Scan, TensorView, define, is_cast
 from fuser.ops.extents import axis_number, tensor_operand
 from fuser.ops.moving import views
-from fuser.ops.pointwise.elementwise import emit, tensor_cast
+from fuser.ops.pointwise.elementwise import build, emit, tensor_cast
 from fuser.ops.pointwise.promotion import Operand, as_scalar, cast_scalar
-from fuser.symbolic import ONE, ZERO, Node, Op, const, var, walk
+from fuser.symbolic import ONE, ZERO, Node, Op, const, var
 from fuser.symbolic.combiners import Combiner, LogAddExp, combine, nothing_like, running_type
 
 SCANS: dict[str, Op | Combiner] = {
@@ -46,13 +46,10 @@ def scan(
 
 def _after(fusion: Fusion, op: Op | Combiner, start: Node, arg: TensorView) -> TensorView:
     """The scan of one term, by pointwise operations."""
-    made: dict[Node, Value] = {
-        (term := var("term", start.dtype)): tensor_cast(fusion, arg, start.dtype)
-    }
-    for x in walk([result := combine(op, start, term)]):
-        if term in x.free and x is not term:
-            made[x] = emit(fusion, "scan", x.op, x.dtype, [made.get(y, y) for y in x.operands])
-    return tensor_cast(fusion, tensor_operand("scan", made[result]), arg.dtype)
+    term = var("term", start.dtype)
+    built = {term: tensor_cast(fusion, arg, start.dtype)}
+    result = build(fusion, "scan", combine(op, start, term), built)
+    return tensor_cast(fusion, tensor_operand("scan", result), arg.dtype)
 
 
 def _define(fusion: Fusion, expr: Scan) -> TensorView:
@@ -74,8 +71,8 @@ def flipped(fusion: Fusion, tv: TensorView, axis: int) -> TensorView | None:
     chain = []
     while (tv, axis) not in fusion.flips:
         expr = tv.definition
-        is_cast = isinstance(expr, Pointwise) and expr.op is Op.CAST and expr.producers
-        if not expr or not (is_cast or (isinstance(expr, Scan) and expr.axis == axis)):
+        is_along = isinstance(expr, Scan) and expr.axis == axis
+        if not (expr and expr.producers and (is_along or is_cast(tv))):
             return None
         chain.append(expr)
         tv = expr.producers[0]

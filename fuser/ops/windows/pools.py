@@ -11,7 +11,7 @@ from fuser.ops.extents import Size, less, product, tensor_operand
 from fuser.ops.moving import views
 from fuser.ops.moving.gathers import iota
 from fuser.ops.moving.reshapes import reshape
-from fuser.ops.pointwise.elementwise import tensor_cast, tensor_op, where
+from fuser.ops.pointwise.elementwise import tensor_cast, tensor_op, where, widened
 from fuser.ops.reducing.reductions import fold, identity
 from fuser.ops.windows.sliding import (
     Sizes,
@@ -85,7 +85,7 @@ def max_pool_with_indices(
     As in PyTorch, that is the first of a tie, but the last of several NaNs.
     """
     sweeps = pool_sweeps(fusion, "max_pool", arg, kernel_size, stride, padding, dilation, ceil_mode)
-    rank, wide = len(sweeps), _widened(fusion, arg)
+    rank, wide = len(sweeps), widened(fusion, arg)
     if rank > 1 and all(
         x.taps is x.length and x.count is ONE and x.slide[1:3] == (1, 0) for x in sweeps
     ):
@@ -121,7 +121,7 @@ def max_pool_backward(
     # A tap in the padding has no gradient, so its index does not matter.
     chosen = windows(fusion, tensor_cast(fusion, indices, own.dtype), back)
     is_chosen = tensor_op("eq", fusion, chosen, with_last_axes(fusion, own, rank))
-    terms = where(fusion, is_chosen, windows(fusion, _widened(fusion, grad), back), 0)
+    terms = where(fusion, is_chosen, windows(fusion, widened(fusion, grad), back), 0)
     total = fold(fusion, "sum", tensor_operand("max_pool", terms), last_axes(chosen, rank))
     return tensor_cast(fusion, total, grad.dtype)
 
@@ -140,7 +140,7 @@ def avg_pool(
     sweeps = pool_sweeps(fusion, "avg_pool", arg, kernel_size, stride, padding, 1, ceil_mode)
     if not arg.dtype.is_float:
         raise DefinitionError(f"avg_pool: {arg.name} is {arg.dtype.name}; cast it to a float type")
-    taps = windows(fusion, _widened(fusion, arg), sweeps)
+    taps = windows(fusion, widened(fusion, arg), sweeps)
     total = fold(fusion, "sum", taps, last_axes(taps, len(sweeps)))
     divisor = _divisor(fusion, sweeps, count_include_pad, divisor_override)
     return tensor_cast(fusion, tensor_op("truediv", fusion, total, divisor), arg.dtype)
@@ -153,7 +153,7 @@ def avg_pool_backward(
     count_include_pad: bool = True,
     divisor_override: Size | None = None,
 ) -> TensorView:
-    wide = _widened(fusion, grad)
+    wide = widened(fusion, grad)
     divisor = _divisor(fusion, sweeps, count_include_pad, divisor_override)
     if isinstance(divisor, Node):  # each tap would divide again
         shares = tensor_op("mul", fusion, wide, 1 / divisor.arg)
@@ -161,12 +161,6 @@ def avg_pool_backward(
         shares = tensor_op("truediv", fusion, wide, divisor)
     taps = windows(fusion, shares, [x.back() for x in sweeps], const(-0.0, wide.dtype))
     return tensor_cast(fusion, fold(fusion, "sum", taps, last_axes(taps, len(sweeps))), grad.dtype)
-
-
-def _widened(fusion: Fusion, arg: TensorView) -> TensorView:
-    if arg.dtype.bits >= 32:
-        return arg
-    return tensor_cast(fusion, arg, DataType.Float if arg.dtype.is_float else DataType.Int32)
 
 
 def _counted(

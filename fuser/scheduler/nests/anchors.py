@@ -7,9 +7,7 @@ reader.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from functools import reduce
 
 from fuser import ir
 from fuser.ir import (
@@ -27,24 +25,27 @@ from fuser.ir import (
     Value,
     ancestors,
     clone_tensor,
+    copy_of,
     define,
     producers,
     replace_operand,
 )
-from fuser.scheduler.automatic import ScheduledKernel, check_arrays
+from fuser.scheduler.automatic import ScheduledKernel
+from fuser.scheduler.checks import check_arrays, check_copies
 from fuser.scheduler.heuristics.analysis import Cut
 from fuser.scheduler.inline import MaxPosCalculator, inline_most, inline_regardless
-from fuser.scheduler.manual import check_copies
 from fuser.scheduler.params import Params
 from fuser.scheduler.propagate import propagate_to_inputs
 from fuser.symbolic import ONE, DataType, Op, const, var
 from fuser.symbolic.combiners import identity
 from fuser.target import Target
+from fuser.transforms.exponentials import below_peak
 from fuser.transforms.online.cascades import (
     Cascade,
     Leaf,
     factor_of,
 )
+from fuser.transforms.rfactor import in_stages
 
 UNROLL, LANES = ParallelType.unroll, ParallelType.vectorize
 IN_BLOCK, IN_CHUNK, IN_TILE = 1, 2, 3  # inline positions
@@ -93,6 +94,12 @@ class Anchors:
         tv.is_array, self.positions[tv] = is_array, len(shared)
         check_copies(tv, self.target)
 
+    def _in_stages(self, tv: TensorView, *groups: list[IterDomain]) -> list[TensorView]:
+        """They end with `tv`, and the others are as deep as can be."""
+        stages = in_stages(tv, groups)
+        self.positions |= dict.fromkeys(stages)
+        return [*stages, tv]
+
     def _go_online(self, followers: Sequence[TensorView]) -> TensorView | None:
         """Returns the factor by which each chunk corrects `followers`, unless none does."""
         if not (leader := self.cascade.leader):
@@ -103,16 +110,13 @@ class Anchors:
         if not self.has_chunks:
             return None
         axes, added = [*leader.axes, IterDomain.broadcast()], (leader.ndim,)
-        old, new = (
-            define(
-                kind("peak", _tensor(f"{leader.name}_{name}", leader, axes), (leader,), (), added)
-            )
-            for kind, name in ((Earlier, "earlier"), (Copy, "now"))
-        )
+        old, new = (_tensor(f"{leader.name}_{name}", leader, axes) for name in ("earlier", "now"))
+        define(Earlier("peak", old, (leader,), added=added))
+        define(Copy("peak", new, (leader,), added=added))
         lowest = const(-float(leader.dtype.finfo.max), leader.dtype)
         shift = _new(Pointwise, f"{leader.name}_shift", new, (new, lowest), Op.MAX)
         fall = _new(Pointwise, f"{leader.name}_fall", new, (old, shift), Op.SUB)
-        below = (-math.inf, 0.0) if leader.dtype is DataType.Float else None
+        below = below_peak(leader.dtype)
         factor = _new(Pointwise, f"{leader.name}_factor", new, (fall,), Op.EXP, below)
         for tv in followers:
             assert tv.definition
@@ -133,11 +137,7 @@ class Anchors:
             if tv in leaves or tv in cascade.scores:
                 twins[tv] = tv if tv in leaves else var(Live.UNKNOWN, tv.dtype)
             else:
-                twins[tv] = twin = clone_tensor(tv, f"{tv.name}_bare")
-                assert twin.definition
-                given = twin.definition.operands
-                own = (twins[x] if isinstance(x, TensorView) else x for x in given)
-                twin.definition.operands = tuple(own)
+                twins[tv] = clone_tensor(tv, f"{tv.name}_bare", twins)
         ops = [x.op for tv in folds if isinstance(x := tv.definition, Reduce)]
         empty = [identity(x, tv.dtype).arg for x, tv in zip(ops, folds) if isinstance(x, Op)]
         return [] if Op.MUL in ops else [(twins[factor_of(x)], y) for x, y in zip(folds, empty)]
@@ -155,7 +155,7 @@ class Anchors:
 
 def cached(source: TensorView, total: TensorView) -> TensorView:
     """A copy that the product `total` reads in place of `source`."""
-    tv = _new(Copy, f"{source.name}_cache", source, (source,))
+    tv = copy_of(source, f"{source.name}_cache")
     for reader in ancestors(producers(total), [source]):
         if reader is not source and source in producers(reader):
             replace_operand(reader, source, tv)
@@ -172,10 +172,6 @@ def axes_of_result(tv: TensorView) -> list[IterDomain]:
 
 def parts(axis: IterDomain, factor: int) -> tuple[IterDomain, ...]:
     return ir.split(axis, factor).outputs
-
-
-def merged(axes: Sequence[IterDomain]) -> IterDomain:
-    return reduce(lambda a, b: ir.merge(a, b).outputs[0], axes)
 
 
 def on(parallel: ParallelType, axis: IterDomain) -> IterDomain:

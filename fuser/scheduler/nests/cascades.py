@@ -23,9 +23,11 @@ from fuser.ir import (
     Pointwise,
     TensorView,
     ancestors,
+    merged,
+    operands_of,
     producers,
 )
-from fuser.scheduler.automatic import ScheduledKernel, in_stages
+from fuser.scheduler.automatic import ScheduledKernel
 from fuser.scheduler.heuristics.analysis import Cut
 from fuser.scheduler.heuristics.axes import even_share
 from fuser.scheduler.nests.anchors import (
@@ -36,7 +38,6 @@ from fuser.scheduler.nests.anchors import (
     Anchors,
     axes_of_result,
     cached,
-    merged,
     on,
     parts,
 )
@@ -107,7 +108,7 @@ def _pair(cascade: Cascade, total: TensorView, target: Target) -> int:
     """The terms of a product that one instruction adds into a lane."""
     (term,) = producers(total)
     factors = [before_widening(x).dtype for x in producers(term)]
-    is_product = isinstance(term.definition, Pointwise) and term.definition.op is Op.MUL
+    is_product = operands_of(term, Op.MUL)
     is_narrow = factors == [DataType.BFloat16] * 2 and total.dtype is DataType.Float
     return 2 if target.bfloat16_lanes and is_product and is_narrow else 1
 
@@ -241,7 +242,7 @@ class _Anchors(Anchors):
         groups, keys = parts(loops.keys, self.plan.keys)
         x, *pairs = parts(x, pair) if pair > 1 else [x]
         self._anchor(tv, loops.outer, [slabs, groups, x, on(UNROLL, keys), *loops.tile(*pairs)])
-        self._in_stages(tv)
+        self._in_stages(tv, *stages_of(tv, [UNROLL]))
 
     def _pointwise(self, tv: TensorView, pair: int) -> None:
         loops = _Loops(tv.axes, self.plan)
@@ -259,10 +260,7 @@ class _Anchors(Anchors):
         keys, *pairs = parts(loops.keys, pair) if pair > 1 else [loops.keys]
         own = [groups, keys, on(UNROLL, columns), *loops.tile(*pairs)]
         self._anchor(tv, [loops.blocks], [loops.chunks, loops.tiles, *own])
-        self._in_stages(tv)
-
-    def _in_stages(self, tv: TensorView) -> None:
-        self.positions |= dict.fromkeys(in_stages(tv, stages_of(tv, [UNROLL])))
+        self._in_stages(tv, *stages_of(tv, [UNROLL]))
 
     def _gate(self, live: TensorView, position: int) -> None:
         loops = _Loops(live.axes, self.plan)

@@ -20,8 +20,8 @@ from dataclasses import replace
 
 from fuser.errors import ScheduleError
 from fuser.integers import next_power_of_two
-from fuser.ir import BLOCK, Fusion, IterDomain, ParallelType, TensorView
-from fuser.scheduler.automatic import ScheduledKernel, in_stages
+from fuser.ir import BLOCK, Fusion, IterDomain, ParallelType, TensorView, merged
+from fuser.scheduler.automatic import ScheduledKernel
 from fuser.scheduler.heuristics.analysis import Cut
 from fuser.scheduler.nests.anchors import (
     IN_BLOCK,
@@ -31,7 +31,6 @@ from fuser.scheduler.nests.anchors import (
     Anchors,
     axes_of_result,
     cached,
-    merged,
     on,
     parts,
 )
@@ -103,12 +102,6 @@ class _FewRows(Anchors):
     def _gate(self, live: TensorView) -> None:
         blocks, rows, _, chunks, keys = self._axes(live.axes)
         self._anchor(live, [blocks, chunks], [rows, *self._along(keys)], is_array=False)
-
-    def _in_stages(self, tv: TensorView, *groups: list[IterDomain]) -> list[TensorView]:
-        """They end with `tv`, and the others are as deep as can be."""
-        stages: list[TensorView] = in_stages(tv, groups)
-        self.positions |= dict.fromkeys(stages)
-        return [*stages, tv]
 
     def _each(self, rows: IterDomain) -> IterDomain:
         raise NotImplementedError

@@ -13,13 +13,12 @@ An operand is cached in the same way: it keeps the product's outer loops, and ti
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from fuser import ir
 from fuser.errors import ScheduleError
-from fuser.ir import GRID, TILE, IterDomain, ParallelType, TensorView, history
+from fuser.ir import GRID, TILE, IterDomain, ParallelType, TensorView, history, lineage, merged
 from fuser.scheduler.params import Block, Cache, ProductPlan, Tiling
 from fuser.transforms.contractions import Role
 
@@ -52,8 +51,7 @@ def tile_operand(tv: TensorView, loops: Sequence[Role | None], cache: Cache, blo
     position = len(_blocks(tv)) + sum(x is not None for x in loops[:outer])
     known: Roles = {}
     for x, role in zip(tv.loop[position:], (x for x in loops[outer:] if x is not None)):
-        behind = (y for step in history([x], tv.logical) for y in step.inputs)
-        known |= dict.fromkeys((x, *behind), role)
+        known |= dict.fromkeys(lineage([x], tv.logical), role)
     _retile(tv, position, known, cache.tiling, block)
 
 
@@ -107,7 +105,7 @@ def _retile(
     left, sides = _left_over(tv, kept), {}
     for role in Role:
         own = [x for x in left if roles.get(x, Role.batch) is role] or [IterDomain.broadcast()]
-        sides[functools.reduce(lambda a, b: ir.merge(a, b).outputs[0], own)] = role
+        sides[merged(own)] = role
     loops = tiling.applied(list(sides), block)
     tv.loop = [*kept, *(x for x in loops if not x.is_broadcast)]
     known = _carried(sides, history(loops, list(sides)))

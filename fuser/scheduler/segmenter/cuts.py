@@ -18,10 +18,11 @@ from fuser.ir import (
     Delegated,
     Fusion,
     Pad,
-    Pointwise,
     Reduce,
     TensorView,
     ancestors,
+    descendants,
+    is_cast,
     producers,
 )
 from fuser.ops.moving.resizes import CAT_OF_SOME, MAX_PIECES
@@ -32,7 +33,7 @@ from fuser.scheduler.propagate import MAX_COPIES
 from fuser.scheduler.segmenter.cascades import around_cascades, wait_together
 from fuser.scheduler.segmenter.limits import Limits
 from fuser.scheduler.segmenter.stencils import around_windows
-from fuser.symbolic import DataType, Op
+from fuser.symbolic import DataType
 from fuser.target import Target
 from fuser.transforms.contractions import Contraction, Role, end_of_epilogue, find_contractions
 
@@ -146,7 +147,7 @@ def _free_to_reread(tvs: list[TensorView]) -> set[TensorView]:
     free: set[TensorView] = set()
     for tv in tvs:
         expr = tv.definition
-        only_moves = isinstance(expr, Copy) or (isinstance(expr, Pointwise) and expr.op is Op.CAST)
+        only_moves = isinstance(expr, Copy) or is_cast(tv)
         if expr is None or (only_moves and free.issuperset(producers(tv))):
             free.add(tv)
     return free
@@ -174,9 +175,11 @@ def _summaries(
         return None
 
     work: dict[TensorView, int] = {}  # the most values that any reduction behind a tensor reads
-    integer_sums: set[TensorView] = set()  # and what is made from them
+    tvs = fusion.tvs
+    sums = (x for x in tvs if isinstance(x.definition, Reduce) and x.dtype is DataType.Int32)
+    integer_sums = set(descendants(sums, tvs))  # and what is made from them
     cuts = {}
-    for tv in fusion.tvs:
+    for tv in tvs:
         work[tv] = max((work[x] for x in producers(tv)), default=0)
         if isinstance(tv.definition, Reduce):
             for operand in producers(tv):
@@ -185,9 +188,6 @@ def _summaries(
                 work[tv] = max(work[tv], count(operand))
         if tv in stored:
             work[tv] = 0
-        is_sum = isinstance(tv.definition, Reduce) and tv.dtype is DataType.Int32
-        if is_sum or not integer_sums.isdisjoint(producers(tv)):
-            integer_sums.add(tv)
     return cuts
 
 

@@ -18,7 +18,9 @@ from fuser.ir import (
     Reduce,
     TensorView,
     Value,
+    cast_of,
     define,
+    descendants,
     producers,
     tensor_like,
 )
@@ -91,10 +93,8 @@ def division(
 
 
 def _pointwise_outputs(fusion: Fusion) -> list[TensorView]:
-    later: set[TensorView] = set()
-    for tv in fusion.tvs:
-        if isinstance(tv.definition, Reduce) or not later.isdisjoint(producers(tv)):
-            later.add(tv)
+    tvs = fusion.tvs
+    later = set(descendants((x for x in tvs if isinstance(x.definition, Reduce)), tvs))
     return [tv for tv in fusion.outputs if tv not in later]
 
 
@@ -143,8 +143,7 @@ def narrow_accumulators(fusion: Fusion) -> None:
 
 def _widened(partial: TensorView) -> TensorView:
     """Partial sums are few and large, so adding them in Double is cheap and spares most error."""
-    wide = tensor_like(partial, f"{partial.name}_wide", DataType.Double)
-    return define(Pointwise("cast", wide, (partial,), Op.CAST))
+    return cast_of(partial, f"{partial.name}_wide", DataType.Double)
 
 
 def _reduce_and_cast(expr: Reduce, source: TensorView, name: str) -> None:

@@ -15,7 +15,6 @@ from fuser.ir import (
     Delegated,
     Fusion,
     Gather,
-    Layout,
     Reduce,
     Scan,
     TensorView,
@@ -29,6 +28,7 @@ from fuser.ir import (
 from fuser.ops.moving.strides import View, view_behind
 from fuser.scheduler.disjoint_sets import DisjointSets
 from fuser.symbolic import ONE, ZERO
+from fuser.transforms.scatters import strided
 
 Part = Fusion | TensorView  # the second is the result of a library call
 Tables = Mapping[TensorView, View]  # where in memory the sources of gathers are found
@@ -159,8 +159,7 @@ def _as_input(fusion: Fusion, table: TensorView, view: View) -> TensorView:
     """A tensor of the shape of `table`, in the memory of the one that it views."""
     assert view.source.layout
     window = tensor_like(table, view.source.name)
-    order = sorted(range(table.ndim), key=lambda at: -abs(fusion.sizes.estimate(view.strides[at])))
-    window.layout = Layout(tuple(order), view.strides, view.source.layout.alignment)
+    window.layout = strided(fusion, view.strides, view.source.layout.alignment)
     return window
 
 
@@ -175,14 +174,12 @@ def extract(
     twins: dict[TensorView, TensorView] = {}
     for tv in ancestors(outputs, cuts):
         if tv in stored or (tv.definition and tv not in cuts):
-            twin = clone_tensor(tv, tv.name)
+            twin = clone_tensor(tv, tv.name, twins)
             if isinstance(tv.definition, Gather) and tables:
                 table = tv.definition.producers[0]
                 if table in tables and table not in cuts and table.definition:
                     part.inputs.append(window := _as_input(fusion, table, tables[table]))
-                    replace_operand(twin, table, window)
-            for producer in producers(tv):
-                replace_operand(twin, producer, twins[producer])
+                    replace_operand(twin, twins[table], window)
         else:
             part.inputs.append(twin := tensor_like(tv, tv.name))
         twin.layout = tv.layout if tv in stored or twin.definition is None else None

@@ -16,12 +16,13 @@ from fuser.ir import (
     IterDomain,
     IterType,
     Layout,
-    Pointwise,
     Reduce,
     Scan,
     TensorView,
     ancestors,
+    cast_of,
     define,
+    descendants,
     is_state,
     producers,
     replace_operand,
@@ -35,7 +36,7 @@ from fuser.scheduler.heuristics.cpu import scans as cpu
 from fuser.scheduler.heuristics.gpu import scans as gpu
 from fuser.scheduler.heuristics.tiling import transposed_inputs
 from fuser.scheduler.segmenter.parts import extract
-from fuser.symbolic import DataType, Op, const
+from fuser.symbolic import DataType, const
 from fuser.symbolic.combiners import nothing_like, running_type
 from fuser.target import Target
 from fuser.transforms.contractions import find_contraction
@@ -49,8 +50,7 @@ def isolate_scans(part: Fusion, target: Target) -> Cut | None:
         return None
     last, tvs, sizes = scans[-1], part.tvs, part.sizes
     graph, name = IdModel(part, allow_self_mapping=True).exact, scans[-1].output.name
-    later = {last.output}
-    later.update(tv for tv in tvs if not later.isdisjoint(producers(tv)))
+    later = set(descendants([last.output], tvs))
     outputs = [tv for tv in part.outputs if tv in later]
     odd = [tv for tv in tvs if not _goes_along(tv, last, part, graph, target)]
     if not later.isdisjoint(odd):
@@ -124,8 +124,7 @@ def _divide(expr: Scan, chunk: int, target: Target) -> tuple[TensorView, TensorV
     steps = [DataType.Float] * terms.dtype.is_reduced + [dtype]
     for number, step in enumerate(steps):
         if terms.dtype is not step:
-            wide = tensor_like(terms, f"{tv.name}_terms{number}", step)
-            terms = define(Pointwise("cast", wide, (terms,), Op.CAST))
+            terms = cast_of(terms, f"{tv.name}_terms{number}", step)
     root = [x.clone() for x in tv.logical]
     root[expr.axis] = along = IterDomain(root[expr.axis].extent, IterType.reduction)
     whole = TensorView(tv.name, dtype, root)

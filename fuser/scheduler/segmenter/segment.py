@@ -144,7 +144,7 @@ class _Segmenter:
             report("decline", _by_name(kernel.reasons), _explain_cuts)
             return self._as_declined(part, kernel)
         if (given := next(self._given, None)) and given != kernel.params:
-            kernel = schedule_by(given, part, self.target)
+            kernel = schedule_from(given, part, self.target)
         self.segments.steps.append(kernel)
         self.segments.parts.append(part)
         self._writers |= {tv.name: kernel for tv in part.outputs}
@@ -255,7 +255,7 @@ def schedule(part: Fusion, target: Target, share_work: bool = True) -> Scheduled
     return Cut({originals[tv]: reason for tv, reason in outcome.reasons.items()}, outcome.apart)
 
 
-def schedule_by(params: Params, part: Fusion, target: Target) -> ScheduledKernel:
+def schedule_from(params: Params, part: Fusion, target: Target) -> ScheduledKernel:
     copy = extract(part, part.outputs)
     if params.cascade or find_cascades(copy.outputs):
         outcome = schedule_cascade(copy, params, target)

@@ -12,11 +12,10 @@ from fuser.ir import (
     Fusion,
     Pointwise,
     TensorView,
-    define,
+    copy_of,
     is_state,
     producers,
     replace_operand,
-    tensor_like,
 )
 from fuser.scheduler.heuristics.analysis import Reduction, describe_reduction
 from fuser.scheduler.heuristics.axes import volume
@@ -97,7 +96,7 @@ def _results(
     copies = []
     for tv in made:
         if readers := [x for x in consumers[tv] if x not in made]:
-            copies.append(define(Copy("set", tensor_like(tv, f"{tv.name}_kept"), (tv,))))
+            copies.append(copy_of(tv, f"{tv.name}_kept"))
             for reader in readers:
                 replace_operand(reader, tv, copies[-1])
     return copies or consumers[state]

@@ -19,10 +19,10 @@ from fuser.ir import (
     TensorView,
     Window,
     ancestors,
-    define,
+    copy_of,
+    is_cast,
     producers,
     replace_operand,
-    tensor_like,
     typical_count,
 )
 from fuser.ops.boundary import output_order
@@ -135,7 +135,7 @@ class _Cutter:
         return self._count(tv) >= (least if target.simt else target.negligible_work)
 
     def _turn(self, reader: TensorView, tv: TensorView, order: list[int], reason: str) -> None:
-        turned = define(Copy("set", tensor_like(tv, f"{tv.name}_turned"), (tv,)))
+        turned = copy_of(tv, f"{tv.name}_turned")
         turned.layout = Layout.dense(turned.shape, order)
         replace_operand(reader, tv, turned)
         self.cuts[turned] = reason
@@ -172,8 +172,7 @@ class _Cutter:
         while len(sources := producers(tv)) == 1 and not tv.has_window:
             expr, (source,) = tv.definition, sources
             moves = isinstance(expr, Copy | Pad) and self._count(source) <= self._count(tv)
-            is_cast = isinstance(expr, Pointwise) and expr.op is Op.CAST
-            if not (moves or (is_cast and source.dtype.bits < tv.dtype.bits)):
+            if not (moves or (is_cast(tv) and source.dtype.bits < tv.dtype.bits)):
                 break
             tv = source
         tv.layout = tv.layout or Layout.dense(tv.shape, output_order(self.fusion, tv))

@@ -26,6 +26,7 @@ from fuser.ir import (
     TensorView,
     ancestors,
     clone_tensor,
+    is_sum,
     producers,
 )
 from fuser.ops.extents import product
@@ -63,14 +64,10 @@ def use_integer_sums(fusion: Fusion, access_bytes: int | None = None) -> list[st
         if tv.dtype in BYTES or not from_bytes.isdisjoint(producers(tv)):
             if not (tv.dtype.is_float and isinstance(tv.definition, Reduce | Delegated)):
                 from_bytes.add(tv)
-            if _is_wide_sum(tv) and (note := _rewrite(tv, fusion, access_bytes)):
+            is_wide = is_sum(tv) and tv.dtype is not DataType.Int32
+            if is_wide and (note := _rewrite(tv, fusion, access_bytes)):
                 notes.append(note)
     return notes
-
-
-def _is_wide_sum(tv: TensorView) -> bool:
-    is_sum = isinstance(tv.definition, Reduce) and tv.definition.op is Op.ADD
-    return is_sum and tv.dtype is not DataType.Int32
 
 
 def _rewrite(tv: TensorView, fusion: Fusion, access_bytes: int | None) -> str | None:

@@ -26,6 +26,7 @@ from fuser.ir import (
     define,
 )
 from fuser.ops.moving import views
+from fuser.ops.moving.gathers import rearranged
 from fuser.ops.pointwise.elementwise import emit
 from fuser.ops.reducing.reductions import identity
 from fuser.symbolic import (
@@ -44,8 +45,6 @@ from fuser.symbolic import (
 )
 from fuser.transforms.algebra.term import Read, Term
 from fuser.transforms.rfactor import twin_ids
-
-_NAMES = {Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul"}
 
 
 class _Namer(Fusion):
@@ -128,8 +127,7 @@ class Builder:
                 if x.op is Op.CAST and operands[0].dtype is dtype:
                     built[x] = operands[0]
                 else:
-                    name = _NAMES.get(x.op, x.op.name.lower())
-                    built[x] = emit(self._fusion, name, x.op, dtype, operands)
+                    built[x] = emit(self._fusion, x.op.name.lower(), x.op, dtype, operands)
         return built[value]
 
     def _as_terms(self, value: Node) -> Value | None:
@@ -213,10 +211,8 @@ class Builder:
         wanted = [self.term.variables[x] for x in self.term.tv.axes]
         own = [at for x, at in zip(tv.axes, along) if x.extent is not ONE]
         present = [at for at in wanted if at in own]
-        if removed := [axis for axis, x in enumerate(tv.axes) if x.extent is ONE]:
-            tv = views.squeeze(self._fusion, tv, removed, squeeze_expanded=True)
-        if own != present:
-            tv = views.permute(self._fusion, tv, [own.index(at) for at in present])
+        removed = [axis for axis, x in enumerate(tv.axes) if x.extent is ONE]
+        tv = rearranged(self._fusion, tv, removed, (), [own.index(at) for at in present])
         if len(own) < len(wanted):
             tv = views.broadcast(self._fusion, tv, [at not in own for at in wanted])
         return tv

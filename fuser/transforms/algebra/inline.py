@@ -37,7 +37,8 @@ def eager_inline(consumer: TensorView, producers: Sequence[TensorView]) -> None:
             copied[tv] = None
     users = [*copied, consumer]
     check_not_inlined("eager_inline", *users, *(x for tv in users for x in ir.producers(tv)))
-    twins = {tv: clone_tensor(tv, f"{tv.name}_{consumer.name}") for tv in copied}
-    for tv in (*twins.values(), consumer):
-        for producer in ir.producers(tv):
-            replace_operand(tv, producer, twins.get(producer, producer))
+    twins: dict[TensorView, TensorView] = {}
+    for tv in copied:
+        twins[tv] = clone_tensor(tv, f"{tv.name}_{consumer.name}", twins)
+    for producer in ir.producers(consumer):
+        replace_operand(consumer, producer, twins.get(producer, producer))

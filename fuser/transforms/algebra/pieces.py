@@ -36,10 +36,8 @@ def join_as_bytes(fusion: Fusion, total: TensorView) -> TensorView:
         if isinstance(tv.definition, Cat) and tv.dtype.bits > 8:
             if joined := _narrowed(fusion, tv):
                 twins[tv] = tensor_cast(fusion, joined, tv.dtype)
-        elif tv not in opaque and (changed := [x for x in producers(tv) if x in twins]):
-            twins[tv] = clone_tensor(tv, f"{tv.name}_for_{total.name}")
-            for producer in changed:
-                replace_operand(twins[tv], producer, twins[producer])
+        elif tv not in opaque and any(x in twins for x in producers(tv)):
+            twins[tv] = clone_tensor(tv, f"{tv.name}_for_{total.name}", twins)
     return twins.get(total, total)
 
 

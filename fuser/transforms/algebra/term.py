@@ -22,8 +22,9 @@ from fuser.ir import (
     Pointwise,
     Reduce,
     Split,
-    TensorExpr,
     TensorView,
+    is_cast,
+    is_sum,
 )
 from fuser.ops.extents import product
 from fuser.ops.pointwise.elementwise import SPARE_ROUNDING
@@ -72,9 +73,8 @@ def reduction_of(name: str, tv: TensorView) -> TensorView:
     """`tv`, or the reduction behind the casts and broadcasts with which its operation ended."""
     found = tv
     while not isinstance(expr := found.definition, Reduce):
-        if not (
-            expr and expr.producers and (_is_cast(expr) or expr.name in ("broadcast", "expand"))
-        ):
+        is_spread = expr and expr.name in ("broadcast", "expand")
+        if not (expr and expr.producers and (is_spread or is_cast(found))):
             raise ScheduleError(f"{name}: {tv} is not a reduction: name a sum, a min or a max")
         found = expr.producers[0]
     return found
@@ -170,8 +170,8 @@ class Term:
                 known = {x.tensor: values[x.tensor, x.subscripts] for x in above}
                 operands = tuple(x if isinstance(x, Node) else known[x] for x in expr.operands)
                 value = operands[0]
-                is_same = expr.name == SPARE_ROUNDING or (_is_cast(expr) and value.dtype is dtype)
-                if isinstance(expr, Pointwise) and not is_same:
+                is_idle = is_cast(read.tensor) and value.dtype is dtype
+                if isinstance(expr, Pointwise) and not (is_idle or expr.name == SPARE_ROUNDING):
                     value = node(expr.op, dtype, operands)
             values[read.tensor, read.subscripts] = value
             if value.dtype is dtype:
@@ -238,10 +238,6 @@ class Term:
         return at if at is not None and proves(at >= 0) and proves(at < expr.extent) else None
 
 
-def _is_cast(expr: TensorExpr) -> bool:
-    return isinstance(expr, Pointwise) and expr.op is Op.CAST
-
-
 def _indices(tv: TensorView, logical: dict[IterDomain, Subscript]) -> dict[IterDomain, Subscript]:
     """`logical`, with the IDs between those and the root."""
     found = dict(logical)
@@ -280,7 +276,7 @@ def _range_of(tv: TensorView, depth: int) -> Range | None:
     expr = tv.definition
     if isinstance(expr, Iota):
         return 0, int(min(bounds(tv.shape[0])[1], 2**63)) - 1
-    if not (depth and isinstance(expr, Reduce) and expr.op is Op.ADD and tv.dtype.is_integer):
+    if not (depth and is_sum(tv) and tv.dtype.is_integer):
         return None
     term = Term(tv, depth - 1)
     each = integer_range(term.value)

@@ -18,9 +18,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from fuser.ir import Copy, Pointwise, Reduce, TensorView, ancestors, producers
+from fuser.ir import Copy, Reduce, TensorView, ancestors, is_cast, producers
 from fuser.ops.extents import product
-from fuser.symbolic import ONE, Node, Op
+from fuser.symbolic import ONE, Node
 
 X, KEYS = -2, -1  # the last two axes
 
@@ -135,6 +135,5 @@ def describe(results: Sequence[TensorView]) -> Cascade | None:
 def before_widening(tv: TensorView) -> TensorView:
     """The half-typed tensor of which `tv` is a cast, or else itself."""
     source = producers(tv)[0] if isinstance(tv.definition, Leaf) else tv
-    expr = source.definition
-    is_cast = isinstance(expr, Pointwise) and expr.op is Op.CAST and bool(expr.producers)
-    return producers(source)[0] if is_cast and producers(source)[0].dtype.is_half else tv
+    narrow = [x for x in producers(source) if x.dtype.is_half]
+    return narrow[0] if narrow and is_cast(source) else tv

@@ -23,6 +23,8 @@ from fuser.ir import (
     Value,
     ancestors,
     define,
+    is_cast,
+    operands_of,
     producers,
     replace_operand,
 )
@@ -95,13 +97,8 @@ class _Divided:
         fusion, count = self.fusion, self.cascade.keys
         places = gathers.iota(fusion, simplify(self.keys * self.parts))
         places = views.broadcast(fusion, places, [True] * (len(self.cascade.rows) + 1) + [False])
-        return emit(
-            fusion,
-            "lt",
-            Op.LT,
-            DataType.Bool,
-            [self._leaf(places, False), cast(count, DataType.Int)],
-        )
+        operands = self._leaf(places, is_short=False), cast(count, DataType.Int)
+        return emit(fusion, "lt", Op.LT, DataType.Bool, operands)
 
     def _where(self, exists: TensorView, tv: TensorView, fold: TensorView) -> TensorView:
         op = _reduce(fold).op
@@ -130,10 +127,7 @@ class _Divided:
         assert expr
         operands = [self.twins[x] if isinstance(x, TensorView) else x for x in expr.operands]
         if isinstance(expr, Pointwise):
-            twin = emit(self.fusion, expr.name, expr.op, tv.dtype, operands)
-            assert isinstance(twin.definition, Pointwise)
-            twin.definition.arg = expr.arg
-            return twin
+            return emit(self.fusion, expr.name, expr.op, tv.dtype, operands, expr.arg)
         source = self.twins[producers(tv)[0]]
         if not isinstance(expr, Reduce):
             return views.broadcast(self.fusion, source, [x.is_reduction for x in source.root])
@@ -150,7 +144,6 @@ def _reduce(tv: TensorView) -> Reduce:
 
 def _is_weights(tv: TensorView, cascade: Cascade) -> bool:
     """Whether it is p, perhaps rounded, which is 0 wherever the scores are -inf."""
-    while isinstance(expr := tv.definition, Pointwise) and expr.op is Op.CAST:
-        (tv,) = expr.producers
-    is_exponential = isinstance(expr, Pointwise) and expr.op is Op.EXP
-    return is_exponential and cascade.leader in ancestors([tv], cascade.scores)
+    while is_cast(tv):
+        (tv,) = producers(tv)
+    return bool(operands_of(tv, Op.EXP)) and cascade.leader in ancestors([tv], cascade.scores)

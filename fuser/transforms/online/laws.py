@@ -16,6 +16,7 @@ from fuser.ir import (
     TensorExpr,
     TensorView,
     Value,
+    operands_of,
 )
 from fuser.symbolic import (
     FALSE,
@@ -66,11 +67,6 @@ def find_chains(fusion: Fusion) -> list[Chain]:
 
 def _is_plain(expr: TensorExpr | None) -> bool:
     return isinstance(expr, Reduce) and isinstance(expr.op, Op) and not expr.output.root_to_logical
-
-
-def operands_of(value: Value, op: Op) -> tuple[Value, ...]:
-    expr = value.definition if isinstance(value, TensorView) else None
-    return expr.operands if isinstance(expr, Pointwise) and expr.op is op else ()
 
 
 def _holds(dtype: DataType, other: DataType) -> bool:

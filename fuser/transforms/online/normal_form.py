@@ -29,7 +29,8 @@ from fuser.ir import (
     Value,
     ancestors,
     define,
-    merge,
+    merged,
+    operands_of,
     producers,
     typical_count,
 )
@@ -38,6 +39,7 @@ from fuser.ops.moving.reshapes import reshape
 from fuser.ops.pointwise.elementwise import emit
 from fuser.symbolic import ONE, DataType, Node, Op, const, simplify
 from fuser.transforms.contractions import find_contraction
+from fuser.transforms.exponentials import below_peak
 from fuser.transforms.online.cascades import (
     KEYS,
     Cascade,
@@ -48,7 +50,6 @@ from fuser.transforms.online.cascades import (
     describe,
     has_keys,
 )
-from fuser.transforms.online.laws import operands_of
 from fuser.transforms.online.placements import (
     Dim,
     Placement,
@@ -356,7 +357,7 @@ class _Builder:
         self.leader, shift = peak, self._emit(Op.MAX, [peak, -float(s.dtype.finfo.max)])
         factor = self._emit(Op.EXP, [self._emit(Op.SUB, [shift, u])])
         steps.append(lambda tv: self._emit(Op.MUL, [tv, factor]))
-        return self._emit(Op.EXP, [self._emit(Op.SUB, [s, shift])], arg=_below_peak(s.dtype))
+        return self._emit(Op.EXP, [self._emit(Op.SUB, [s, shift])], arg=below_peak(s.dtype))
 
     def _picked(self, tv: TensorView, index: TensorView, depth: int = 8) -> TensorView:
         expr = tv.definition
@@ -403,9 +404,8 @@ class _Builder:
         last = [x for x in given if isinstance(x, TensorView)][-1].dtype
         operands = [const(x, last) if isinstance(x, float) else x for x in given]
         if (key := (op, dtype or last, arg, *operands)) not in self.made:
-            tv = emit(self.fusion, name or op.name.lower(), op, dtype or last, operands)
-            assert isinstance(tv.definition, Pointwise)
-            self.made[key], tv.definition.arg = tv, arg
+            tv = emit(self.fusion, name or op.name.lower(), op, dtype or last, operands, arg)
+            self.made[key] = tv
             if not self.late.isdisjoint(operands):
                 self.late.add(tv)
         return self.made[key]
@@ -417,19 +417,13 @@ class _Builder:
         if len(ids) != len(dims_of(placement)):
             raise _NoLawError
         logical = [
-            reduce(lambda a, b: merge(a, b).outputs[0], (ids[x] for x in finest(own)))
-            if own
-            else axis.clone()
+            merged(ids[x] for x in finest(own)) if own else axis.clone()
             for axis, own in zip(tv.axes, placement)
         ]
         root = [*ids.values(), *(x for x, own in zip(logical, placement) if not own)]
         removed, added = range(len(ids), twin.ndim), range(len(ids), len(root))
         output = self.fusion.tensor(tv.dtype, root, logical)
         return define(Result("result", output, (twin,), tuple(removed), tuple(added), number))
-
-
-def _below_peak(dtype: DataType) -> tuple[float, float] | None:
-    return (-math.inf, 0.0) if dtype is DataType.Float else None
 
 
 def _in_place(tv: TensorView, at: int) -> list[Value | float]:

@@ -11,7 +11,17 @@ import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fuser.ir import Copy, Fusion, Gather, Pointwise, Reduce, TensorView, producers
+from fuser.ir import (
+    Copy,
+    Fusion,
+    Gather,
+    Pointwise,
+    Reduce,
+    TensorView,
+    is_sum,
+    operands_of,
+    producers,
+)
 from fuser.symbolic import ONE, ZERO, Node, Op, simplify
 from fuser.transforms.online.cascades import Leaf, Result
 
@@ -159,10 +169,8 @@ class Reach:
 
     def _is_term(self, tv: TensorView) -> bool:
         """Whether it is a placed tensor times another, and is only summed."""
-        expr, readers = tv.definition, [x.definition for x in self.consumers[tv]]
-        is_summed = all(isinstance(x, Reduce) and x.op is Op.ADD for x in readers)
-        factors = sorted(x in self.placed for x in producers(tv))
-        return isinstance(expr, Pointwise) and expr.op is Op.MUL and is_summed and factors == [0, 1]
+        is_mixed = sorted(x in self.placed for x in producers(tv)) == [False, True]
+        return is_mixed and bool(operands_of(tv, Op.MUL)) and all(map(is_sum, self.consumers[tv]))
 
     def _are_keys(self, dims: Iterable[Dim]) -> bool:
         own = finest(dims)

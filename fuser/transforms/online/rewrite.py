@@ -12,6 +12,7 @@ from fuser.ir import (
     Reduce,
     TensorView,
     Value,
+    cast_of,
     define,
     tensor_like,
 )
@@ -52,8 +53,10 @@ def member(state: TensorView, number: int, dtype: DataType) -> TensorView:
 def _from_extreme(chain: Chain, state: TensorView, leader: Reduce) -> None:
     assert isinstance(leader.op, Op)
     laws = tuple(x.law for x in chain.followers if not isinstance(x.law, int))
-    terms = [
-        _narrowed(x) if isinstance(x.law, Places) else const(1, state.dtype)
+    terms = [  # the law has made sure that places fit 32 bits
+        cast_of(x.terms, f"{x.tv.name}_places", DataType.Int32)
+        if isinstance(x.law, Places)
+        else const(1, state.dtype)
         for x in chain.followers
     ]
     _define(state, Extreme(leader.op, laws), leader.operands[0], *terms)
@@ -98,12 +101,6 @@ def _from_moments(chain: Chain, state: TensorView, summed: Value, for_gpu: bool)
 
 def _define(state: TensorView, combiner: Combiner, *terms: Value) -> None:
     define(Reduce(type(combiner).__name__.lower(), state, terms, combiner))
-
-
-def _narrowed(follower: Follower) -> TensorView:
-    """Its places in 32 bits, which the law has made sure of."""
-    narrow = tensor_like(follower.terms, f"{follower.tv.name}_places", DataType.Int32)
-    return define(Pointwise("cast", narrow, (follower.terms,), Op.CAST))
 
 
 class _Formulas:

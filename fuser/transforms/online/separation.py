@@ -85,9 +85,7 @@ def separate(
     for number, (own, tvs) in enumerate(zip(passes.values(), needed)):
         twins: dict[TensorView, TensorView] = {}
         for tv in filter(copied.__contains__, tvs):
-            twins[tv] = clone_tensor(tv, f"{tv.name}_pass{number}")
-            for x in twins.keys() & producers(tv):
-                replace_operand(twins[tv], x, twins[x])
+            twins[tv] = clone_tensor(tv, f"{tv.name}_pass{number}", twins)
         for tv in own:
             replace_operand(tv, terms[tv], twins[terms[tv]])
         copies.append(twins[scores])
