@@ -81,7 +81,7 @@ class _Widener:
     """Widens a run of stores, between which no memory that they read can change."""
 
     def __init__(self, run: list[Stmt], kernel: Kernel, target: Target) -> None:
-        self.target = target
+        self.target, self.has_tiles = target, kernel.has_tiles
         self.buffers = {x.node: x for x in kernel.buffers + kernel.arrays}
         self.lanes = {  # the lane variables
             index: constant_extent(index, parallel)
@@ -149,7 +149,8 @@ class _Widener:
                 and all(map(_is_index_arithmetic, (offset, gate)))
             ):
                 rest, steps = split_terms(offset, lane)
-                if max(map(abs, bounds(steps))) > MAX_SPARSITY * self.lanes[lane]:
+                is_clamped = self.has_tiles and steps.free != {lane}  # so no window covers it
+                if is_clamped or max(map(abs, bounds(steps))) > MAX_SPARSITY * self.lanes[lane]:
                     base, start = split_constant(rest)
                     site = Site(memory, base, gate, self.buffers[buffer_of(memory)])
                     tiles[site, steps, lane][start] = x

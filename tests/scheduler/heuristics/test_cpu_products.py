@@ -211,6 +211,15 @@ def test_a_short_sum_has_tiles_unless_it_or_its_matrices_are_tiny(m, k, is_tiled
     assert bool(plans(agrees(torch.matmul, fenced(3, m, k), fenced(3, k, m)))) == is_tiled
 
 
+@pytest.mark.parametrize(("dtype", "k"), [(F32, 8), (BF16, 3), (BF16, 8)])
+def test_a_short_sum_packs_a_ragged_side_without_gathers(dtype, k):
+    program = agrees(F.linear, torch.randn(90, k).to(dtype), torch.randn(333, k).to(dtype))
+    assert bool(plans(program)) == (k > 4 or bool(host_target().bfloat16_lanes))
+    if k > 4:
+        loads = (x for x in walk(roots(program.kernels[0].ir.body)) if x.op is Op.LOAD)
+        assert all(x.operands[1].lanes == 1 for x in loads)
+
+
 @pytest.mark.parametrize(
     "function",
     [

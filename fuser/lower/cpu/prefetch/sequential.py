@@ -48,6 +48,8 @@ Seen = dict[Node, Node | None]
 def prefetch(kernel: Kernel, target: Target, has_windows: bool = False) -> Kernel:
     """Windows move on through memory, whichever way their taps go, and many lie at a border."""
     large = worth_prefetching(kernel, target)
+    if kernel.has_tiles:  # a block's results leave in one burst, which hints only hold up
+        large -= {x.node for x in kernel.buffers if x.written}
 
     def visit(body: Block, row: Node | None, seen: Seen) -> Block:
         new: list[Stmt] = []

@@ -9,7 +9,7 @@ results in an array, and is scheduled like any nest that reads a tensor.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from fuser.idmodel.build import Pair, build_graph, is_exact
@@ -35,7 +35,7 @@ from fuser.scheduler.heuristics.axes import (
     volume,
 )
 from fuser.scheduler.heuristics.cpu.loops import MIN_COLUMNS, Cores
-from fuser.scheduler.heuristics.cpu.operands import K, M, N
+from fuser.scheduler.heuristics.cpu.operands import K, M, N, narrow_factors
 from fuser.scheduler.heuristics.cpu.register_tiles import CHAIN, Planner, Shape
 from fuser.scheduler.heuristics.nests import Leader, adopt_followers
 from fuser.scheduler.heuristics.reductions import Tilers, place_reductions, reduction_plan
@@ -57,8 +57,14 @@ def tiled_products(fusion: Fusion, target: Target) -> set[TensorView]:
     reads its weights, and have columns for every core. Dot products of bytes have their own loops.
     """
     sizes = fusion.sizes
-    found = find_contractions(fusion)
-    found = [x for x in found if x.size(K, sizes) > SHORT_AXIS and x.total.dtype.bits >= 32]
+
+    def is_short(x: Contraction) -> bool:
+        """Unrolled, BFloat16s along k are parted and widened, where a tile takes them in pairs."""
+        has_pairs = x.total.dtype.is_float and narrow_factors(x, target)
+        gains = has_pairs and all(_lie_end_to_end(x, y, sizes) for y in (x.rows, x.weights))
+        return x.size(K, sizes) <= (2 if gains else SHORT_AXIS)
+
+    found = [x for x in find_contractions(fusion) if x.total.dtype.bits >= 32 and not is_short(x)]
     totals = {x.total for x in found}
     elsewhere = set(ancestors([x for x in fusion.outputs if totals and x not in totals], totals))
 
@@ -72,9 +78,9 @@ def tiled_products(fusion: Fusion, target: Target) -> set[TensorView]:
             return False
         if rows > (MAX_UNROLL if x.total.dtype is DataType.Int32 else 1):
             return True
-        is_short = columns * x.size(K, sizes) < target.parallel_work
+        is_light = columns * x.size(K, sizes) < target.parallel_work
         is_wide = x.size(N, sizes) > MAX_UNROLL
-        is_wide &= is_short or columns >= MIN_COLUMNS * target.processors
+        is_wide &= is_light or columns >= MIN_COLUMNS * target.processors
         largest = max(behind, key=lambda tv: 0 if tv.definition else typical_count(tv, sizes))
         return is_wide and x.total.dtype.is_float and largest not in elsewhere
 
@@ -83,10 +89,15 @@ def tiled_products(fusion: Fusion, target: Target) -> set[TensorView]:
     return {tv for tv in tiled if tiled.isdisjoint(ancestors(producers(tv)))}
 
 
+def _lie_end_to_end(product: Contraction, operands: Sequence[TensorView], sizes: Sizes) -> bool:
+    """Whether the rows of k do, in an input behind `operands`."""
+    inputs = [tv.layout for tv in ancestors(operands) if tv.layout and not tv.definition]
+    return any(product.size(K, sizes) in map(sizes.typical, x.strides) for x in inputs)
+
+
 def _maps_short_rows(product: Contraction, sizes: Sizes) -> bool:
     """Whether many short rows lie end to end, with a few results each. A lane then takes a row."""
-    inputs = [tv.layout for tv in ancestors(product.weights) if tv.layout and not tv.definition]
-    are_dense = any(product.size(K, sizes) in map(sizes.typical, x.strides) for x in inputs)
+    are_dense = _lie_end_to_end(product, product.weights, sizes)
     return (
         are_dense and product.size(M, sizes) <= MAX_UNROLL and product.size(N, sizes) >= MANY_ROWS
     )

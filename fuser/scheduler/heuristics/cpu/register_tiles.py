@@ -92,6 +92,8 @@ class Planner:
             return self._along_k()
         if is_few:
             return self._along(N, packs=weights.runs_along_k)
+        if self.depth <= max(SHORT_SUM, min(rows.size, CHAIN)):  # turning results would cost more
+            return self._along(wanted, packs=True)
         if may_turn and weights.runs_along_k:  # the smaller side is then the cheaper to pack
             return self._along(M, packs=True)
         return self._along(N if may_turn and rows.runs_along_k else wanted, packs=True)
@@ -107,7 +109,8 @@ class Planner:
         def cost(vectors: int) -> float:
             results = vectors * rows(vectors)
             loads = max(1, 2 * ACCUMULATORS / results, 1.25 * (vectors + rows(vectors)) / results)
-            return rounded_up(own, vectors * self.register) * loads
+            dividing = 0 if vectors.bit_count() == 1 else MAX_UNROLL / self.depth  # in the epilogue
+            return rounded_up(own, vectors * self.register) * (loads + dividing)
 
         vectors = min(range(self.target.vector_registers // 8, 0, -1), key=cost)
         tile = {lanes: vectors * self.register, _other(lanes): rows(vectors)}
