@@ -53,7 +53,21 @@ def test_padding_comes_after_the_prologue_at_any_stride_and_dilation(device):
     assert not trained(function, device, *map(torch.randn, shapes))
 
 
-@pytest.mark.parametrize("shape", [(1, 3, 14, 28), (1, 3, 17, 11)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_many_taps_never_see_past_a_symbolic_border(stride):
+    def function(x, w):
+        return F.conv2d(x, w, None, stride, 2, groups=2)
+
+    w = torch.randint(-9, 9, (2, 1, 5, 5)).float()
+    program = fuser.jit(function).compile(
+        torch.ones(1, 2, 21, 75), w, symbolic_axes=[(0, 2), (0, 3)]
+    )
+    for shape in (21, 75), (18, 67), (7, 96):
+        x = torch.randint(1, 99, (1, 2, *shape)).float()
+        assert torch.equal(program(x, w)[0], function(x, w))
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 14, 28), (1, 3, 17, 11), (1, 3, 19, 45)])
 def test_many_taps_take_turns_by_columns(shape):
     def function(x, w):
         return F.conv2d(x, w, padding=(3, 2), groups=3)

@@ -195,6 +195,8 @@ class _Widener:
                 self.wide[x] = pack(*(const(value, x.dtype) for value in self._values(x, lane)))
             elif lane is not None and (spread := self._as_masked(x, lane)) is not None:
                 self.wide[x] = spread
+            elif lane is not None and self._is_filled_by_loading(x, lane):
+                self.wide[x] = self._widen(x.operands[1])
             elif waiting := [y for y in self._inputs(x) if y not in self.wide]:
                 stack += waiting
             elif lane is not None and x.op is Op.STORE and self._lane(*x.operands[:3]) is None:
@@ -216,6 +218,20 @@ class _Widener:
                 operands = tuple(self._operands(x, lane))
                 self.wide[x] = node(x.op, x.dtype, operands, x.arg, self.lanes[lane])
         return self.wide[root]
+
+    def _is_filled_by_loading(self, x: Node, lane: Node) -> bool:
+        """Whether `x` chooses a load that keeps its mask, and so gives the other lanes their value.
+
+        One that is covered by others does not, and nor may a gather.
+        """
+        if x.op is not Op.WHERE or x.operands[1].op is not Op.LOAD:
+            return False
+        test, loaded, fill = x.operands
+        _, offset, gate, fallback = loaded.operands
+        base, step = split_step(offset, lane)
+        is_masked = lane in test.free and {*conjuncts(test)} <= {*conjuncts(gate)}
+        is_even = step > 0 and lane not in base.free and _is_index_arithmetic(offset)
+        return fallback is fill and is_masked and is_even and self._access(loaded) is None
 
     def _as_masked(self, x: Node, lane: Node) -> Node | None:
         """A masked access whose lanes are a few elements apart, as a dense one with more masked."""

@@ -28,6 +28,7 @@ from fuser.scheduler.heuristics.axes import (
     SHORT_AXIS,
     Axis,
     as_blocks,
+    even_share,
     largest_input,
     volume,
 )
@@ -199,21 +200,26 @@ class _Placer:
                 tiler.outer[at], inner = axis.split(factor)
                 tiler.unrolled.insert(0, inner)
 
+    def _neighbours(self, tiler: Tiler, row: Axis | None = None) -> Axis | None:
+        """The innermost places, other than those of the lanes' `row`, unless there are phases."""
+        places = [x for x in tiler.outer if self.windows.slide(x)]
+        places = [x for x in places if row is None or x.sources != row.sources]
+        has_phases = any(x.spacing > 1 for x in self.windows.places.values())
+        return places[-1] if places and not has_phases else None
+
     def _unroll_neighbours(self, tiler: Tiler, registers: int = 0) -> bool:
         """Overlapping windows then share their loads, and few of those have a guard."""
-        slide, row = self.windows.slide, tiler.lanes[0].sources if tiler.lanes else None
-        places = [x for x in tiler.outer if slide(x) and x.sources != row]
-        has_phases = any(x.spacing > 1 for x in self.windows.places.values())
-        if not places or has_phases:
+        slide = self.windows.slide
+        if not (axis := self._neighbours(tiler, *tiler.lanes)):
             return False
-        # Large windows that stride share few loads, but along a CPU's channels many weights.
+        # Large windows that stride share few loads, but many weights.
         has_channels = not any(map(slide, tiler.lanes))
-        shares_weights = has_channels and self.nest.work > MANY_TAPS
-        if (slide(axis := places[-1]) or Slide()).stride > 1 and not shares_weights:
+        shares_weights = self.has_many_taps or (has_channels and self.nest.work > MANY_TAPS)
+        if (slide(axis) or Slide()).stride > 1 and not shares_weights:
             return False
         registers = registers or ceil_div(volume(tiler.lanes), self.width)
         room = max(MAX_UNROLL, self.target.vector_registers // 2 * self.has_many_taps)
-        most = room // registers // volume(tiler.unrolled)
+        most = min(MAX_UNROLL, room // registers // volume(tiler.unrolled))
         factors = (n for n in range(most, 1, -1) if const_factor(axis.extent) % n == 0)
         # A tail takes a body of its own, which is worth that where the lanes share nothing.
         # A symbolic row's masks are worth sharing too.
@@ -221,7 +227,7 @@ class _Placer:
         may_end_short = most >= ACCUMULATORS and not is_cheap
         factor = next(factors, ACCUMULATORS * may_end_short)
         if self.has_many_taps and may_end_short:
-            factor = max(factor, min(ACCUMULATORS, axis.size))
+            factor = even_share(axis.size, most) if axis.is_constant else max(factor, ACCUMULATORS)
         if factor:
             tiler.outer[tiler.outer.index(axis)], inner = axis.split(factor)
             tiler.unrolled.insert(0, inner)
@@ -256,6 +262,9 @@ class _Placer:
         last = tiler.outer[-1]
         widest = width * ACCUMULATORS
         is_row = self.windows.slide(last) or last.size < 2 * width
+        if self.has_many_taps and last.size > 2 * width and self._neighbours(tiler, last):
+            tiler.take_lanes(width)  # the registers go to neighbours, which share their loads
+            return 1
         if not (is_row and last.is_constant and last.size <= 2 * widest):
             # After a few taps, a math function's chain needs more registers to overlap.
             is_chain = self.nest.work <= MAX_UNROLL and bool(costly(self.nest.bulk))

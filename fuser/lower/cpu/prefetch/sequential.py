@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fuser.integers import ceil_div
-from fuser.lower.cpu.streams import Stream, hints_for, reach, streams_in, worth_prefetching
+from fuser.lower.cpu.streams import AHEAD, Stream, hints_for, reach, streams_in, worth_prefetching
 from fuser.lower.kernel import (
     Block,
     For,
@@ -89,8 +89,11 @@ def _with_hints(
     for stream in streams:
         if stream.is_dense(loop.index) and stream.elements == 1:
             continue  # a scalar loop is slower than memory, and would ask for each line many times
-        if distance := _distance(stream, loop, seen, ahead, target.cached_row_bytes):
-            before.update(hints_for(stream, abs(distance) if has_windows else distance, Hint.read))
+        distance = _distance(stream, loop, seen, ahead, target.cached_row_bytes)
+        if has_windows and loop.index in stream.base.free:
+            distance = abs(distance) or AHEAD // stream.itemsize  # if rows lie a symbol apart
+        if distance:
+            before.update(hints_for(stream, distance, Hint.read))
 
     def hinted(arm: Block) -> Block:
         return _with_hints(arm, loop, large, seen, target, has_windows)
