@@ -9,19 +9,17 @@ any other write, so NumPy's views never go stale.
 
 from __future__ import annotations
 
-import contextlib
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
 
-from fuser.errors import DefinitionError, FuserError, InputError
+from fuser.errors import DefinitionError, InputError
 from fuser.frontend.binding import number_type
 from fuser.frontend.jit.context import TraceContext
 from fuser.frontend.jit.proxies import (
-    Derivation,
     NumberProxy,
     Proxy,
     Storage,
@@ -30,27 +28,18 @@ from fuser.frontend.jit.proxies import (
     call,
     tensors_in,
 )
-from fuser.frontend.jit.state import unwatched
 from fuser.frontend.translation import FUNCTIONS, Typed
 from fuser.frontend.translation.aliasing import unshared
 from fuser.frontend.translation.numpy import (
     ATTRIBUTES,
     METHODS,
     Array,
-    Overwritten,
     Rule,
-    Scalar,
-    View,
-    perform,
-    rehearse,
     ufuncs,
     views,
 )
-from fuser.frontend.translation.numpy.complexes import rule_for
-from fuser.frontend.translation.numpy.foreign import FOREIGN_RULES, is_universal
-from fuser.frontend.translation.numpy.operands import Step, Untraced
+from fuser.frontend.translation.numpy.operands import Untraced
 from fuser.frontend.translation.numpy.rehearsal import NumpyValueError
-from fuser.frontend.translation.numpy.rules import copied
 from fuser.ops.extents import product
 from fuser.symbolic import Node
 
@@ -70,8 +59,8 @@ _PYTORCH_KEYWORDS = {
     "correction", "descending", "dim", "dim0", "dim1", "dims", "end_dim", "keepdim", "other",
     "start_dim", "unbiased",
 }  # fmt: skip
-_NUMPY_KEYWORDS = {"axis", "keepdims"}  # which PyTorch's translation would take too
-_SHARED = {x: x for x in METHODS.keys() & FUNCTIONS.keys() - {"copy", "fill"}} | {"astype": "to"}
+# PyTorch's name for each method that both have.
+SHARED = {x: x for x in METHODS.keys() & FUNCTIONS.keys() - {"copy", "fill"}} | {"astype": "to"}
 _PYTORCH_WAYS = {"repeat": "tile", "squeeze": "squeeze(dim=...)", "transpose": "swapaxes"}
 
 
@@ -92,6 +81,10 @@ class ArrayContext(TraceContext):
     kind: Kind
 
     @abstractmethod
+    def apply_rule(self, name: str, rule: Rule, /, *given: Any, **options: Any) -> Any:
+        """Apply `rule`, which is for `name`, to proxies."""
+
+    @abstractmethod
     def call_ufunc(self, ufunc: np.ufunc, method: str, operands: Any, keywords: Any) -> Any:
         """Take a call that NumPy hands over by `__array_ufunc__`."""
 
@@ -108,102 +101,6 @@ def check_plain(array: np.ndarray[Any, Any]) -> None:
             f"a {kind.__name__} has its own arithmetic, which fuser.jit would ignore: pass "
             "np.asarray(array)"
         )
-
-
-def operand(trace: ArrayContext, value: Any) -> Any:
-    """`value` as NumPy's rules take it."""
-    if isinstance(value, list | tuple):
-        items = [operand(trace, x) for x in value]
-        return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, slice):
-        return slice(*operand(trace, (value.start, value.stop, value.step)))
-    if issubclass(type(value), np.ndarray):
-        check_plain(value)
-    found = trace.unwrap(value)
-    if isinstance(value, ArrayProxy):
-        return value.array
-    if isinstance(value, TensorProxy):
-        return Array.dense(found)
-    if not isinstance(value, ScalarProxy):
-        return found
-    if value.strong is not None:
-        return Scalar(found, value.strong, trace.fusion)
-    return found.arg if found.is_const else found
-
-
-def apply_rule(trace: ArrayContext, name: str, rule: Rule, /, *given: Any, **options: Any) -> Any:
-    """Apply `rule`, which is for `name`, to proxies."""
-    return unwatched(_performed, trace, name, rule, given, options)
-
-
-def _performed(
-    trace: ArrayContext, name: str, rule: Rule, given: tuple[Any, ...], options: dict[str, Any]
-) -> Any:
-    fusion, kind, first = trace.fusion, trace.kind, given[0]
-    args = operand(trace, given)
-    keywords = {keyword: operand(trace, x) for keyword, x in options.items()}
-    try:
-        model = rehearse(fusion, rule.numpy, args, keywords)
-    except TypeError as error:
-        if name in _SHARED and type(error) is TypeError and _NUMPY_KEYWORDS.isdisjoint(options):
-            with contextlib.suppress(TypeError, ValueError, FuserError):
-                return call(_SHARED[name], *given, **options)
-        raise
-    if kind.is_foreign and not is_universal(fusion, name, args, keywords, model):
-        raise DefinitionError(
-            f"{name.strip('_')} would change types by NumPy's rules, but {kind.type.__name__} has "
-            "its own: give operands and result one type with astype or dtype=, or use PyTorch's "
-            "spelling, such as x.double() or fuser.mul(x, y)"
-        )
-    rule = FOREIGN_RULES.get(name, rule) if kind.is_foreign else rule
-    rule = rule_for(name, rule, (model, *args, *keywords.values()))
-    result = perform(fusion, rule, model, args, keywords)
-    is_scalar = isinstance(model, np.generic) and kind.has_scalars
-    match result:
-        case Scalar():
-            return ScalarProxy(trace, result.node, result.dtype)
-        case Overwritten():
-            if not args[0].is_scalar:
-                first.assign(result.value)
-            return first if model is not None else None
-        case View(array) if is_scalar or args[0].is_scalar:
-            result = copied(fusion, array, model)
-        case View(array, is_same):
-            return first if is_same else _view(first, array, array.steps[len(args[0].steps) :])
-    return ArrayProxy(trace, replace(result, is_scalar=is_scalar), Storage())
-
-
-def _view(source: ArrayProxy, array: Array, steps: Sequence[Step]) -> ArrayProxy:
-    """The proxy of `array`, which `steps` lead to from `source`."""
-    trace = source.owner
-
-    def shown(part: Any) -> Any:
-        if isinstance(part, slice):
-            return slice(*shown((part.start, part.stop, part.step)))
-        if isinstance(part, Array):
-            return ArrayProxy(trace, part, Storage())
-        return tuple(map(shown, part)) if type(part) is tuple else trace.wrap(part)
-
-    above: Any = source if any(step.spelling[0] == "reshape" for step in steps) else None
-    while above is not None:
-        above.is_reshaped = True
-        above = above.parent.source if above.parent else None
-    view = ArrayProxy(trace, array, source.memory, source.base_proxy)
-    view.parent = Derivation(
-        source,
-        _spelled,
-        tuple(shown(step.spelling) for step in steps) or (("__getitem__", ...),),
-        {},
-        is_eager=not trace.kind.is_foreign,
-        is_strided=all(step.is_strided for step in steps),
-    )
-    return view
-
-
-def _spelled(array: Any, *spellings: tuple[Any, ...]) -> Any:
-    for name, *args in spellings:
-        array = name(array, *args) if callable(name) else getattr(array, name)(*args)
-    return array
 
 
 def _is_operand(value: Any) -> bool:
@@ -245,7 +142,7 @@ class ScalarProxy(NumberProxy):
             return super()._operate(name, *operands)
         rule = METHODS[OPERATORS[name]]
         if all(map(number_type if name == "mul" else _is_operand, operands)):  # not `[1] * n`
-            return apply_rule(self.owner, OPERATORS[name], rule, *operands)
+            return self.owner.apply_rule(OPERATORS[name], rule, *operands)
         return rule.numpy(*map(_known, operands))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
@@ -258,7 +155,7 @@ class ScalarProxy(NumberProxy):
             return self.owner.call_ufunc(function, method, operands, keywords)
         are_numbers = all(map(number_type, operands))
         if function in ufuncs.FUNCTIONS and method == "__call__" and are_numbers and not keywords:
-            return apply_rule(self.owner, function.__name__, ufuncs.FUNCTIONS[function], *operands)
+            return self.owner.apply_rule(function.__name__, ufuncs.FUNCTIONS[function], *operands)
         return getattr(function, method)(*map(_known, operands), **keywords)
 
     def __getattr__(self, name: str) -> Any:
@@ -270,7 +167,7 @@ class ScalarProxy(NumberProxy):
         return getattr(self.strong.type(0) if is_static else _known(self), name)
 
     def __getitem__(self, key: Any) -> Any:
-        return apply_rule(self.owner, "__getitem__", METHODS["__getitem__"], self, key)
+        return self.owner.apply_rule("__getitem__", METHODS["__getitem__"], self, key)
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(_known(self), digits)
@@ -359,10 +256,10 @@ class ArrayProxy(TensorProxy):
     def _method(self, name: str, /, *args: Any, **keywords: Any) -> Any:
         if (out := keywords.pop("out", None)) is not None:
             return stored_in(out, name, self._method(name, *args, **keywords))
-        if name in _SHARED and not _PYTORCH_KEYWORDS.isdisjoint(keywords):
-            return call(_SHARED[name], self, *args, **keywords)
+        if name in SHARED and not _PYTORCH_KEYWORDS.isdisjoint(keywords):
+            return call(SHARED[name], self, *args, **keywords)
         try:
-            return apply_rule(self.owner, name, METHODS[name], self, *args, **keywords)
+            return self.owner.apply_rule(name, METHODS[name], self, *args, **keywords)
         except ValueError as error:
             if name in _PYTORCH_WAYS:
                 error.add_note(f"An array has NumPy's {name}. PyTorch's is {_PYTORCH_WAYS[name]}.")
@@ -372,7 +269,7 @@ class ArrayProxy(TensorProxy):
         is_nothing = name in ("eq", "ne") and isinstance(operands[1], str | None)
         if not (is_nothing or all(map(_is_operand, operands))):
             return NotImplemented
-        return apply_rule(self.owner, OPERATORS[name], METHODS[OPERATORS[name]], *operands)
+        return self.owner.apply_rule(OPERATORS[name], METHODS[OPERATORS[name]], *operands)
 
     def _augmented(self, name: str, other: Any) -> Any:
         if self._first.is_scalar or self.owner.kind.is_immutable or not _is_operand(other):
@@ -381,7 +278,7 @@ class ArrayProxy(TensorProxy):
 
     def __getattr__(self, name: str) -> Any:
         if name in ATTRIBUTES:
-            return apply_rule(self.owner, name, ATTRIBUTES[name], self)
+            return self.owner.apply_rule(name, ATTRIBUTES[name], self)
         if hasattr(np.ndarray, name):
             self._refuse(name)
         return super().__getattr__(name)

@@ -27,14 +27,13 @@ from fuser.frontend.jit.arrays import (
     Kind,
     ScalarProxy,
     check_plain,
-    operand,
 )
-from fuser.frontend.jit.numpy import dispatch, factories
+from fuser.frontend.jit.numpy import application, dispatch, factories
 from fuser.frontend.jit.proxies import Storage, TensorProxy
 from fuser.frontend.jit.state import unwatched
 from fuser.frontend.jit.traces import Finisher, Trace
 from fuser.frontend.translation import Typed
-from fuser.frontend.translation.numpy import METHODS, Array, rehearse, views
+from fuser.frontend.translation.numpy import METHODS, Array, Rule, rehearse, views
 from fuser.frontend.translation.numpy.operands import Untraced, plain
 from fuser.frontend.translation.numpy.rehearsal import memory_order, stand_in
 from fuser.ir import TensorView, Value
@@ -97,6 +96,9 @@ class NumpyTrace(Trace, ArrayContext):
         assert input.layout
         return ArrayProxy(self, Array(input, input.dtype, strides=input.layout.strides), Storage())
 
+    def apply_rule(self, name: str, rule: Rule, /, *given: Any, **options: Any) -> Any:
+        return unwatched(application.apply_rule, self, name, rule, given, options)
+
     def call_ufunc(self, ufunc: np.ufunc, method: str, operands: Any, keywords: Any) -> Any:
         return unwatched(dispatch.call_ufunc, self, ufunc, method, operands, keywords)
 
@@ -145,7 +147,7 @@ class NumpyTrace(Trace, ArrayContext):
             return super().result(leaf)
         if not isinstance(leaf, ScalarProxy | np.generic):
             return super().result(leaf)
-        number = as_scalar("a result", plain(operand(self, leaf)))
+        number = as_scalar("a result", plain(application.operand(self, leaf)))
         finisher = _Chain((_ITEM, leaf.dtype.type))
         return ops.full(self.fusion, [], number, number.dtype), finisher
 

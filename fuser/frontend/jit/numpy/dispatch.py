@@ -13,12 +13,11 @@ from fuser.errors import DefinitionError
 from fuser.frontend.jit.arrays import (
     ArrayContext,
     ArrayProxy,
-    apply_rule,
-    operand,
     stored_in,
     writable,
 )
 from fuser.frontend.jit.numpy import numerics, shapes
+from fuser.frontend.jit.numpy.application import operand
 from fuser.frontend.jit.numpy.shapes import asarray
 from fuser.frontend.jit.proxies import tensors_in
 from fuser.frontend.translation.numpy import METHODS, indexing, reductions, rehearse, ufuncs
@@ -37,7 +36,7 @@ _STATIC = np.can_cast, np.iscomplexobj, np.isrealobj, np.ndim, np.result_type
 
 def _as_method(name: str, a: Any, *args: Any, **keywords: Any) -> Any:
     array = a if isinstance(a, ArrayProxy) else asarray(a)
-    return apply_rule(array.owner, name, METHODS[name], array, *args, **keywords)
+    return array.owner.apply_rule(name, METHODS[name], array, *args, **keywords)
 
 
 COMPOSITES = shapes.COMPOSITES | numerics.COMPOSITES
@@ -74,7 +73,7 @@ def call_ufunc(
     is_reflected = method == "__call__" and not keywords and type(operands[0]) is not ArrayProxy
     special = next((f"__{x}__" for x, y in ufuncs.OPERATORS.items() if y is ufunc), None)
     if trace.kind.is_foreign and is_reflected and special:  # as in `np.float32(2) * x`
-        return apply_rule(trace, special, METHODS[special], *operands)
+        return trace.apply_rule(special, METHODS[special], *operands)
     _check_operands(trace, f"numpy.{name}", (*operands, *keywords.values()))
     if method == "outer":
         left, right = map(asarray, operands)
@@ -82,15 +81,15 @@ def call_ufunc(
     out, *more = keywords.pop("out", (None,))
     if method == "__call__" and ufunc in ufuncs.FUNCTIONS:
         if out is None:
-            return apply_rule(trace, name, ufuncs.FUNCTIONS[ufunc], *operands, **keywords)
-        return apply_rule(trace, name, ufuncs.INTO[ufunc], writable(out), *operands, **keywords)
+            return trace.apply_rule(name, ufuncs.FUNCTIONS[ufunc], *operands, **keywords)
+        return trace.apply_rule(name, ufuncs.INTO[ufunc], writable(out), *operands, **keywords)
     if more or (keywords and ufunc is np.matmul):
         raise _refusal(f"numpy.{name} with these keywords")
     if method == "__call__" and ufunc in numerics.UFUNCS:
         result = _composite(trace, name, ufunc, numerics.UFUNCS[ufunc], operands, keywords)
     elif rule := UFUNC_METHODS.get((ufunc, method)):
         first = writable(operands[0]) if method == "at" else asarray(operands[0])
-        result = apply_rule(trace, name, rule, first, *operands[1:], **keywords)
+        result = trace.apply_rule(name, rule, first, *operands[1:], **keywords)
     else:
         raise _refusal(f"the ufunc {name}")
     return result if out is None else stored_in(out, name, result)

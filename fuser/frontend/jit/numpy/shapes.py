@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fuser.errors import DefinitionError
-from fuser.frontend.jit.arrays import ArrayContext, ArrayProxy, apply_rule, writable
+from fuser.frontend.jit.arrays import ArrayContext, ArrayProxy, writable
 from fuser.frontend.jit.context import running
 from fuser.frontend.translation.numpy import METHODS, functions
 from fuser.frontend.translation.numpy.rehearsal import NumpyValueError
@@ -27,7 +27,7 @@ def primitive(function: Callable[..., Any] | str, /, *args: Any, **keywords: Any
     rule = METHODS[function] if isinstance(function, str) else functions.RULES[function]
     # Under a method's bare name, arguments that NumPy refuses would be offered to PyTorch.
     name = f"_{function}" if isinstance(function, str) else function.__name__
-    return apply_rule(trace, name, rule, *args, **keywords)
+    return trace.apply_rule(name, rule, *args, **keywords)
 
 
 def asarray(a: Any) -> Any:
