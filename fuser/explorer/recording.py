@@ -7,14 +7,14 @@ import linecache
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from fuser import pipeline
 from fuser.explorer.markup import clipped
 from fuser.idmodel import IdModel, PromotionError
-from fuser.ir import Fusion, Sizes
+from fuser.ir import Fusion
 from fuser.lower.kernel import Kernel
 from fuser.runtime import Device, Program
 from fuser.scheduler import ScheduledKernel
@@ -119,7 +119,7 @@ class Recorder:
 def _retarget(fusion: Fusion, gpu: Device, options: pipeline.Options | None) -> bool:
     """Compile `fusion` for `gpu` if that can be done, and leave it as it was."""
     twin, layouts = copy.copy(fusion), {tv: tv.layout for tv in fusion.outputs}
-    twin.sizes = _copied(fusion.sizes)
+    twin.sizes = fusion.sizes.copy()
     try:
         if options is None:
             pipeline.compile_scheduled(twin, gpu)
@@ -131,10 +131,6 @@ def _retarget(fusion: Fusion, gpu: Device, options: pipeline.Options | None) -> 
         for tv, layout in layouts.items():
             tv.layout = layout
     return True
-
-
-def _copied(sizes: Sizes) -> Sizes:
-    return replace(sizes, **{name: copy.copy(x) for name, x in vars(sizes).items()})
 
 
 def _origin() -> Origin:

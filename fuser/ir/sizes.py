@@ -34,9 +34,8 @@ class Sizes:
     checks: dict[Node, tuple[str, str]] = field(default_factory=dict)
     limits: dict[Node, int] = field(default_factory=dict)  # the most that guards let a symbol be
     typicals: dict[Node, Node] = field(default_factory=dict)  # for `typical`, in place of examples
-    derived: dict[Node, Node] = field(
-        default_factory=dict
-    )  # `narrow`'s symbols, by the inputs' own
+    # The symbols that `narrow` made, each in terms of the inputs' own.
+    derived: dict[Node, Node] = field(default_factory=dict)
     # A GPU's kernels and products are faster for narrow classes of sizes, at more compiles.
     wide_below: float = 0  # with fewer elements than this in each tensor, the classes stay wide
     is_narrow: bool = False

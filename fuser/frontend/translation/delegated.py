@@ -39,10 +39,4 @@ def topk(
     return Selected(input.moved(values), Typed(indices, DataType.Int))
 
 
-_FUNCTIONS: tuple[Callable[..., Any], ...] = (
-    argsort, sort, topk,
-)  # fmt: skip
-
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{function.__name__: function for function in _FUNCTIONS},
-}
+FUNCTIONS: dict[str, Callable[..., Any]] = {"argsort": argsort, "sort": sort, "topk": topk}

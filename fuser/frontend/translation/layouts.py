@@ -253,4 +253,4 @@ def laid_out(fusion: Fusion, result: Typed) -> TensorView:
         return tv
     ranked = iter(wanted)
     order = [next(ranked) if at in wanted else at for at in range(tv.ndim)]
-    return views.stride_order(fusion, tv, [tv.ndim - 1 - order.index(at) for at in range(tv.ndim)])
+    return views.arranged(fusion, tv, order)

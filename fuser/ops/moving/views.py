@@ -94,11 +94,16 @@ def segment_set(fusion: Fusion, arg: TensorView) -> TensorView:
 
 def stride_order(fusion: Fusion, arg: TensorView, stride_order: Sequence[int]) -> TensorView:
     """The identity, with axis i ranked `stride_order[i]` in memory, where 0 is innermost."""
-    order = memory_order(stride_order, tensor_operand("stride_order", arg).ndim)
+    rank = tensor_operand("stride_order", arg).ndim
+    return arranged(fusion, arg, memory_order(stride_order, rank))
+
+
+def arranged(fusion: Fusion, arg: TensorView, order: Sequence[int]) -> TensorView:
+    """The identity, with its axes in memory in `order`, outermost first."""
     if ZERO in arg.shape:
         return empty(fusion, arg.shape, arg.dtype)
     output = fusion.tensor(arg.dtype, clones(arg))
-    return define(Arrange("stride_order", output, (arg,), order=order))
+    return define(Arrange("stride_order", output, (arg,), order=tuple(order)))
 
 
 def memory_order(stride_order: Sequence[int], rank: int) -> tuple[int, ...]:

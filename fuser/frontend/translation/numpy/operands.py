@@ -17,7 +17,7 @@ import numpy as np
 from fuser import ops
 from fuser.errors import DefinitionError
 from fuser.frontend.translation.moving import movement
-from fuser.frontend.translation.pointwise import casts, creation
+from fuser.frontend.translation.pointwise import casts, creation, float8
 from fuser.frontend.translation.typed import (
     Typed,
     as_dtype,
@@ -30,8 +30,6 @@ from fuser.frontend.translation.typed import (
 from fuser.ir import Fusion, Layout, TensorView, Value
 from fuser.ops.pointwise.promotion import as_scalar
 from fuser.symbolic import DataType, Node
-
-_E4M3_LIMIT = 464.0  # the most that rounds to Float8_e4m3fn's greatest value
 
 
 class Untraced(DefinitionError):
@@ -111,7 +109,7 @@ def cast(fusion: Fusion, value: Value, dtype: DataType) -> Any:
         if value.dtype is not DataType.Double:
             value = ops.cast(fusion, value, DataType.Float)
         if dtype is DataType.Float8_e4m3fn:
-            is_lost = ops.gt(fusion, ops.abs(fusion, value), _E4M3_LIMIT)
+            is_lost = ops.gt(fusion, ops.abs(fusion, value), float8.LAST_IN_RANGE)
         else:
             is_lost = ops.le(fusion, value, 0.0)
         value = ops.where(fusion, is_lost, math.nan, value)

@@ -26,6 +26,7 @@ from fuser.frontend.translation.typed import Typed, stored
 from fuser.ir import Fusion, Layout
 from fuser.ops.extents import as_index, equal, less, product
 from fuser.ops.moving.strides import reshaped_strides
+from fuser.ops.moving.views import arranged
 from fuser.ops.pointwise.elementwise import emit
 from fuser.symbolic import ONE, ZERO, DataType, Node, Op, simplify
 
@@ -129,8 +130,7 @@ def _order(fusion: Fusion, a: Array, order: str | None) -> list[int]:
 
 
 def laid_out(fusion: Fusion, value: Typed, order: Sequence[int]) -> Typed:
-    ranks = [len(order) - 1 - order.index(axis) for axis in range(len(order))]
-    return Copied(ops.stride_order(fusion, value.tv, ranks), value.dtype, order)
+    return Copied(arranged(fusion, value.tv, order), value.dtype, order)
 
 
 def reshape(

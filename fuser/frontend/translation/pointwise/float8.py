@@ -15,7 +15,7 @@ from fuser import ops
 from fuser.ir import Fusion, Value
 from fuser.symbolic import DataType
 
-_LAST_IN_RANGE = 464.0  # halfway from the largest value to the next, a tie that rounds down
+LAST_IN_RANGE = 464.0  # halfway from the largest value to the next, a tie that rounds down
 
 
 def with_overflow(fusion: Fusion, value: Value, dtype: DataType) -> Value:
@@ -25,7 +25,7 @@ def with_overflow(fusion: Fusion, value: Value, dtype: DataType) -> Value:
     if "torch" not in sys.modules or _saturates(sys.modules["torch"]):
         return value
     wide = ops.cast(fusion, value, DataType.Float)
-    is_past = ops.gt(fusion, ops.abs(fusion, wide), _LAST_IN_RANGE)
+    is_past = ops.gt(fusion, ops.abs(fusion, wide), LAST_IN_RANGE)
     return ops.where(fusion, is_past, ops.cast(fusion, math.nan, DataType.Float), wide)
 
 
