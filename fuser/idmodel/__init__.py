@@ -1,6 +1,10 @@
 """ID graphs: which IterDomains are equivalent, in four senses, and how to walk between them.
 
 The design is nvFuser's IdModel. Read `graph` and `rules`, then `build` and `model`.
+
+    loops     edge, promotion, coverage
+    walks     traversal, visitor
+    pictures  export, export_loops
 """
 
 from fuser.idmodel.build import IdMappingMode, Pair, build_graph, edge_graph

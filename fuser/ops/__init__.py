@@ -3,7 +3,7 @@
 Shape and type rules are nvFuser's. Each row of `formulas.ROWS`, `reductions.FOLDS` and
 `scans.SCANS` is a function here too: `ops.add(fusion, a, b)` and so on.
 
-    by kind   pointwise/, moving/, reducing/, library/, composites
+    by kind   pointwise/, moving/, reducing/, windows/, library/, composites
     for all   boundary, extents, checks, witnesses, reference
 """
 

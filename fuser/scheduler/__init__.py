@@ -1,7 +1,8 @@
 """Scheduling: loop domains, inline positions, and the cuts between kernels.
 
 `segmenter` cuts a fusion into parts. For each, `heuristics` analyzes it and chooses `params`, which
-`automatic` applies.
+`automatic` applies. `nests` has the loops of products, cascades and scans, and `checks` finds what
+only the loops can show to be wrong.
 
     primitives   loop_domain, replay, propagate, reshapes, caches, inline
     by hand      manual, domains, global_memory, kinds

@@ -3,6 +3,8 @@
 Read `table` for what each op means and `node` for how expressions are stored, then `pattern`,
 `rewrite` and `rules`. Index arithmetic has a canonical form, which `polynomial`, `division` and
 `inequality` work out with the help of `ranges`. `evaluate` is the reference that rules must keep.
+
+The compiler's ways in are `simplify`, `queries` and, for several accumulators, `combiners`.
 """
 
 from fuser.symbolic.dtype import ELEMENT_TYPES, TENSOR_TYPES, DataType

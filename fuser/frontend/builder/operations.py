@@ -1,4 +1,4 @@
-"""`fd.ops`, and the keywords of older scripts."""
+"""`fd.ops`, and the keywords of nvFuser's older scripts."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fuser.frontend.builder import printing
 from fuser.frontend.builder.handles import Tensor, Vector
 from fuser.frontend.builder.recording import Log
 
-# Keywords as older scripts spell them.
+# Keywords as nvFuser's older scripts spell them.
 _RENAMED = {"symbolic_sizes": "shape", "output_shape": "shape", "axes": "dims", "arg1": "arg"}
 
 

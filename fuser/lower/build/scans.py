@@ -1,4 +1,4 @@
-"""The loops of a scan, and its results within a tile; see `scheduler.scans`.
+"""The loops of a scan, and its results within a tile; see `scheduler.nests.scans`.
 
 A tile is scanned from its least significant loop outwards. Each further loop scans the totals of
 those inside it, which gives their results an offset.

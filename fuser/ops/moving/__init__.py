@@ -1,1 +1,1 @@
-"""Operations that move elements: views, resizes, gathers and stores."""
+"""Operations that move elements: views, reshapes, resizes, gathers and stores."""

@@ -3,7 +3,7 @@
 `composites` breaks ops down before autograd's graph is cut, `unsupported` says which nodes stay
 with PyTorch, and `table` has a row for each of the others. `signatures` reads a node's arguments,
 and `products` a matrix product's sizes. `scores` and `statistics` keep attention's scores from
-being saved.
+being saved. `resampling`, `scatters` and `windows` have the ops of those kinds.
 """
 
 from __future__ import annotations

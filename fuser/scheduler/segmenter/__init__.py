@@ -3,6 +3,10 @@
 cuts         those that are plain from the graph's shape
 large_parts  those that bound a kernel's size
 partials     those that give a long reduction more blocks
+limits       those bounds
+states       what is stored in place of a reduction with several accumulators
 parts        what lies between the cuts, as fusions
 delegation   the calls to libraries between the kernels
+
+`cascades`, `scans` and `stencils` have the cuts around those.
 """

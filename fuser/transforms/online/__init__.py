@@ -11,7 +11,7 @@ the true one. Both are then members of one state, which `symbolic.combiners` mer
     sum(x - u), sum((x - u)^2)        expanded about any other centre
 
 Here u is computed from the leader alone, and is the same along the reduced axes. The follower's
-own u enters only at the end, so its spelling decides the special values, as it did before.
+own u enters only at the end, so its spelling decides the special values, as in two passes.
 
 laws.py       finds them in the plain spelling
 rewrite.py    replaces them by a state
@@ -21,4 +21,6 @@ Where x comes from a product, the first law makes a *cascade*, whose scores are 
 cascades.py      says what one is
 placements.py    follows a product's axes through reshapes
 normal_form.py   rewrites what it finds
+division.py      divides one over its keys, for more blocks
+separation.py    copies scores that are folded along both axes
 """
