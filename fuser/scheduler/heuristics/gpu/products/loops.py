@@ -32,7 +32,7 @@ from fuser.scheduler.heuristics.gpu.products.tiles import (
 from fuser.scheduler.heuristics.gpu.products.weights import Product, find_products
 from fuser.scheduler.heuristics.tiling import ACCUMULATORS, RUN, Tiler, short_runs
 from fuser.scheduler.params import NestParams, Params, ReductionPlan, Tiling
-from fuser.symbolic import ONE, const_factor
+from fuser.symbolic import ONE, const_factor, simplify
 from fuser.target import ACCESS_BYTES, Target
 from fuser.transforms.contractions import Role
 
@@ -99,7 +99,7 @@ def _shape(owned: list[list[Product]], results: list[_Results], facts: Facts) ->
 
     own, axes = max(nests, key=lambda x: columns(x[1]) * volume(x[1].batch))
     weights = max((x.weights for x in own), key=lambda x: volume(x.reduced))
-    m, sizes = math.prod((x.extent for x in axes.m), start=ONE), facts.fusion.sizes
+    m, sizes = simplify(math.prod((x.extent for x in axes.m), start=ONE)), facts.fusion.sizes
     rows = sizes.estimate(m)
     if not m.is_const:  # fewer rows would run, but more would take further passes
         fewest = MAX_ROWS // 2 if weights.has_halves else 2  # a tensor core takes as long for fewer

@@ -6,7 +6,7 @@ load of the rows serves enough weights. The L1 is the limit there: it serves one
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from fuser.integers import ceil_div, next_power_of_two, power_of_two_within
@@ -114,8 +114,11 @@ def choose_tile(shape: Shape, target: Target) -> Tile:
     weights = shape.weights
     # With one row of plain weights, multiply-adds have time to spare, and read whole lines.
     is_wide = weights.lanes * weights.itemsize >= ACCESS_BYTES // 2
-    if weights.has_halves and (shape.m > 2 or (is_wide and (shape.m > 1 or not weights.is_plain))):
+    # Each request of a tensor core's threads is for eight lines, however few bytes it takes.
+    most = max(1, 4 // weights.lanes) if weights.is_along_k else 1
+    if weights.has_halves and (shape.m > most or (is_wide and not weights.is_plain)):
         return _for_mma(shape, target)
+    shape = _one_pass(shape, target)
     return _for_rows(shape, target) if weights.is_along_k else _for_columns(shape, target)
 
 
@@ -150,7 +153,7 @@ def _for_mma(shape: Shape, target: Target) -> Tile:
 
 
 def _for_rows(shape: Shape, target: Target) -> Tile:
-    weights, rows = shape.weights, _rows(shape)
+    weights, rows = shape.weights, shape.m
     if weights.itemsize == 1 and FEW_TOTALS // 2 <= rows <= MAX_ROWS // shape.pieces:
         # Instructions are the limit, and a short k would spend many of them on shuffles. A thread
         # with whole columns needs none, and a warp's load of the rows is then one request.
@@ -181,7 +184,7 @@ def _for_rows(shape: Shape, target: Target) -> Tile:
 
 
 def _for_columns(shape: Shape, target: Target) -> Tile:
-    weights, rows = shape.weights, _rows(shape)
+    weights, rows = shape.weights, shape.m
     columns = min(weights.lanes, power_of_two_within(MAX_TOTALS // (rows * shape.siblings)))
     access = columns * weights.itemsize
     x = min(WARP, LINE_BYTES // access, next_power_of_two(ceil_div(shape.n, columns)))
@@ -190,10 +193,14 @@ def _for_columns(shape: Shape, target: Target) -> Tile:
         x = min(SCHEDULERS * WARP, next_power_of_two(ceil_div(shape.n, columns)))
     y = max(1, WARP // x)
     lanes = max(1, min(4, ACCESS_BYTES // weights.row_itemsize) // shape.pieces)
-    run = _Run(shape, rows * columns, columns, rows, lanes)
+    # The rows' loads hit the L1. They give way where narrow loads of the weights need more runs.
+    run = _Run(shape, rows * columns, columns, ceil_div(rows * access, ACCESS_BYTES), lanes)
     warps = _room(x * run.totals, shape, target) if x <= WARP else 1
     threads, steps = _blocks(shape, x * columns) * WARP, ceil_div(shape.k, y * lanes)
     z, runs, registers = _divide(run, steps, threads, (SCHEDULERS, warps), target)
+    is_narrow = weights.lanes * weights.itemsize < ACCESS_BYTES
+    if is_narrow and run.totals > 2 * FEW_TOTALS and z == MAX_WARPS and runs == 1:
+        z, runs, registers = z // 2, 2, 2 * registers  # or the totals would spill
     return Tile(Form.columns, (x, y, z), rows, columns, lanes, runs, registers)
 
 
@@ -241,7 +248,12 @@ def parts_for(product: Product, sizes: Sizes, target: Target) -> int:
     batch, m, n = (product.contraction.size(x, sizes) for x in (Role.batch, Role.m, Role.n))
     width = SECTOR_BYTES // weights.itemsize if not weights.is_along_k else min(m, MMA_THREADS[1])
     blocks = batch * ceil_div(n, width) * ceil_div(m, MAX_ROWS)
-    nbytes = k * (min(n, width) * weights.itemsize + min(m, MAX_ROWS) * weights.row_itemsize)
+    # As long as so many bytes of plain weights in wide loads would take. A tensor core spends as
+    # many instructions on columns that do not exist.
+    columns = max(min(n, width), MMA_THREADS[1] * (weights.has_halves and m > 1))
+    narrowness = ceil_div(ACCESS_BYTES // 2, weights.lanes * weights.itemsize)
+    each = max(weights.itemsize * narrowness, 2 * volume(weights.pieces))
+    nbytes = k * (columns * each + min(m, MAX_ROWS) * weights.row_itemsize)
     if 2 * blocks > target.processors or nbytes <= 2 * block_bytes(target):
         return 1
     return min(4 * target.processors // blocks, 4 * nbytes // block_bytes(target))
@@ -253,9 +265,17 @@ def _is_short(shape: Shape, width: int, target: Target) -> bool:
     return is_short and _blocks(shape, width) >= target.processors
 
 
-def _rows(shape: Shape) -> int:
-    """As many in each pass over the weights."""
-    return ceil_div(shape.m, ceil_div(shape.m, MAX_ROWS))
+def _one_pass(shape: Shape, target: Target) -> Shape:
+    """With the rows that one block takes, and the further passes over the weights as batches.
+
+    Where columns are too few to give each multiprocessor a block, rows are shared out too.
+    """
+    passes = ceil_div(shape.m, MAX_ROWS)
+    threads = shape.columns * min(WARP, ceil_div(shape.k, ACCESS_BYTES))
+    while 2 * passes < shape.m and passes * threads < target.processors * target.max_threads // 2:
+        passes *= 2
+    rows = ceil_div(shape.m, passes)
+    return replace(shape, m=rows, columns=shape.columns * ceil_div(shape.m, rows))
 
 
 def _blocks(shape: Shape, width: int) -> int:
