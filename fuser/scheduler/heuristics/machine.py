@@ -6,7 +6,7 @@ from typing import Protocol
 
 from fuser.ir import ParallelType, TensorView
 from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
-from fuser.scheduler.heuristics.tiling import Chunks, Tiler
+from fuser.scheduler.heuristics.tiling import ACCUMULATORS, Chunks, Tiler
 from fuser.symbolic import Node
 
 
@@ -26,6 +26,10 @@ class Machine(Protocol):
     def shares_columns(self, reduction: Reduction) -> bool:
         """Whether threads y and z go along a reduction across memory, if its reader has none."""
         return False
+
+    def terms_at_once(self, reduction: Reduction, lanes: int) -> int:
+        """How many terms of a long reduction to unroll, where each lane or thread has its own."""
+        return ACCUMULATORS
 
     def accumulates_across(self, column: Node, tile: int, terms: int) -> bool:
         """Whether a reduction should enclose a loop of `column` trips, adding into an array."""

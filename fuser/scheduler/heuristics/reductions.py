@@ -121,5 +121,7 @@ def _place_alone(
     if is_cheap and machine.accumulates_across(outer[-1].extent, volume(tile), terms):
         return replace(tiler, into_array=True)
     if all(x.extent is ONE for x in tile if x.parallel is ParallelType.unroll):
-        tiler.unroll_last(ACCUMULATORS)  # it has only one result to work on
+        at_once = machine.terms_at_once(reduction, volume(tile))  # it has only one result
+        tiler.max_unroll *= at_once // ACCUMULATORS
+        tiler.unroll_last(at_once)
     return tiler.inside(short_runs(tiler.outer))

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from fuser.integers import power_of_two_within
 from fuser.ir import TILE, ParallelType, TensorView
 from fuser.scheduler.heuristics.analysis import Facts, NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, volume
@@ -30,6 +31,7 @@ from fuser.scheduler.heuristics.nests import rows_in_a_chunk, with_rows_of
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
     MIN_CHUNK,
+    RUN,
     Chunks,
     Tiler,
 )
@@ -85,6 +87,12 @@ class Threads(Machine):
     def shares_columns(self, reduction: Reduction) -> bool:
         is_long = volume(reduction.reduced) > MAX_UNROLL
         return bool(self.block.column_lanes) and is_long and not reduction.is_dot
+
+    def terms_at_once(self, reduction: Reduction, lanes: int) -> int:
+        """Narrow loads must be more, for as many bytes to be in flight."""
+        loads = columns.BYTES_IN_FLIGHT // 2 // (lanes * reduction.itemsize)
+        most = min(RUN if reduction.is_light else MAX_UNROLL, volume(reduction.reduced) // 2)
+        return max(ACCUMULATORS, power_of_two_within(min(loads, most)))
 
     def leaves_processors_idle(self, nest: NestFacts) -> bool:
         if nest.has_rows:
