@@ -24,3 +24,10 @@ def test_few_symbolic_results_of_a_long_sum_are_divided_like_static_ones(shape):
     static, symbolic = (judge(lambda x: x.float().sum((1, 2)), [x], each) for each in (False, True))
 
     assert symbolic.estimate.seconds < CLIFF * static.estimate.seconds
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_thread_with_an_odd_column_of_its_own_keeps_memory_busy(dtype):
+    x = torch.empty(1275, 93_671, dtype=dtype)
+
+    assert judge(lambda x: x.float().sum(0), [x]).ratio < 1.3

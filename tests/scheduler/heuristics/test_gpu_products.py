@@ -13,6 +13,7 @@ from fuser.runtime.gpu.simulator import SimDevice
 from fuser.scheduler.params import Loop
 from fuser.target import A100, H100, T4
 from fuser.tuning.neighbours import neighbours
+from tools.sweep import judge
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -358,3 +359,24 @@ def test_a_thread_takes_whole_columns_of_bytes_where_they_are_short(rows):
     program = compiled(function, inputs, SimDevice(replace(A100, processors=1)))
     assert program.kernels[0].ir.block == (1, 128, 1)
     assert_exact(program, function, inputs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "k", "n", "is_transposed"),
+    [
+        (F32, 12, 1664, 27, True),  # the rows are shared out
+        (F32, 16, 516, 39, True),
+        (F16, 8, 3245, 229, False),  # narrow loads divide k
+        (BF16, 3, 8076, 6, False),
+        (BF16, 2, 3222, 36, True),  # and do without tensor cores
+    ],
+)
+def test_few_columns_are_right_and_take_little_longer_than_their_launches(
+    dtype, m, k, n, is_transposed
+):
+    w = small(n, k, dtype=dtype) if is_transposed else small(k, n, dtype=dtype).T
+    inputs = [small(m, k, dtype=dtype), w]
+    result = judge(F.linear, inputs)
+
+    assert_exact(result.program, F.linear, inputs)
+    assert result.ratio < 1.5
