@@ -12,6 +12,7 @@ Only the vector polynomials and folds of an innermost scope are ordered otherwis
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -178,12 +179,27 @@ class _Emitter:
             case For(index, _, _, reductions) as loop:
                 # A reduction under a branch may reopen a loop that is already open.
                 outer = {node for node in known if index not in node.free}
-                terms = [reduction.operands[1] for reduction in reductions]
+                terms = _by_factor([reduction.operands[1] for reduction in reductions])
                 return replace(loop, body=self.scope(step.arms[0], terms, outer))
             case If(condition):
                 body, otherwise = (self.scope(arm, (), known) for arm in step.arms)
                 return If(condition, body, otherwise)
         return step.stmt
+
+
+def _by_factor(terms: list[Node]) -> list[Node]:
+    """A tile's vector products, with those together that share a factor of the longer side.
+
+    Only the shorter side's factors then stay in registers throughout.
+    """
+    if not all(x.op in (Op.FMA, Op.DOT) and x.lanes > 2 for x in terms):
+        return terms
+    uses = Counter(x for term in terms for x in term.operands)
+    groups: dict[Node, list[Node]] = {}
+    for term in terms:
+        shared = (x for x in term.operands if uses[x] > 1)
+        groups.setdefault(min(shared, key=uses.__getitem__, default=term), []).append(term)
+    return [term for group in groups.values() for term in group]
 
 
 def _dependences(

@@ -132,7 +132,7 @@ class Op(Enum):
     SPLAT = ("splat", Kind.SPECIAL, 1, None)  # one scalar in every lane
     LANE = ("lane", Kind.SPECIAL, 1, None)  # arg: which lane to read
     SHUFFLE = ("shuffle", Kind.SPECIAL, None, None)  # arg: lanes of the operands laid end to end
-    PICK = ("pick", Kind.SPECIAL, 2, None)  # (vector, Int32s): the lanes that those name
+    PICK = ("pick", Kind.SPECIAL, 2, None)  # (vector, Int32s): the lanes that their low bits name
     ALL = ("all", Kind.SPECIAL, 1, None)  # whether a mask holds in every lane
 
     WORDS = ("words", Kind.SPECIAL, 1, None)  # narrow lanes as Int32s, the first lowest

@@ -19,6 +19,7 @@ from fuser.codegen.llvm import masks
 from fuser.codegen.llvm import ops as llvm_ops
 from fuser.codegen.llvm.builder import I32, I64, POINTER, VOID, Builder, Type, Value, constant
 from fuser.errors import InternalError
+from fuser.integers import next_power_of_two
 from fuser.lower.kernel import (
     FLAG,
     Block,
@@ -236,7 +237,8 @@ class _Printer:
             case Op.PICK if xs[0].type == llvm_avx512.FLOATS and self.target.scale_lanes:
                 return llvm_avx512.pick(b, *xs)
             case Op.PICK:  # LLVM makes one permutation of these, where the machine has one
-                places, type = (b.lane(xs[1], k) for k in range(node.lanes)), xs[0].type.element
+                low = b.binary("and", xs[1], next_power_of_two(xs[0].type.lanes) - 1)
+                places, type = (b.lane(low, k) for k in range(node.lanes)), xs[0].type.element
                 return b.pack([b.let(Type(type), f"extractelement {xs[0]}, {x}") for x in places])
         return self.pointwise(node.op, source, xs)
 

@@ -156,7 +156,7 @@ class DotPlan:
                         x, y = (self.bytes[z, first, start].words(widen, lanes) for z in (a, b))
                         total = dot(total, x, y, (a.dtype is Int8, b.dtype is Int8))
             partial.append(total)
-        total = _add_neighbours(partial, self.run // self.terms)
+        total = add_neighbours(partial, self.run // self.terms)
         return total if self.initial.uniform_value == 0 else widen(self.initial, self.rows) + total
 
     def _phases(self, term: Node) -> list[Node]:
@@ -253,7 +253,7 @@ def _for_target(term: Node, target: Target) -> Iterator[Product]:
         yield from legal(sign, a, b)
 
 
-def _add_neighbours(vectors: list[Node], count: int) -> Node:
+def add_neighbours(vectors: list[Node], count: int) -> Node:
     """One vector of the sums of each `count` lanes in a row, which is a power of two.
 
     Shuffles within 128 bits are the cheapest, so the sums are put in order only when they must be.

@@ -278,6 +278,6 @@ def _pick(memory: Node, start: Node, width: int, last: Node, places: Node, gate:
         if last.free:
             mask = pack(*(last.like(skipped + k) for k in range(lanes))) <= splat(last, lanes)
         window = load(memory, start + skipped, mask & splat(gate, lanes), lanes)
-        picked = node(Op.PICK, window.dtype, (window, places & (lanes - 1)), None, lanes)
+        picked = node(Op.PICK, window.dtype, (window, places), None, lanes)
         value = where(places < skipped, value, picked) if skipped else picked
     return value

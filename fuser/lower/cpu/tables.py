@@ -75,12 +75,14 @@ def _values(key: Node, entries: int) -> Node:
 
 
 def _places(key: Node, entries: int) -> Node:
-    """Bytes are widened before their fields are taken, so that all fields share that step."""
-    wide = cast(key, Int32)
+    """Bytes are widened before their fields are taken, so that all fields share that step.
+
+    A pick reads only the low bits, and so a mask of just those is left out.
+    """
     if key.op in (Op.AND, Op.SHR) and key.dtype.itemsize == 1:
-        whole, amount = key.operands
-        if amount.uniform_value in range(entries if key.op is Op.AND else key.dtype.bits):
-            whole = cast(whole, Int32)
-            wide = apply(key.op, whole, whole.like(amount.uniform_value))
-    low, high = bounds(wide)
-    return wide if low >= 0 and high < entries else wide & (entries - 1)
+        whole, amount = cast(key.operands[0], Int32), key.operands[1].uniform_value
+        if key.op is Op.AND and amount == entries - 1:
+            return whole
+        if amount in range(entries if key.op is Op.AND else key.dtype.bits):
+            return apply(key.op, whole, whole.like(amount))
+    return cast(key, Int32)

@@ -20,6 +20,7 @@ from fuser.errors import ScheduleError
 from fuser.integers import next_power_of_two
 from fuser.ir import TILE, ParallelType
 from fuser.lower.cpu.dots import DotPlan, is_dot
+from fuser.lower.cpu.sums import sum_together
 from fuser.lower.kernel import Block, For, Kernel, Stmt, buffer_of, gate_of, map_bodies, postorder
 from fuser.lower.opt.accesses import (
     MAX_SPARSITY,
@@ -128,7 +129,12 @@ class _Widener:
 
         irregular: list[Node] = []
         regular: dict[Site, list[tuple[Offsets, Node]]] = defaultdict(list)
-        for stmt in self.stores:
+        together: set[Node] = set()
+        tiled = [x for x in self.stores if self.buffers[buffer_of(x.operands[0])].is_tiled]
+        for run, whole in sum_together(tiled, self.lanes, self._as_vector):
+            irregular.append(whole)
+            together.update(run)
+        for stmt in (x for x in self.stores if x not in together):
             if access := self._access(stmt):
                 site, offsets = access
                 regular[site].append((offsets, self._as_vector(stmt.operands[2], len(offsets))))

@@ -1,6 +1,7 @@
 """Products on a CPU: right at every shape and layout, and scheduled as their sizes call for."""
 
 import itertools
+import re
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ import fuser
 from fuser import ParallelType
 from fuser.lower.kernel import roots
 from fuser.runtime.cpu.device import CpuDevice
-from fuser.runtime.cpu.llvm import cpu_target, host_target
+from fuser.runtime.cpu.llvm import assembly, cpu_target, host_target
 from fuser.scheduler.params import Loop, ReductionPlan, Split, Tiling
 from fuser.symbolic import Op, walk
 
@@ -183,6 +184,33 @@ def test_packed_weights_are_never_written_out(unpack, group, rows):
     program = agrees(function, torch.randn(rows, 256), packed, *torch.rand(2, *shape, 1) * 8)
     assert len(program.kernels) == 1
     assert "gather" not in program.kernels[0].source or rows > 1
+
+
+@pytest.mark.parametrize("level", [None, "x86-64-v3"][: 1 + IS_X86])
+@pytest.mark.parametrize(("m", "dtype"), [(2, F64), (3, F16), (4, F32), (7, F32), (7, BF16)])
+def test_few_long_rows_are_summed_together_in_chunks(m, dtype, level):
+    """Small integers add exactly, so a sum in another's place would show."""
+    x, w = (matrix(rows, 2077, "n").clamp(-1, 1).round().to(dtype) for rows in (m, 47))
+    device = CpuDevice(cpu_target(level) if level else host_target())
+    program = fuser.jit(F.linear, products="fuser", device=device).compile(x, w)
+    assert program(x, w)[0].equal(F.linear(x.double(), w.double()).to(dtype))
+
+
+@pytest.mark.skipif(host_target().vector_bytes < 64, reason="these tiles are AVX-512's")
+@pytest.mark.parametrize(
+    ("widen", "k"),
+    [
+        (lambda w: w.flatten(1).float(), 512),
+        (lambda w: ((halves(w).float() - 8) * 0.1).flatten(1), 1024),
+    ],
+)
+def test_a_tile_along_k_stays_in_registers_and_stores_vectors(widen, k):
+    x, w = torch.randn(8, k), torch.randint(256, (96, 32, 16), dtype=torch.uint8)
+    (kernel,) = agrees(lambda x, w: F.linear(x, widen(w).to(x.dtype)), x, w).kernels
+    assert all(x.lanes > 1 for x in roots(kernel.ir.body) if x.op is Op.STORE)
+    loops = [x for x in assembly(kernel.source, host_target()).split(".LBB") if "vfmadd" in x]
+    assert loops
+    assert not any(re.search(r"%zmm\d+, -?\d*\(%r[sb]p\)", x) for x in loops)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 Those all start anew, so a core's own prefetchers would meet each of them late. Hints compete with
 the tile's loads, so they are few and evenly spread: where a trip takes only part of a line from
 each row, it asks for one row, and the rows take turns. With lanes along k a tile is soon over, so
-the hints go as many tiles ahead as fill half of L1.
+the hints go as many tiles ahead as fill a quarter of L1. Where tiles lie end to end, they are asked
+for in the order of their memory.
 
 This pass follows `prefetch`, and replaces its hints in those loops.
 """
@@ -14,7 +15,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fuser.integers import next_power_of_two
-from fuser.lower.cpu.streams import Stream, hints_for, streams_in, with_hints, worth_prefetching
+from fuser.lower.cpu.streams import (
+    Stream,
+    hints_for,
+    start_of,
+    streams_in,
+    with_hints,
+    worth_prefetching,
+)
 from fuser.lower.kernel import Block, For, Hint, If, Kernel, Stmt, loops_in, map_bodies
 from fuser.symbolic import DataType, Node, Op, node, simplify, substitute
 from fuser.target import Target
@@ -65,13 +73,25 @@ def _hints(
     distance = simplify(substitute(first.base, {tiles: tiles + 1}) - first.base)
     if any(x.op is not Op.VAR for x in distance.free):
         return {}
-    rows, taken = sum(len(x.accesses) for x in streams), first.step(k).uniform_value or 0
+    accesses = [x for each in streams for x in each.accesses]
+    rows, taken = len(accesses), first.step(k).uniform_value or 0
+    each_trip = sum(x.lanes for x in accesses)
+    size = each_trip * (k.operands[0].uniform_value or 0)  # of a tile, if that is known
+    fitting = target.l1_bytes // 4 // (size * first.itemsize) if size else 0
+    ahead, kind = (distance * fitting, Hint.read) if fitting else (distance, Hint.read_later)
+    start = min(first.accesses, key=start_of).operands[1]
+
+    def hint(offset: Node, kind: Hint) -> Node:
+        at = start + legalize(simplify(offset))
+        return node(Op.PREFETCH, DataType.Null, (first.memory, at), kind)
+
+    if distance.uniform_value == size and taken > 0:
+        lines = range(0, each_trip, first.line)
+        hints = [hint(ahead + k * (each_trip - taken) + at, kind) for at in lines]
+        return {x: tuple(hints[at::rows]) for at, x in enumerate(accesses)}
+    if any(not 1 < x.lanes == taken for x in first.accesses):  # the lanes do not go along k
+        ahead, kind = distance, Hint.read_later
     turns = next_power_of_two(rows)
-    if not 0 < turns * taken <= first.line:
-        nbytes = rows * taken * first.itemsize * (k.operands[0].uniform_value or 0)
-        is_along_k = nbytes > 0 and all(x.lanes == taken for x in first.accesses)
-        ahead = legalize(distance * (max(1, target.l1_bytes // 2 // nbytes) if is_along_k else 1))
-        return dict(x for each in streams for x in hints_for(each, ahead, Hint.read_later))
-    access = min(first.accesses, key=lambda x: x.operands[1].order)
-    ahead = access.operands[1] + legalize(simplify(distance + k % turns * (distance // rows)))
-    return {access: (node(Op.PREFETCH, DataType.Null, (first.memory, ahead), Hint.read_later),)}
+    if 0 < turns * taken <= first.line:
+        return {accesses[0]: (hint(ahead + k % turns * (distance // rows), kind),)}
+    return dict(x for each in streams for x in hints_for(each, legalize(ahead), kind))

@@ -3,10 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fuser.ir import Copy, IterDomain, Merge, Pointwise, TensorView, ancestors, producers
+from fuser.ir import (
+    Copy,
+    IterDomain,
+    Merge,
+    Pointwise,
+    Sizes,
+    TensorView,
+    ancestors,
+    producers,
+    typical_count,
+)
 from fuser.scheduler.heuristics.analysis import Facts, read_along
 from fuser.scheduler.heuristics.axes import SHORT_AXIS, find_seams, largest_input
 from fuser.symbolic import DataType, Op
@@ -24,6 +35,7 @@ class Side:
     size: int
     runs_along_k: bool  # in the memory of its largest input, rather than along its own axis
     is_plain: bool  # whether it is only loaded
+    itemsize: int  # of its largest input
 
 
 class Pieces(NamedTuple):
@@ -57,6 +69,11 @@ def _only_moves_or_widens(tv: TensorView) -> bool:
     return (is_cast or isinstance(expr, Copy)) and len(producers(tv)) == 1
 
 
+def source_of(operands: Sequence[TensorView], sizes: Sizes) -> TensorView:
+    """The largest input behind them, if they have any."""
+    return max(ancestors(operands), key=lambda x: 0 if x.definition else typical_count(x, sizes))
+
+
 def find_sides(product: Contraction, facts: Facts, narrow: list[TensorView]) -> dict[Role, Side]:
     sizes, total = facts.fusion.sizes, product.total
 
@@ -64,13 +81,13 @@ def find_sides(product: Contraction, facts: Facts, narrow: list[TensorView]) -> 
         operands = (narrow[role is N],) if narrow else operands
         behind = ancestors(operands)
         _, axes = read_along(total.logical, behind, facts.graph, sizes, {})
-        largest = largest_input(axes)
+        largest, itemsize = largest_input(axes), source_of(operands, sizes).dtype.itemsize
         if largest is None:
-            return Side(operands, product.size(role, sizes), True, False)
+            return Side(operands, product.size(role, sizes), True, False, itemsize)
         own = (x for x in axes if x.id in product.axes(role) and x.size > 1)
         runs_along_k = all(x.input_strides[largest] != 1 for x in own)
         is_plain = all(isinstance(x.definition, Copy | None) for x in behind)
-        return Side(operands, product.size(role, sizes), runs_along_k, is_plain)
+        return Side(operands, product.size(role, sizes), runs_along_k, is_plain, itemsize)
 
     return {M: side(M, product.rows), N: side(N, product.weights)}
 

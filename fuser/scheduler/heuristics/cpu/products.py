@@ -35,7 +35,7 @@ from fuser.scheduler.heuristics.axes import (
     volume,
 )
 from fuser.scheduler.heuristics.cpu.loops import MIN_COLUMNS, Cores
-from fuser.scheduler.heuristics.cpu.operands import K, M, N, narrow_factors
+from fuser.scheduler.heuristics.cpu.operands import K, M, N, narrow_factors, source_of
 from fuser.scheduler.heuristics.cpu.register_tiles import CHAIN, Planner, Shape
 from fuser.scheduler.heuristics.nests import Leader, adopt_followers
 from fuser.scheduler.heuristics.reductions import Tilers, place_reductions, reduction_plan
@@ -73,7 +73,7 @@ def tiled_products(fusion: Fusion, target: Target) -> set[TensorView]:
         is_small = rows == 1 or rows * x.size(N, sizes) < _SMALL_MATRIX
         if (is_small or _maps_short_rows(x, sizes)) and x.size(K, sizes) <= MAX_UNROLL:
             return False
-        behind, inner = ancestors(x.weights), _reductions_before(x, x.rows)
+        inner = _reductions_before(x, x.rows)
         if any(tv.dtype is DataType.Int32 or rows <= SHORT_AXIS for tv in inner):
             return False
         if rows > (MAX_UNROLL if x.total.dtype is DataType.Int32 else 1):
@@ -81,8 +81,7 @@ def tiled_products(fusion: Fusion, target: Target) -> set[TensorView]:
         is_light = columns * x.size(K, sizes) < target.parallel_work
         is_wide = x.size(N, sizes) > MAX_UNROLL
         is_wide &= is_light or columns >= MIN_COLUMNS * target.processors
-        largest = max(behind, key=lambda tv: 0 if tv.definition else typical_count(tv, sizes))
-        return is_wide and x.total.dtype.is_float and largest not in elsewhere
+        return is_wide and x.total.dtype.is_float and source_of(x.weights, sizes) not in elsewhere
 
     # A sum of a product's results is its epilogue, though a bias makes it look like another.
     tiled = {x.total for x in found if gains(x)}

@@ -44,6 +44,7 @@ CHUNKS = 64  # that are added in turn. More go through a second array, for the s
 MAX_ROWS = 8  # of a tile. Rows that lie a power of two apart share one set of L1, which has 8 ways
 PACKED_ROWS = 64  # for which a block reads the other side once, at a rate that memory can keep up
 SHORT_SUM = 32  # terms, up to which storing a result takes about as long as making it
+RUN_BYTES = 2048  # of each row of weights, that a tile of a few rows reads at a time
 STREAMS = 16  # rows of weights that a core reads side by side, if lanes go along them
 BLOCKS_PER_CORE = 4  # at least, so that cores finish at about the same time
 
@@ -125,7 +126,13 @@ class Planner:
             return Form(K, own, (1, width // own), False)  # short pieces leave them to more columns
         rows = even_share(rows, self.target.vector_registers // 4)
         columns = min(ACCUMULATORS, free // (rows + 1))
+        if self._unrolled(self.register) > 1:  # a column's pieces are all unpacked at once
+            columns = min(columns, self.target.vector_registers // 2 // rows)
         return Form(K, self.register, (rows, max(1, columns)), False)
+
+    def _unrolled(self, width: int) -> int:
+        """The vectors along k in one trip of a tile, which takes whole periods of the seams."""
+        return max(self.pieces.turns, self.pieces.period // width) if self.dot == 1 else 1
 
     def _free_registers(self) -> int:
         """All but one for a broadcast, and one for each step between the operands and the term."""
@@ -180,7 +187,16 @@ class Planner:
         rows = self.sides[M]
         is_dense = self.form.lanes is not K or (rows.runs_along_k and self.pieces.turns == 1)
         outgrows_l1 = self.form.lanes is K and rows.size > ACCUMULATORS
-        return outgrows_l1 or not (rows.is_plain and is_dense)
+        return outgrows_l1 or self._takes_short_runs() or not (rows.is_plain and is_dense)
+
+    def _takes_short_runs(self) -> bool:
+        """Whether several long rows must leave room in L1 for weights that are on their way.
+
+        Bytes take so long to unpack that memory keeps up with them anyway.
+        """
+        itemsize, has_rows = self.sides[N].itemsize, self.sides[M].size > 1
+        is_long = itemsize > 1 and self.depth * itemsize > 2 * RUN_BYTES
+        return self.form.lanes is K and has_rows and is_long
 
     def _staged_rows(self, side: Side) -> int:
         """How much of the side that is broadcast is cached at a time: none, a tile, or lines."""
@@ -195,11 +211,11 @@ class Planner:
         most = CHAIN * form.width if form.lanes is K else CHAIN if form.packs else STREAMS
         if form.packs and not self.sides[_other(form.lanes)].runs_along_k:
             most //= 2  # each k has a line of its own, and those may all fall into a few sets
+        if self._takes_short_runs():
+            most = RUN_BYTES // self.sides[N].itemsize // self.dot
         room //= 3
         if form.lanes is K and packed > ACCUMULATORS:  # L2 could not feed so many rows
             held = self.target.l1_bytes * 2 // 3
-            if self.sides[N].is_plain and self.depth * self._cached(packed) > held:
-                held = self.target.l1_bytes // 2  # the rest is for weights that are on their way
             room = min(room, max(held, STREAMS * self._cached(packed)))
         return min(most * self.dot, power_of_two_within(room // max(1, self._cached(packed))))
 
@@ -246,7 +262,9 @@ class Planner:
             elif not form.packs and self._caches_rows():
                 caches += self._stage(M, position, block[M], chunk)
         number = self.facts.reductions.index(self.product.total)
-        first = (UNROLL,) if self.dot > 1 else ()
+        # Each unrolled vector along k has accumulators of its own, if there are registers for them.
+        sums = math.prod(form.tile) * self._unrolled(form.width) if form.lanes is K else 0
+        first = (UNROLL,) if self.dot > 1 or sums > self.target.vector_registers * 3 // 4 else ()
         return ProductPlan(number, _tiling(sides, outer + loops), tuple(caches), first)
 
     def _grain(self) -> int:
