@@ -12,7 +12,7 @@ from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel
 from fuser.ir import Fusion, TensorView
 from fuser.lower.build.statements import build_statements
-from fuser.lower.cpu.choices import merge_chosen_loads
+from fuser.lower.cpu.choices import branch_on_choices, merge_chosen_loads
 from fuser.lower.cpu.fission import find_statistics_first
 from fuser.lower.cpu.gathers import pick_near_lanes
 from fuser.lower.cpu.interior import mask_gates, unswitch_interior
@@ -90,6 +90,7 @@ def _passes(target: Target, fusion: Fusion, write_in_place: Pass | None) -> dict
         ("write in place", always, write_in_place or (lambda kernel: kernel)),
         ("unswitch interior", cpu and has_windows, unswitch_interior),
         ("unswitch loads", cpu and not has_windows, clear_of_seams),
+        ("branch on choices", cpu and not has_windows, branch_on_choices),
         ("vectorize", always, partial(vectorize, target=target)),
         ("pick near lanes", cpu, partial(pick_near_lanes, sizes=sizes, target=target)),
         ("look up in tables", cpu, partial(look_up_in_tables, target=target)),

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fuser
-from fuser.lower.kernel import FLAG, For, loops_in, roots
+from fuser.lower.kernel import FLAG, For, If, loops_in, roots
 from fuser.lower.verify import verify
 from fuser.runtime.cpu.device import CpuDevice
 from fuser.runtime.cpu.llvm import default_target
@@ -44,6 +44,41 @@ def test_no_lane_of_a_whole_vector_has_an_offset_of_its_own(function, shape, sym
     assert not [x for x in found if x.op in DIVISIONS and x.lanes > 1]
     loads = [x for x in found if x.op is Op.LOAD and not x.operands[2].free]
     assert loads and all(x.operands[1].lanes == 1 for x in loads)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_symbolic_cat_has_a_body_for_each_piece(axis):
+    def function(*pieces):
+        return torch.cat(pieces, axis)
+
+    def pieces(*lengths):
+        return [noise(n, 37).movedim(0, axis).contiguous() for n in lengths]
+
+    def pieces_read(body):
+        """By each block with no branch or loop in it."""
+        arms = [x.body for x in body if isinstance(x, For | If)]
+        arms += [x.otherwise for x in body if isinstance(x, If)]
+        own = frozenset(x.operands[0] for x in walk(roots(body)) if x.op is Op.LOAD)
+        return set().union(*map(pieces_read, arms)) if arms else {own}
+
+    program = compiled(function, *pieces(300, 170, 410), symbolic=[(at, axis) for at in range(3)])
+    assert sum(len(x) == 1 for x in pieces_read(program.kernels[0].ir.body)) == 3
+    for lengths in (32, 48, 17), (19, 33, 200):
+        assert torch.equal(program(*pieces(*lengths))[0], function(*pieces(*lengths)))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_inside_of_a_symbolic_padding_is_loaded_as_it_lies(mode, dtype):
+    def function(x):
+        return F.pad(x, (17, 3), mode)
+
+    program = compiled(function, noise(5, 300).to(dtype), symbolic=[(0, 1)])
+    stored = [x.operands[2] for x in nodes(program) if x.op is Op.STORE]
+    assert any(x.op is Op.LOAD and x.operands[1].lanes == 1 < x.lanes for x in stored)
+    for length in 18, 31, 47, 48, 62, 129:
+        x = noise(5, length).to(dtype)
+        assert torch.equal(program(x)[0], function(x))
 
 
 def test_a_symbolic_flip_serves_every_length(device):

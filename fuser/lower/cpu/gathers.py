@@ -3,6 +3,7 @@
 A core gathers one lane at a time, and permutes a whole register at once. The rule applies to
 indices of 32 bits that are computed and not loaded, as a resampling's are. If they are constants,
 so is the permutation. Otherwise each trip tests its own, and gathers where they lie too far apart.
+Where they run on, as inside a padding, the load needs no permutation.
 
 A gather's index is clamped, unless ranges prove that it needs no clamp. So wherever one lane may
 be read, all indices within the limits may be.
@@ -11,8 +12,9 @@ be read, all indices within the limits may be.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,7 @@ from fuser.lower.kernel import (
     roots,
 )
 from fuser.lower.opt.accesses import Offsets, Site, cover_loads
+from fuser.lower.opt.unswitch import descend
 from fuser.symbolic import (
     TRUE,
     ZERO,
@@ -40,6 +43,7 @@ from fuser.symbolic import (
     apply,
     bounds,
     cast,
+    conjunction,
     const,
     evaluate,
     lane,
@@ -53,6 +57,7 @@ from fuser.symbolic import (
     walk,
     where,
 )
+from fuser.symbolic.ranges import LIMITS, capped_bounds, transfer
 from fuser.symbolic.table import APPROXIMATE, BOUNDED, POINTWISE
 from fuser.target import WORD_BYTES, Target
 
@@ -60,6 +65,8 @@ MAX_REGISTERS = 4  # of a window; each takes a load, a permutation and a choice
 _TRIPS = 16  # that are tried, to see how wide a window should be
 _MOST_TRIPS = 1 << 12  # of a loop whose indices are all worked out
 _PEELED = 2  # trips at either end of it that each get a body, whose indices are then constants
+_LONGEST = 1 << 24  # of a symbolic axis whose indices are proved not to wrap
+_CREEPING = frozenset({Op.ABS, Op.ADD, Op.CAST, Op.MAX, Op.MIN, Op.NEG, Op.SUB})
 _EXACT = (POINTWISE - APPROXIMATE) | BOUNDED | {Op.CONST, Op.VAR, Op.SPLAT}
 
 
@@ -103,7 +110,7 @@ def pick_near_lanes(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
     inputs = {x.node: x for x in kernel.buffers if not x.written}
     body = map_nodes(kernel.body, simplify)
     if not (kernel.arrays or any(x.op is Op.REDUCE for x in walk(roots(body)))):
-        body = _with_steady_loops(body, sizes)
+        body = _with_runs(_with_steady_loops(body, sizes), None)
     values: dict[Node, Node] = {}
     fixed: dict[Site, dict[Node, Offsets]] = defaultdict(dict)
     for x in _gathers_in(body):
@@ -133,6 +140,52 @@ def _with_steady_loops(body: Block, sizes: Sizes) -> Block:
         return (map_bodies(stmt, lambda inner: _with_steady_loops(inner, sizes)),)
 
     return tuple(new for stmt in body for new in visit(stmt))
+
+
+def _with_runs(body: Block, enclosing: Node | None) -> Block:
+    """Give dense loads to the vectors whose indices run on, as inside a symbolic padding.
+
+    An index that moves by one at most from lane to lane does so, if its ends are far enough apart.
+    """
+    if not all(isinstance(x, Node) for x in body):
+        return descend(body, enclosing, _with_runs)
+    tests, dense = list[Node](), {}
+    for x in _gathers_in(body):
+        memory, _, gate, fallback = x.load.operands
+        symbols = (y for y in walk([x.index]) if y.op is Op.VAR and y.dtype is DataType.Index)
+        caps, lanes = dict.fromkeys(symbols, _LONGEST), x.index.lanes
+        if not (caps and x.step == gate.lanes == 1 and _creeps(x.index, caps)):
+            continue
+        first, last = (simplify(_scalar(x.index, at)) for at in (0, lanes - 1))
+        start = simplify(x.base + cast(first, DataType.Index))
+        if enclosing in start.free:  # so the load stays under its test
+            tests += [*(y <= _LONGEST for y in caps), (last - first).eq(lanes - 1)]
+            dense[x.load] = x.load.with_operands((memory, start, gate, fallback))
+    if not tests or any(x.op in APPROXIMATE for x in walk(roots(body))):
+        return body
+    runs = map_nodes(body, Substitution(dense))
+    return (If(conjunction(dict.fromkeys(tests)), runs, body, enclosing),)
+
+
+def _creeps(index: Node, caps: Mapping[Node, int]) -> bool:
+    """Whether neighbouring lanes differ by one at most. Within `caps`, nothing may wrap."""
+    while index.op is not Op.PACK:
+        varying = [x for x in index.operands if x.op is not Op.SPLAT]
+        if index.op not in _CREEPING or len(varying) != 1 or not index.dtype.is_integer:
+            return False
+        ranges = ([*capped_bounds(walk([x]), caps)][-1] for x in index.operands)
+        (low, high), (least, greatest) = transfer(index, *ranges), LIMITS[index.dtype]
+        if low < least or high > greatest:
+            return False
+        (index,) = varying
+    return all(abs(a.arg - b.arg) <= 1 for a, b in pairwise(index.operands))
+
+
+def _scalar(vector: Node, at: int) -> Node:
+    """One lane of a vector of indices, computed by itself."""
+    if vector.op in (Op.PACK, Op.SPLAT):
+        return vector.operands[at if vector.op is Op.PACK else 0]
+    return node(vector.op, vector.dtype, tuple(_scalar(x, at) for x in vector.operands), vector.arg)
 
 
 def _split_off_ends(stmt: For, sizes: Sizes) -> Block:
@@ -256,7 +309,7 @@ def _picked(gather: _Gather, sizes: Sizes, target: Target) -> Node | None:
     is_masked = not reach.is_const or reach.arg * step < width - 1
     if is_masked and dtype.itemsize < target.masked_bytes:
         return None
-    memory, gate, pieces = gather.load.operands[0], gather.gate, []
+    (memory, _, mask, _), gate, pieces = gather.load.operands, gather.gate, []
     for part in (range(first, first + lanes) for first in range(0, total, lanes)):
         index, offset = (shuffle([x], part) for x in (gather.index, gather.load.operands[1]))
         first = apply(Op.MIN, lane(index, 0), high - reach)
@@ -264,7 +317,8 @@ def _picked(gather: _Gather, sizes: Sizes, target: Target) -> Node | None:
             first = where(lane(index, lanes - 1) <= low + reach, low, first)
         start = gather.base + cast(first, DataType.Index) * step
         places = index - splat(first, lanes)
-        is_near = fits & _all((places >= 0) & (places <= splat(reach, lanes)))
+        inside = (places >= 0) & (places <= splat(reach, lanes))
+        is_near = fits & _all(inside | ~shuffle([mask], part) if mask.lanes > 1 else inside)
         value = _pick(memory, start, width, reach * step, places * step, gate & fits)
         pieces.append(node(Op.LOAD, dtype, (memory, offset, gate & ~is_near, value), None, lanes))
     return simplify(shuffle(pieces, range(total)))

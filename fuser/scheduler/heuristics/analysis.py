@@ -95,6 +95,7 @@ class NestFacts:
     row_level: int  # the axes of this level are tiled as the reductions are; there may be none
     row_limit: float  # the most elements that a row can have while the guards hold
     work: int  # the terms of the largest reduction, for each element of the output
+    sizes: Sizes
     short_axis: int = SHORT_AXIS  # the longest that is unrolled, so that the next gets the lanes
 
     def roles(self, products: Collection[Contraction], graph: ValGraph) -> dict[Axis, set[Role]]:
@@ -269,6 +270,7 @@ def _describe(
         inputs=inputs,
         bulk=bulk,
         large=_large(bulk, sizes),
+        sizes=sizes,
         reductions=reductions,
         normalizers={tv: reductions[tv] for tv in varies if len(varies[tv]) < len(set(loops))},
         scans=scans,

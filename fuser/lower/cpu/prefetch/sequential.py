@@ -31,9 +31,10 @@ from fuser.lower.kernel import (
     loops_in,
     map_bodies,
     postorder,
+    reads_memory,
     roots,
 )
-from fuser.symbolic import Node, Op, split_step
+from fuser.symbolic import DataType, Node, Op, split_step, walk
 from fuser.target import DOT_TERMS, Target
 
 # A loop with no more work than this keeps memory busy by itself, and hints only get in its way.
@@ -90,10 +91,12 @@ def _with_hints(
         if stream.is_dense(loop.index) and stream.elements == 1:
             continue  # a scalar loop is slower than memory, and would ask for each line many times
         distance = _distance(stream, loop, seen, ahead, target.cached_row_bytes)
-        if has_windows and loop.index in stream.base.free:
-            distance = abs(distance) or AHEAD // stream.itemsize  # if rows lie a symbol apart
+        if not distance and loop.index in stream.base.free and (has_windows or _resamples(stream)):
+            # Its step is unknown, but its rows run on from each other: ask for those after them.
+            rows = min(FEW_STREAMS, sum(x.memory is stream.memory for x in streams))
+            distance = rows * AHEAD // stream.itemsize
         if distance:
-            before.update(hints_for(stream, distance, Hint.read))
+            before.update(hints_for(stream, abs(distance) if has_windows else distance, Hint.read))
 
     def hinted(arm: Block) -> Block:
         return _with_hints(arm, loop, large, seen, target, has_windows)
@@ -106,6 +109,13 @@ def _with_hints(
         return (*before.get(stmt, ()), stmt)
 
     return tuple(new for stmt in body for new in visit(stmt))
+
+
+def _resamples(stream: Stream) -> bool:
+    """Whether vectors are read at a computed index of 32 bits, along a symbolic axis."""
+    indices = (x for x in walk([stream.base]) if x.dtype is DataType.Int32)
+    has_index = any(y.op is Op.VAR for x in indices for y in x.free)
+    return has_index and stream.accesses[0].lanes > 1 and not reads_memory(stream.base)
 
 
 def _has_light_dots(work: Sequence[Node], streams: Sequence[Stream], loop: For) -> bool:

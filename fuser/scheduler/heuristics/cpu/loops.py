@@ -426,6 +426,8 @@ def _rows_sharing_places(last: Axis, nest: NestFacts, target: Target) -> int:
     indices = [x.producers[-1] for tv in nest.tvs if isinstance(x := tv.definition, Resample)]
     if last.is_constant and not any(tv.dtype.is_float for tv in ancestors(indices)):
         return 1  # those of a padding or a cat become constants
+    if not indices and nest.sizes.estimate(last.extent) > MAX_UNROLL * MAX_SEAMED_LANES:
+        return 1  # few of its vectors have a mask, and each row is one more stream
     return ACCUMULATORS if 0 < len(indices) <= ACCUMULATORS else 2
 
 
