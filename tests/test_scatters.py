@@ -11,7 +11,7 @@ import fuser
 from fuser.errors import BadIndexError, InputError, ScheduleError
 from fuser.ir import ParallelType
 from fuser.lower.dump import dump
-from fuser.runtime import CpuDevice, host_target
+from fuser.runtime import CpuDevice, assembly, host_target
 from fuser.transforms.scatters import IN_TURN
 from tests.pytorch.comparing import Compiled
 from tests.test_stores import bytes_moved, check, whole
@@ -86,6 +86,12 @@ def test_a_half_type_stalls_only_where_pytorchs_does(shape, axis):
     inputs = [x, torch.zeros(511).long(), torch.zeros_like(ones).long(), ones]
     check(function, inputs, "cpu")
     assert_close(Compiled(function)(*inputs), function(*inputs), rtol=0, atol=0)
+
+
+def test_a_loop_over_single_elements_starts_on_a_cache_line():
+    x, index = torch.randn(4, 100), torch.randint(100, (4, 100))
+    program = check(lambda x, i, y: x.scatter(1, i, y), [x, index, x * 2], "cpu")
+    assert ".p2align\t6\n" in assembly(program.kernels[-1].source, program.device.target)
 
 
 def test_one_half_for_each_row_needs_no_float32_copy():

@@ -11,9 +11,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fuser.codegen.names import Names
+from fuser.target import CACHE_LINE
 
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 _RARE = ', !prof !{!"branch_weights", i32 1, i32 2000}'  # of a branch's first arm
+_ALIGNED = f'!0 = distinct !{{!0, !{{!"llvm.loop.align", i32 {CACHE_LINE}}}}}'
 
 
 class Type(NamedTuple):
@@ -228,11 +230,12 @@ class Builder:
         initial: Sequence[Value],
         body: Callable[[Value, Sequence[Value]], Sequence[Value]],
         runs: bool = False,
+        is_aligned: bool = False,
     ) -> list[Value]:
         """Fold `body(index, carried)` over [first, end), which may be empty unless it `runs`.
 
         The test is at the bottom, and once ahead of a loop that may be empty, so that a trip takes
-        one branch.
+        one branch. The code of a loop that `is_aligned` starts on a cache line.
         """
         name, before = self.names.numbered("for"), self.label
         if runs:
@@ -245,6 +248,9 @@ class Builder:
         results = body(index, carried)
         following = self.binary("add nsw", index, 1)
         self.do(f"br {self.binary('icmp slt', following, end)}, label %{name}, label %{name}.end")
+        if is_aligned:
+            self.lines[-1] += ", !llvm.loop !0"
+            self.declarations["!0"] = _ALIGNED
         latch = self.label
         for line, value in enumerate((following, *results), head):
             self.lines[line] += f", [{value.name}, %{latch}]"

@@ -31,6 +31,8 @@ from fuser.lower.kernel import (
     buffer_of,
     frame_bytes,
     inputs_of,
+    loops_in,
+    roots,
 )
 from fuser.symbolic import TRUE, DataType, Node, Op, bounds
 from fuser.target import CACHE_LINE, PAGE, Target, fills
@@ -177,7 +179,9 @@ class _Printer:
         initial = [self.value(x.initial) for x in distinct.values()]
         outer = dict(self.values)  # the loop may shadow an open one over the same index
         first, runs = constant(trips.type, 0), bounds(stmt.trips)[0] > 0
-        results = dict(zip(distinct, self.b.loop(first, trips, initial, trip, runs)))
+        # A scalar loop is bound by its instructions, and is slower if they straddle two lines.
+        is_scalar = not any(loops_in(stmt.body)) and all(x.lanes == 1 for x in roots(stmt.body))
+        results = dict(zip(distinct, self.b.loop(first, trips, initial, trip, runs, is_scalar)))
         self.values = outer | {x.result: results[x.name] for x in accumulators}
 
     # Values
