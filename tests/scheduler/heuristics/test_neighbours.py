@@ -145,3 +145,8 @@ def test_a_row_takes_as_many_threads_as_hold_it_in_registers(registers, threads)
 def test_a_transposed_block_is_short_only_where_rows_compete_for_sets(target, shape, along):
     choice = Choice(planes, target, shape)
     assert choice.extents("serial")[-1] * choice.lanes == along
+
+
+@pytest.mark.parametrize(("shape", "registers"), [((1024, 1), 4), ((1024, 512), 1), ((8, 1), 1)])
+def test_a_large_nest_that_only_stores_takes_wider_vectors(shape, registers):
+    assert Choice(lambda x, y: x + y, AVX512, shape, (512,)).lanes == 16 * registers

@@ -21,7 +21,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from fuser.integers import ceil_div, next_power_of_two, power_of_two_within
-from fuser.ir import ParallelType, Pointwise, TensorView, ancestors
+from fuser.ir import ParallelType, Pointwise, Reduce, TensorView, ancestors
 from fuser.ops.moving.resampling import Resample
 from fuser.scheduler.heuristics.analysis import CHEAP, NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import (
@@ -319,6 +319,10 @@ class Cores(Machine):
             if len(functions) * copies == 1 and costly(functions, _LEAN):
                 return max(ACCUMULATORS, self.target.vector_registers // 4)
             return ACCUMULATORS if len(functions) * copies <= MAX_FUNCTIONS else 1
+        reduces = any(isinstance(tv.definition, Reduce) for tv in nest.tvs)
+        only_stores = not reduces and all(tv.definition for tv in nest.large)
+        if only_stores and _is_worth_more(nest.axes, self.target):
+            return ACCUMULATORS  # a trip is so quick that the loop's own instructions would show
         stored_bytes = self._width(nest) * nest.tvs[-1].dtype.itemsize
         # The next trip can finish a line, unless a repeat comes between.
         return max(1, min(CACHE_LINE // stored_bytes, 4 if tiler.repeats else 2))
