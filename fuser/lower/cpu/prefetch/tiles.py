@@ -25,7 +25,7 @@ from fuser.lower.cpu.streams import (
 )
 from fuser.lower.kernel import Block, For, Hint, If, Kernel, Stmt, loops_in, map_bodies
 from fuser.symbolic import DataType, Node, Op, node, simplify, substitute
-from fuser.target import Target
+from fuser.target import WORD_BYTES, Target
 
 _Hints = dict[Node, tuple[Node, ...]]  # by the access that they go before
 
@@ -89,7 +89,8 @@ def _hints(
         lines = range(0, each_trip, first.line)
         hints = [hint(ahead + k * (each_trip - taken) + at, kind) for at in lines]
         return {x: tuple(hints[at::rows]) for at, x in enumerate(accesses)}
-    if any(not 1 < x.lanes == taken for x in first.accesses):  # the lanes do not go along k
+    is_broadcast = taken == 1 or taken * first.itemsize <= WORD_BYTES
+    if is_broadcast or any(x.lanes != taken for x in first.accesses):  # lanes do not go along k
         ahead, kind = distance, Hint.read_later
     turns = next_power_of_two(rows)
     if 0 < turns * taken <= first.line:
