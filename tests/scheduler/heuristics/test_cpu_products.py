@@ -187,10 +187,10 @@ def test_packed_weights_are_never_written_out(unpack, group, rows):
 
 
 @pytest.mark.parametrize("level", [None, "x86-64-v3"][: 1 + IS_X86])
-@pytest.mark.parametrize(("m", "dtype"), [(2, F64), (3, F16), (4, F32), (7, F32), (7, BF16)])
+@pytest.mark.parametrize(("m", "dtype"), [(1, BF16), (2, F64), (3, F16), (7, F32), (7, BF16)])
 def test_few_long_rows_are_summed_together_in_chunks(m, dtype, level):
     """Small integers add exactly, so a sum in another's place would show."""
-    x, w = (matrix(rows, 2077, "n").clamp(-1, 1).round().to(dtype) for rows in (m, 47))
+    x, w = (matrix(rows, 6077, "n").clamp(-1, 1).round().to(dtype) for rows in (m, 47))
     device = CpuDevice(cpu_target(level) if level else host_target())
     program = fuser.jit(F.linear, products="fuser", device=device).compile(x, w)
     assert program(x, w)[0].equal(F.linear(x.double(), w.double()).to(dtype))

@@ -120,6 +120,9 @@ class Planner:
     def _along_k(self) -> Form:
         """Each result has a vector of its own, and a vector of weights serves all the rows."""
         rows, free = self.sides[M].size, self._free_registers() - 1
+        if rows == 1 and self._crowds_l1():  # several columns then share each load of the row
+            vectors = 2 if self._unrolled(self.register) == 1 else 1
+            return Form(K, vectors * self.register, (1, ACCUMULATORS), False)
         if rows == 1:  # the weights are one stream, and a wide vector has the accumulators
             width = min(ACCUMULATORS * self.register, power_of_two_within(self.depth))
             own = min(width, max(self.register, self.pieces.length))
@@ -129,6 +132,10 @@ class Planner:
         if self._unrolled(self.register) > 1:  # a column's pieces are all unpacked at once
             columns = min(columns, self.target.vector_registers // 2 // rows)
         return Form(K, self.register, (rows, max(1, columns)), False)
+
+    def _crowds_l1(self) -> bool:
+        """Whether the weights that stream through L1 would push a whole row out of it."""
+        return self.depth * self.itemsize > self.target.l1_bytes // 3
 
     def _unrolled(self, width: int) -> int:
         """The vectors along k in one trip of a tile, which takes whole periods of the seams."""
@@ -190,13 +197,14 @@ class Planner:
         return outgrows_l1 or self._takes_short_runs() or not (rows.is_plain and is_dense)
 
     def _takes_short_runs(self) -> bool:
-        """Whether several long rows must leave room in L1 for weights that are on their way.
+        """Whether long rows must leave room in L1 for the weights that are on their way."""
+        is_long = self.depth > 2 * self._run() if self.sides[M].size > 1 else self._crowds_l1()
+        return self.form.lanes is K and is_long
 
-        Bytes take so long to unpack that memory keeps up with them anyway.
-        """
-        itemsize, has_rows = self.sides[N].itemsize, self.sides[M].size > 1
-        is_long = itemsize > 1 and self.depth * itemsize > 2 * RUN_BYTES
-        return self.form.lanes is K and has_rows and is_long
+    def _run(self) -> int:
+        """The terms in such a run. Bytes are slow to unpack, and fewer are then on their way."""
+        itemsize = self.sides[N].itemsize
+        return RUN_BYTES // itemsize if itemsize > 1 else 2 * RUN_BYTES
 
     def _staged_rows(self, side: Side) -> int:
         """How much of the side that is broadcast is cached at a time: none, a tile, or lines."""
@@ -212,7 +220,7 @@ class Planner:
         if form.packs and not self.sides[_other(form.lanes)].runs_along_k:
             most //= 2  # each k has a line of its own, and those may all fall into a few sets
         if self._takes_short_runs():
-            most = RUN_BYTES // self.sides[N].itemsize // self.dot
+            most = min(most, self._run() // self.dot)
         room //= 3
         if form.lanes is K and packed > ACCUMULATORS:  # L2 could not feed so many rows
             held = self.target.l1_bytes * 2 // 3
