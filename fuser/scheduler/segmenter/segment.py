@@ -38,6 +38,7 @@ from fuser.scheduler.segmenter.cuts import choose_cuts
 from fuser.scheduler.segmenter.delegation import LibraryCall, plan_calls
 from fuser.scheduler.segmenter.large_parts import divide_large_part
 from fuser.scheduler.segmenter.limits import LIMITS, Limits
+from fuser.scheduler.segmenter.orientations import separate_orientations
 from fuser.scheduler.segmenter.partials import divide_long_reductions, narrow_accumulators
 from fuser.scheduler.segmenter.parts import (
     Part,
@@ -137,6 +138,8 @@ class _Segmenter:
             return self._in_pieces(part, pieces)
         if declined := isolate_cascade(part) or isolate_scans(part, self.target):
             return self._as_declined(part, declined)
+        if not find_cascades(part.outputs):  # whose normal form has told its axes apart
+            part = separate_orientations(part)
         if cuts := self._rewrite_reductions(part):
             return self.cut(part, cuts)
         kernel = schedule(report("part", part), self.target)
