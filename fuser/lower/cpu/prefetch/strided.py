@@ -37,6 +37,7 @@ from fuser.target import Target
 
 # A run or a loop is long if it spans so many prefetch distances: most of its hints fall inside it.
 LONG = 4
+MOSTLY = 7 / 8  # of a row that runs on into the next; its ends may lie outside the loop
 
 
 def prefetch_strided(kernel: Kernel, target: Target, legalize: Callable[[Node], Node]) -> Kernel:
@@ -101,7 +102,7 @@ def _look_ahead(stream: Stream, indices: Sequence[Node], long_run: int) -> Node 
         if is_dense and run * stream.itemsize >= long_run:
             return None
         step, extent = distance(index, 1), index.operands[0]
-        is_dense = is_dense and step.is_const and abs(step.arg) <= taken
+        is_dense = is_dense and step.is_const and abs(step.arg) * MOSTLY <= taken
         trips = ceil_div(ahead, taken)
         is_long = index is indices[-1] or not extent.is_const or extent.arg >= LONG * trips
         if is_long and not is_dense:
