@@ -42,9 +42,7 @@ class Case:
     low: float = -4  # the operands are uniform from here
     high: float = 4
     is_random: bool = False
-    places: Callable[[torch.Tensor], torch.Tensor] | None = (
-        None  # makes a last operand of the first
-    )
+    places: Callable[[torch.Tensor], object] | None = None  # makes the last operands of the first
     drifts: bool = False  # eager's roundings add up, so the reference is computed in float64
     ours: Callable[..., object] | None = None  # how the backend spells it, if that differs
 
@@ -119,8 +117,7 @@ def pool_gradient(name: str, shaped: Callable[..., torch.Tensor], *arguments: ob
     forward, backward = getattr(aten, name), getattr(aten, f"{name}_backward")
     is_adaptive = "adaptive" in name
 
-    def function(x: torch.Tensor, results: object) -> torch.Tensor:
-        first, *indices = results if isinstance(results, tuple) else (results,)
+    def function(x: torch.Tensor, first: torch.Tensor, *indices: torch.Tensor) -> torch.Tensor:
         return backward(first, shaped(x), *(() if is_adaptive else arguments), *indices)
 
     return {f"{name}_backward": Case(function, places=lambda x: forward(shaped(x), *arguments))}
@@ -353,7 +350,8 @@ def operands_for(case: Case, dtype: torch.dtype, shape: tuple[int, ...]) -> list
     operands = [
         torch.empty(shape).uniform_(case.low, case.high).to(dtype) for _ in range(case.operands)
     ]
-    return [*operands, case.places(operands[0])] if case.places else operands
+    last = case.places(operands[0]) if case.places else ()
+    return [*operands, *(last if isinstance(last, tuple) else (last,))]
 
 
 def measure(case: Case, dtype: torch.dtype, shape: tuple[int, ...], rounds: int) -> list[float]:
