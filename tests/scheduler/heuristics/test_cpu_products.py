@@ -12,7 +12,7 @@ import fuser
 from fuser import ParallelType
 from fuser.lower.kernel import roots
 from fuser.runtime.cpu.device import CpuDevice
-from fuser.runtime.cpu.llvm import assembly, cpu_target, host_target
+from fuser.runtime.cpu.llvm import assembly, cpu_target, default_target, host_target
 from fuser.scheduler.params import Loop, ReductionPlan, Split, Tiling
 from fuser.symbolic import Op, walk
 
@@ -196,7 +196,7 @@ def test_few_long_rows_are_summed_together_in_chunks(m, dtype, level):
     assert program(x, w)[0].equal(F.linear(x.double(), w.double()).to(dtype))
 
 
-@pytest.mark.skipif(host_target().vector_bytes < 64, reason="these tiles are AVX-512's")
+@pytest.mark.skipif(default_target().vector_bytes < 64, reason="these tiles are AVX-512's")
 @pytest.mark.parametrize(
     ("widen", "k"),
     [
@@ -208,7 +208,7 @@ def test_a_tile_along_k_stays_in_registers_and_stores_vectors(widen, k):
     x, w = torch.randn(8, k), torch.randint(256, (96, 32, 16), dtype=torch.uint8)
     (kernel,) = agrees(lambda x, w: F.linear(x, widen(w).to(x.dtype)), x, w).kernels
     assert all(x.lanes > 1 for x in roots(kernel.ir.body) if x.op is Op.STORE)
-    loops = [x for x in assembly(kernel.source, host_target()).split(".LBB") if "vfmadd" in x]
+    loops = [x for x in assembly(kernel.source, default_target()).split(".LBB") if "vfmadd" in x]
     assert loops
     assert not any(re.search(r"%zmm\d+, -?\d*\(%r[sb]p\)", x) for x in loops)
 
@@ -229,7 +229,7 @@ def test_weights_of_few_values_are_looked_up_with_their_very_bits(unpack, dtype)
     packed = torch.randint(-128, 128, (77, 2, 16), dtype=torch.int8)
     scale, rows = torch.randn(77, 2, 1).to(dtype), torch.eye(64, dtype=dtype)
     program = fuser.jit(function, products="fuser").compile(rows[:1], packed, scale)
-    assert ("permvar" in program.kernels[0].source) == bool(host_target().scale_lanes)
+    assert ("permvar" in program.kernels[0].source) == bool(default_target().scale_lanes)
     for row in rows[:, None]:
         assert program(row, packed, scale)[0].equal(function(row, packed, scale))
 
@@ -242,7 +242,7 @@ def test_a_short_sum_has_tiles_unless_it_or_its_matrices_are_tiny(m, k, is_tiled
 @pytest.mark.parametrize(("dtype", "k"), [(F32, 8), (BF16, 3), (BF16, 8)])
 def test_a_short_sum_packs_a_ragged_side_without_gathers(dtype, k):
     program = agrees(F.linear, torch.randn(90, k).to(dtype), torch.randn(333, k).to(dtype))
-    assert bool(plans(program)) == (k > 4 or bool(host_target().bfloat16_lanes))
+    assert bool(plans(program)) == (k > 4 or bool(default_target().bfloat16_lanes))
     if k > 4:
         loads = (x for x in walk(roots(program.kernels[0].ir.body)) if x.op is Op.LOAD)
         assert all(x.operands[1].lanes == 1 for x in loads)
