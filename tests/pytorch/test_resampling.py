@@ -3,6 +3,7 @@
 import contextvars
 import math
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from torch.testing import assert_close
 import fuser
 from fuser.errors import DefinitionError
 from fuser.frontend.translation.moving import interpolation
+from fuser.pytorch.aten import resampling as aten_resampling
+from fuser.runtime.gpu.simulator import SimDevice
+from fuser.target import H100
 from tests.fuzz import resampling
 from tests.pytorch.comparing import Compiled, check, check_training
 
@@ -41,6 +45,31 @@ def test_corners_shrinking_and_axes_of_one_element(device):
     compiled, is_fused = wholly_fused(function, device)
     check_training(compiled, randn(1, 3, 7, 37, requires_grad=True))
     assert is_fused()
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "dtype"),
+    [
+        ("bilinear", (20, 18), torch.float32),
+        ("bilinear", (5, 36), torch.float64),
+        ("bicubic", (20, 24), torch.float32),
+    ],
+)
+def test_taps_that_repeat_with_a_period_and_their_gradient(device, mode, size, dtype):
+    """On a machine so small that each thread takes several rows."""
+
+    def gradient(grad):
+        return aten_resampling._BACKWARD(grad, (10, 12), None, mode, False)
+
+    device = (
+        SimDevice(replace(H100, processors=1, resident_threads=256)) if device == "sim" else device
+    )
+    x = randn(2, 10, 12, 8, dtype=dtype).permute(0, 3, 1, 2)
+    for function, input in (
+        (lambda x: F.interpolate(x, size, mode=mode), x if mode == "bicubic" else x.contiguous()),
+        (gradient, F.interpolate(x.contiguous() if mode == "bicubic" else x, size)),
+    ):
+        assert_close(fuser.jit(function, device=device)(input), function(input))
 
 
 def test_a_fractional_scale_that_keeps_or_doubles_a_size_picks_eagers_pixels(device):

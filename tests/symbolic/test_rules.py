@@ -24,6 +24,7 @@ from fuser.symbolic import (
     simplify,
     splat,
     store,
+    substitute,
     var,
     where,
 )
@@ -131,6 +132,15 @@ def test_fallacy_is_resisted(before, tempting):
     with pytest.raises(AssertionError):
         assert_same_bits(before, tempting)
     assert_same_bits(before, simplify(before))
+
+
+def test_an_iotas_neighbours_meet_in_32_bits():
+    def tap(place, offset):
+        return simplify(cast(cast(place, DataType.Int) * 2 + offset, DataType.Int32))
+
+    at = var("at", low=0)
+    assert tap(at + 1, -1) is tap(at, 1) is not tap(at, 2)
+    assert substitute(tap(at, -3), {at: const(7)}) is const(11, DataType.Int32)
 
 
 def test_commuted_operands_merge():

@@ -39,6 +39,7 @@ from fuser.lower.build.loops import Loop
 from fuser.lower.build.scans import check_tiles, converted
 from fuser.lower.gpu.products import mma
 from fuser.lower.kernel import FLAG
+from fuser.ops.moving.resampling import BLEND
 from fuser.scheduler.nests.scans import chunks_of
 from fuser.symbolic import (
     ZERO,
@@ -100,6 +101,8 @@ class Values:
         if isinstance(expr, Pointwise):
             if expr.op is Op.MUL and tv in self.terms and tv.dtype.is_float and self.target.has_fma:
                 return product_term(*operands)
+            if expr.name == BLEND and not self.target.has_fma:
+                return operands[0] * operands[1] + operands[2]
             return node(expr.op, tv.dtype, tuple(operands), expr.arg)
         if isinstance(expr, Member):
             return cast(members(operands[0])[expr.number], tv.dtype)

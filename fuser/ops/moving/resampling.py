@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 from fuser.ir import Delegated, Fusion, Gather, Pointwise, TensorView, Value, define
@@ -19,7 +20,7 @@ from fuser.ops.moving import views
 from fuser.ops.moving.gathers import Frame, Sites, iota, moved, rearranged, sites_above
 from fuser.ops.moving.reshapes import reshape
 from fuser.ops.moving.strides import view_behind
-from fuser.ops.pointwise.elementwise import build, tensor_op, where
+from fuser.ops.pointwise.elementwise import build, emit, tensor_op, where
 from fuser.ops.reducing.reductions import reduction
 from fuser.symbolic import (
     APPROXIMATE,
@@ -44,12 +45,18 @@ _STORING = 32  # to be stored and loaded again,
 _GATHERING = 8  # to be gathered from one more tensor,
 _FUNCTION = 16  # and to go through a function such as exp
 
+# With more taps in all, or more that are tested everywhere, it pays to store each line's result.
+_MOST_TAPS, _MOST_TESTED = 36, 9
+
 _NAME = "resample"
+BLEND = "blend"  # a multiply-add that may round its product, where the machine cannot fuse them
 
 
 @dataclass(eq=False, repr=False)
 class Resample(Gather):
     """A gather whose index adds up one formula of the position along each of its axes."""
+
+    steps: tuple[Fraction | None, ...] = ()  # for each axis, that of its `Line`
 
 
 class Tap(NamedTuple):
@@ -61,6 +68,8 @@ class Tap(NamedTuple):
 class Line(NamedTuple):
     size: Node
     taps: Sequence[Tap]
+    # From one element's taps to the next's, if lowering can tell which of them are the same.
+    step: Fraction | None = None
 
 
 def index_type(fusion: Fusion, *sizes: Node) -> DataType:
@@ -76,7 +85,12 @@ def resample(fusion: Fusion, arg: TensorView, lines: Mapping[int, Line]) -> Tens
         return views.empty(fusion, shape, arg.dtype)
 
     def blend(tv: TensorView, order: list[int]) -> TensorView:
-        return _Resampler(fusion, tv, {order.index(at): lines[at] for at in sorted(lines)}).result()
+        are_tested = any(x.taps[0].when is not None and not x.step for x in lines.values())
+        count = math.prod(len(x.taps) for x in lines.values())
+        is_few = count <= (_MOST_TESTED if are_tested else _MOST_TAPS)
+        for axes in [sorted(lines)] if is_few else zip(_in_turn(fusion, arg, shape, lines)):
+            tv = _Resampler(fusion, tv, {order.index(at): lines[at] for at in axes}).result()
+        return tv
 
     return in_memory_order(fusion, arg, blend) if lines else arg
 
@@ -84,19 +98,15 @@ def resample(fusion: Fusion, arg: TensorView, lines: Mapping[int, Line]) -> Tens
 def sum_runs(fusion: Fusion, arg: TensorView, runs: Mapping[int, tuple[Line, Node]]) -> TensorView:
     """Resample one axis after another, and add up each run of so many of a line's elements.
 
-    That gathers what a gradient would scatter. The axes that shrink go first, to leave less to do.
+    That gathers what a gradient would scatter.
     """
     shape = [runs[at][0].size // runs[at][1] if at in runs else x for at, x in enumerate(arg.shape)]
     shape = list(map(simplify, shape))
     if ZERO in shape:
         return views.empty(fusion, shape, arg.dtype)
 
-    def turn(at: int) -> tuple[bool, int]:
-        grows = fusion.sizes.estimate(shape[at]) > fusion.sizes.estimate(arg.shape[at])
-        return grows, -at if grows else at  # the innermost axis costs most for each element
-
     def fold(tv: TensorView, order: list[int]) -> TensorView:
-        for at in sorted(runs, key=turn):
+        for at in _in_turn(fusion, arg, shape, runs):
             axis, (line, length) = order.index(at), runs[at]
             tv = _Resampler(fusion, tv, {axis: line}).result()
             apart = [*tv.shape[:axis], shape[at], length, *tv.shape[axis + 1 :]]
@@ -104,6 +114,18 @@ def sum_runs(fusion: Fusion, arg: TensorView, runs: Mapping[int, tuple[Line, Nod
         return tv
 
     return in_memory_order(fusion, arg, fold)
+
+
+def _in_turn(
+    fusion: Fusion, arg: TensorView, shape: Sequence[Node], axes: Iterable[int]
+) -> list[int]:
+    """The axes that shrink go first, to leave less to do."""
+
+    def turn(at: int) -> tuple[bool, int]:
+        grows = fusion.sizes.estimate(shape[at]) > fusion.sizes.estimate(arg.shape[at])
+        return grows, -at if grows else at  # the innermost axis costs most for each element
+
+    return sorted(axes, key=turn)
 
 
 def in_memory_order(
@@ -127,6 +149,7 @@ class _Resampler:
         self.fusion, self.lines = fusion, lines
         self.shape = [lines[at].size if at in lines else x for at, x in enumerate(arg.shape)]
         self.places = {at: var(f"{at}:", DataType.Int, low=0) for at in lines}
+        self.steps: dict[int | None, Fraction | None] = {at: x.step for at, x in lines.items()}
         self.frame: Frame = tuple(range(arg.ndim))
         self.sites = sites_above(arg, lines, lines)
         counts = (len({tap.at for tap in line.taps}) for line in lines.values())
@@ -150,19 +173,28 @@ class _Resampler:
                 read = functools.partial(self._read, dict(zip(self.lines, indices)))
                 self._gathered[indices] = moved(fusion, self.sites, read)
             return self._gathered[indices]
-        axis, terms = list(self.lines)[len(indices)], []
+        axis, total = list(self.lines)[len(indices)], None
         for tap in self.lines[axis].taps:
             index, weight, when = (
                 None if x is None else substitute(x, {PLACE: self.places[axis]}) for x in tap
             )
             assert index is not None
             term = self._blended((*indices, index))
+            if weight is not None and total is not None:
+                operands = self._only(when, term), self._value(weight, self.frame), total
+                total = emit(fusion, BLEND, Op.FMA, total.dtype, operands)
+                continue
             if weight is not None:
                 term = tensor_op("mul", fusion, term, self._value(weight, self.frame))
-            if when is not None:
-                term = tensor_operand(_NAME, where(fusion, self._value(when, self.frame), term, 0))
-            terms.append(term)
-        return functools.reduce(functools.partial(tensor_op, "add", fusion), terms)
+            term = self._only(when, term)
+            total = term if total is None else tensor_op("add", fusion, total, term)
+        assert total is not None
+        return total
+
+    def _only(self, when: Node | None, term: TensorView) -> TensorView:
+        if when is None:
+            return term
+        return tensor_operand(_NAME, where(self.fusion, self._value(when, self.frame), term, 0))
 
     def _value(self, formula: Node, frame: Frame) -> Value:
         if frame not in self._built:
@@ -190,7 +222,9 @@ class _Resampler:
         if isinstance(index, Node):
             index = views.filled(fusion, "full", [ONE] * tv.ndim, index)
         root = common_root(fusion, _NAME, [table, index], indexed=axes[-1])
-        return define(Resample(_NAME, fusion.tensor(tv.dtype, root), (table, index), axes[-1]))
+        steps = tuple(self.steps.get(at) for at in frame)
+        result = fusion.tensor(tv.dtype, root)
+        return define(Resample(_NAME, result, (table, index), axes[-1], steps))
 
 
 def clamped(index: Node, size: Node) -> Node:

@@ -163,7 +163,7 @@ class Tiler:
             self.unrolled, row = self.unrolled + row, []
         self.unroll_short_axes()
         for axis in reversed(self.outer[:-1]):
-            is_repeat = axis.is_constant and set(axis.input_strides) <= {0}
+            is_repeat = axis.is_constant and set(axis.input_strides) <= {0} and not axis.seam
             if is_repeat and volume([axis, *self.repeats]) <= MAX_REPEAT:
                 self.outer.remove(axis)
                 self.repeats.insert(0, axis)

@@ -252,6 +252,7 @@ def compute_as_index(root: Node, x: Node) -> Node | None:
     return root.with_operands(exact[y] for y in root.operands)
 
 
+_SMALL = 32
 _index = Pattern(Op.CAST, DataType.Int, (Pattern(dtype=DataType.Index, name="x"),))
 
 
@@ -261,6 +262,22 @@ def divide_as_index(root: Node, x: Node, c: Node) -> Node | None:
     if not (c.is_const and 0 < c.arg <= LIMITS[DataType.Int32][1]):
         return None
     return cast(apply(root.op, x, x.like(c.arg)), root.dtype)
+
+
+@rule(Pattern(Op.CAST, DataType.Int32, (Pattern((Op.ADD, Op.MUL), DataType.Int, name="x"),)))
+def step_as_index(x: Node) -> Node | None:
+    """So that an iota's multiples are seen to be equal, as its neighbours' taps may be.
+
+    Even a wrap would keep the low bits. The constants are small, so that no index grows much.
+    """
+    start, step = 0, 1
+    if x.op is Op.ADD and x.operands[1].is_const:
+        x, start = x.operands[0], x.operands[1].arg
+    if x.op is Op.MUL and x.operands[1].is_const:
+        x, step = x.operands[0], x.operands[1].arg
+    if not _index.match(x) or max(abs(start), abs(step)) > _SMALL:
+        return None
+    return cast(cast(x.operands[0] * step + start, DataType.Int), DataType.Int32)
 
 
 def _holds(dtype: DataType, x: Node) -> bool:
@@ -315,6 +332,7 @@ RULES = RuleSet(
         cast_choice_of_numbers,
         compute_as_index,
         divide_as_index,
+        step_as_index,
         merge_bitcasts,
     ]
 )

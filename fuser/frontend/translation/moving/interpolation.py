@@ -6,20 +6,36 @@ themselves, so `_nearest_axes` and `_blending_axes` say which of them eager woul
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 from fuser import ops
 from fuser.errors import DefinitionError
 from fuser.frontend.translation.formats import in_format_of, is_channels_last
 from fuser.frontend.translation.pointwise.casts import ON_GPU
 from fuser.frontend.translation.typed import Typed, UntranslatedError, example, held, holds, rounded
+from fuser.integers import ceil_div
 from fuser.ir import Fusion, TensorView
 from fuser.ops.extents import Size, as_index, equal, less, settle
 from fuser.ops.moving.resampling import PLACE, Line, Tap, clamped, index_type, resample, sum_runs
-from fuser.symbolic import ONE, ZERO, DataType, Node, Op, apply, cast, const, simplify, substitute
+from fuser.symbolic import (
+    ONE,
+    ZERO,
+    DataType,
+    Node,
+    Op,
+    apply,
+    cast,
+    const,
+    simplify,
+    substitute,
+    where,
+)
 
 # The numbers of resized axes that each mode takes, and how far its taps lie from the position.
 MODES: dict[str, tuple[tuple[int, ...], range]] = {
@@ -38,6 +54,8 @@ _EXACT_PLACES = 1 << 22  # a Float holds this many, and the points halfway betwe
 # A CPU has a second kernel for the nearest pixel. It takes channels-last images of more than so
 # many channels, and images whose new height and width add up to at most so much.
 _FEW_CHANNELS, _SMALL_IMAGE = 3, 128
+_LONGEST_PERIOD = 8  # of the new elements after which the weights repeat: a thread takes them all
+_LONGEST_RUN = 16  # of a gradient's terms along one axis, if they are to be taps and not a loop
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,7 @@ class _Axis:
     step: Node  # in old elements, from one new one to the next; positions have its type
     is_aligned: bool = False
     is_still: bool = False  # each element has only itself as a neighbour
+    ratio: Fraction | None = None  # the step, where integers pick the same elements; see `_ratio`
 
     @property
     def offsets(self) -> range:
@@ -62,8 +81,8 @@ class _Axis:
             return 0, 0
         return (0.5, 0) if self.mode == "nearest-exact" else (0.5, 0.5)
 
-    def taps(self, place: Node) -> list[Tap]:
-        """What the new element at `place` is made of."""
+    def position(self, place: Node) -> Node:
+        """Where among the old elements the new one at `place` lies."""
         (before, after), position = self.shifts, cast(place, self.step.dtype)
         position = position + before if before else position
         if after:  # as the kernels' compilers contract it
@@ -72,6 +91,11 @@ class _Axis:
             position = position * self.step
         if after and len(self.offsets) == 2:
             position = apply(Op.MAX, position, position.like(0))
+        return position
+
+    def taps(self, place: Node) -> list[Tap]:
+        """What the new element at `place` is made of."""
+        position = self.position(place)
         floor = apply(Op.FLOOR, position if ON_GPU.get() else cast(position, _FLOAT))
         part = position - cast(floor, position.dtype)
         if floor.dtype is not part.dtype:
@@ -79,6 +103,13 @@ class _Axis:
         index = cast(floor, place.dtype)
         indices = [place if self.is_still else index + offset for offset in self.offsets]
         return list(map(Tap, indices, _weights(part, len(indices))))
+
+    def line(self, whole: DataType) -> Line:
+        """The taps of each new element, whose indices have the type `whole`."""
+        if not self.ratio:
+            return Line(self.new, self.taps(cast(PLACE, whole)))
+        period = _Period(self, *self.ratio.as_integer_ratio(), whole)
+        return Line(self.new, period.taps(*_digits(period.new, whole)), self.ratio)
 
     def is_exact(self, fusion: Fusion) -> bool:
         """Whether no position is rounded."""
@@ -91,6 +122,75 @@ class _Axis:
             return None
         times = round(1 / self.step.arg)
         return times if equal(fusion, simplify(self.old * times), self.new) else None
+
+
+class _Period(NamedTuple):
+    """So many `old` elements become so many `new` ones, after which the taps repeat.
+
+    An element is named by the `number` of its period and its `phase` there. Its taps follow in
+    integers, in which lowering can tell that unrolled neighbours share them.
+    """
+
+    axis: _Axis
+    old: int
+    new: int
+    whole: DataType
+
+    def position(self, phase: Node) -> tuple[Node, Node]:
+        """From the start of the period: its floor, and the rest in units of `1 / (2 * new)`."""
+        units = (phase * 2 + 1) * self.old - self.new
+        return units // (2 * self.new), units % (2 * self.new)
+
+    def taps(self, number: Node, phase: Node) -> list[Tap]:
+        """What a new element is made of."""
+        axis, real = self.axis, self.axis.step.dtype
+        floor, rest = self.position(phase)
+        indices = [_index(number, self.old, floor + offset) for offset in axis.offsets]
+        part = cast(rest, real) * (0.5 / self.new)
+        if len(indices) == 2:  # no position is negative
+            part = where(indices[0] < 0, part.like(0), part)
+            indices = [apply(Op.MAX, x, x.like(at)) for at, x in enumerate(indices)]
+        if axis.step.arg != Fraction(self.old, self.new):  # eager's weights are rounded with it
+            position = axis.position(_index(number, self.new, phase))
+            part = position - cast(indices[axis.offsets.index(0)], real)
+        return list(map(Tap, indices, _weights(part, len(indices))))
+
+    def gradient(self) -> Line:
+        """Each old element's readers. They overhang the axis, whose ends take the taps beyond."""
+        axis, whole, (number, phase) = self.axis, self.whole, _digits(self.old, self.whole)
+        own = _index(number, self.old, phase)
+        is_first, is_last = own <= 0, own >= cast(axis.old - 1, whole)
+        first = (((phase - axis.offsets[-1]) * 2 + 1) * self.new + self.old - 1) // (2 * self.old)
+        readers = []
+        for at in range(ceil_div(len(axis.offsets) * self.new, self.old)):
+            reader, taps = _index(number, self.new, first + at), []
+            is_inside = (reader >= 0) & (reader < cast(axis.new, whole))
+            for offset, tap in zip(axis.offsets, self.taps(number, first + at)):
+                beyond = self.position(first + at)[0] + offset - phase
+                hits = ((beyond >= 0) | is_first) & ((beyond <= 0) | is_last)
+                taps.append(Tap(reader, tap.weight, is_inside & hits))
+            readers.append(_joined(taps))
+        return Line(axis.old, readers, Fraction(self.new, self.old))
+
+
+def _digits(period: int, whole: DataType) -> tuple[Node, Node]:
+    """An element's number and phase."""
+    return PLACE // period, cast(PLACE % period, whole) if period > 1 else const(0, whole)
+
+
+def _index(number: Node, period: int, phase: Node) -> Node:
+    return cast(number * period + cast(phase, number.dtype), phase.dtype)
+
+
+def _joined(taps: Sequence[Tap]) -> Tap:
+    """One tap for several on the same element."""
+    weights = [
+        where(x.when, x.weight, 0) for x in taps if x.when is not None and x.weight is not None
+    ]
+    if len(weights) < 2:
+        return taps[0]
+    tests = (x.when for x in taps)
+    return Tap(taps[0].at, *map(functools.reduce, (operator.add, operator.or_), (weights, tests)))
 
 
 def _weights(part: Node, count: int) -> list[Node | None]:
@@ -142,8 +242,25 @@ def _blending_axes(
             step = const(0, real) if new is ONE else _step(old - 1, new - 1, None, real)
         else:
             step = _step(old, new, 1 if is_still else scale, real)
-        axes.append(_Axis(mode, old, new, step, is_aligned, is_still))
+        ratio = None if is_aligned or is_still else _ratio(fusion, step, new)
+        axes.append(_Axis(mode, old, new, step, is_aligned, is_still, ratio))
     return axes
+
+
+def _ratio(fusion: Fusion, step: Node, size: Node) -> Fraction | None:
+    """A simple fraction by which `size` positions have the same floors as by `step`."""
+    if not step.is_const:
+        return None
+    ratio = Fraction(step.arg).limit_denominator(_LONGEST_PERIOD)
+    old, new = ratio.as_integer_ratio()
+    if not 0 < old <= _LONGEST_PERIOD or const(old / new, step.dtype) is not step:
+        return None
+    if not size.is_const and new & (new - 1):  # a CPU would divide each lane as it runs
+        return None
+    # A position lies a multiple of 1 / (2 * new) from an integer: an odd one, if old + new is odd.
+    never_falls_short = step.arg >= ratio or (old + new) % 2
+    is_short = less(fusion, size, const(int(0.5 / (old * _DRIFT))))
+    return ratio if never_falls_short and is_short else None
 
 
 def _keeps_sizes(fusion: Fusion, resizes: Sequence[Resize]) -> bool:
@@ -182,7 +299,7 @@ def forward(
         axes = _blending_axes(fusion, mode, resizes, input.dtype, align_corners)
     repeats = {at: n for at, axis in enumerate(axes, 2) if (n := axis.repeats(fusion))}
     lines = {
-        at: Line(axis.new, axis.taps(cast(PLACE, index_type(fusion, axis.old, axis.new))))
+        at: axis.line(index_type(fusion, axis.old, axis.new))
         for at, axis in enumerate(axes, 2)
         if at not in repeats
     }
@@ -222,37 +339,61 @@ def backward(
             copies.append(len(shape) - 1)
         else:
             shape.append(axis.new)
-            runs[at] = _readers(fusion, axis, scale)
+            runs[at] = _Readers(fusion, axis, scale)
     if copies:
         tv = ops.sum(fusion, ops.reshape(fusion, tv, shape), copies)
-    return rounded(fusion, grad.moved(sum_runs(fusion, tv, runs)))
-
-
-def _readers(fusion: Fusion, axis: _Axis, scale: float | None) -> tuple[Line, Node]:
-    """For each old element, a run of new ones that has all those with a tap on it."""
-    length, whole = axis.new, index_type(fusion, axis.old, axis.new)
-    (before, after), margin = axis.shifts, const(0, _DOUBLE)
-    if not axis.is_exact(fusion):
-        margin = cast(axis.new, _DOUBLE) * _DRIFT
-    if holds(fusion, axis.step > 0):
-        reach = margin.like(len(axis.offsets)) / cast(axis.step, _DOUBLE) + margin * 2
-        count = math.ceil(substitute(reach, fusion.sizes.examples).arg)
-        if less(fusion, const(count), axis.new) and holds(fusion, reach <= count):
-            length = const(count)
-    divisor = cast(length, PLACE.dtype)
-    own, reader = cast(PLACE // divisor, whole), cast(PLACE % divisor, whole)
-    if length is not axis.new:
-        start = (cast(own, _FLOAT) + (after - axis.offsets[-1])) * cast(1 / axis.step, _FLOAT)
-        start = apply(Op.CEIL, start - cast(margin + before, _FLOAT))
-        reader = reader + clamped(cast(start, whole), axis.new - length + 1)
-    if ON_GPU.get() and len(axis.offsets) == 1:  # its kernel has a formula for the ends of a run
-        ratio = const(scale, _FLOAT) if scale else _step(axis.new, axis.old, None, _FLOAT)
-        ends = (apply(Op.FMA, cast(x, _FLOAT), ratio, ratio.like(-before)) for x in (own, own + 1))
-        first, end = (cast(apply(Op.CEIL, x), whole) for x in ends)
-        taps = [Tap(reader, None, (first <= reader) & (reader < end))]
+    if all(x.length.is_const and x.length.arg <= _LONGEST_RUN for x in runs.values()):
+        tv = resample(fusion, tv, {at: x.as_taps() for at, x in runs.items()})
     else:
-        taps = [Tap(reader, x.weight, clamped(x.at, axis.old).eq(own)) for x in axis.taps(reader)]
-    return Line(simplify(axis.old * length), taps), length
+        tv = sum_runs(fusion, tv, {at: (x.in_a_row(), x.length) for at, x in runs.items()})
+    return rounded(fusion, grad.moved(tv))
+
+
+class _Readers:
+    """For each old element, a run of `length` new ones that has all those with a tap on it."""
+
+    def __init__(self, fusion: Fusion, axis: _Axis, scale: float | None) -> None:
+        self.axis, self.scale, self.whole = axis, scale, index_type(fusion, axis.old, axis.new)
+        self.length, self.margin = axis.new, const(0, _DOUBLE)
+        if not axis.is_exact(fusion):
+            self.margin = cast(axis.new, _DOUBLE) * _DRIFT
+        if holds(fusion, axis.step > 0):
+            reach = self.margin.like(len(axis.offsets)) / cast(axis.step, _DOUBLE) + self.margin * 2
+            count = math.ceil(substitute(reach, fusion.sizes.examples).arg)
+            if less(fusion, const(count), axis.new) and holds(fusion, reach <= count):
+                self.length = const(count)
+
+    def in_a_row(self) -> Line:
+        """All the runs, end to end."""
+        divisor = cast(self.length, PLACE.dtype)
+        taps = self._taps(PLACE // divisor, PLACE % divisor)
+        return Line(simplify(self.axis.old * self.length), taps)
+
+    def as_taps(self) -> Line:
+        """The sum of each run."""
+        axis = self.axis
+        if axis.ratio:
+            return _Period(axis, *axis.ratio.as_integer_ratio(), self.whole).gradient()
+        each = (self._taps(PLACE, PLACE.like(at)) for at in range(int(self.length.arg)))
+        return Line(axis.old, list(map(_joined, each)))
+
+    def _taps(self, place: Node, at: Node) -> list[Tap]:
+        """Those on the old element at `place`, of the new one that is number `at` of its run."""
+        axis, whole, (before, after) = self.axis, self.whole, self.axis.shifts
+        own, reader = cast(place, whole), cast(at, whole)
+        if self.length is not axis.new:
+            start = (cast(own, _FLOAT) + (after - axis.offsets[-1])) * cast(1 / axis.step, _FLOAT)
+            start = apply(Op.CEIL, start - cast(self.margin + before, _FLOAT))
+            reader = reader + clamped(cast(start, whole), axis.new - self.length + 1)
+        if ON_GPU.get() and len(axis.offsets) == 1:  # its kernel has a formula for a run's ends
+            scale = self.scale
+            ratio = const(scale, _FLOAT) if scale else _step(axis.new, axis.old, None, _FLOAT)
+            ends = (
+                apply(Op.FMA, cast(x, _FLOAT), ratio, ratio.like(-before)) for x in (own, own + 1)
+            )
+            first, end = (cast(apply(Op.CEIL, x), whole) for x in ends)
+            return [Tap(reader, None, (first <= reader) & (reader < end))]
+        return [Tap(reader, x.weight, clamped(x.at, axis.old).eq(own)) for x in axis.taps(reader)]
 
 
 def interpolate(

@@ -9,7 +9,6 @@ import math
 
 from fuser.integers import ceil_div, power_of_two_within
 from fuser.ir import Pointwise, Resize, TensorView
-from fuser.ops.moving.resampling import Resample
 from fuser.scheduler.heuristics.analysis import NestFacts
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, SHORT_AXIS, Axis, Stride, merge_axes, volume
 from fuser.scheduler.heuristics.gpu.blocks import (
@@ -28,16 +27,16 @@ from fuser.scheduler.heuristics.gpu.launch import (
     spread,
     take_lanes,
 )
+from fuser.scheduler.heuristics.gpu.resamplings import share_taps
 from fuser.scheduler.heuristics.gpu.seams import share_choices
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
     Tiler,
 )
 from fuser.symbolic import APPROXIMATE, Op, const_factor
-from fuser.target import ACCESS_BYTES, WARP, WORD_BYTES
+from fuser.target import WARP
 
 BLOCKS_EACH = 4  # for each multiprocessor, before a thread is given more work
-MAX_GATHERED = 128  # elements that one thread's code loads for a resampling
 
 
 def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: bool) -> list[Axis]:
@@ -53,11 +52,10 @@ def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: boo
     _flatten_odd_rows(tiler, nest, width)
     if nest.reductions:
         width = aligned_width(launch, width, tiler.outer[-1], nest)
-    lanes = min(
-        _share_places(launch, tiler, width, nest), share_choices(launch, tiler, width, nest)
-    )
-    _take_aligned_lanes(launch, tiler, _lanes_worth_taking(launch, tiler, lanes, nest))
-    if not nest.reductions:
+    shared = share_taps(launch, tiler, width, nest)
+    lanes = shared or share_choices(launch, tiler, width, nest)
+    _take_aligned_lanes(launch, tiler, shared or _lanes_worth_taking(launch, tiler, lanes, nest))
+    if not (nest.reductions or shared):
         _share_rows(launch, tiler, nest)
         _share_broadcasts(launch, tiler)
         _share_masks(launch, tiler, width)
@@ -150,24 +148,6 @@ def _share_broadcasts(launch: Launch, tiler: Tiler) -> None:
             tiler.outer[at], inner = axis.split(factor)
             tiler.unrolled.insert(0, inner)
             return
-
-
-def _share_places(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> int:
-    """Unroll a resampling's images, which share its indices and weights. Returns the lanes left.
-
-    Along a resampled row each lane would have its own, and its loads would lie further apart.
-    """
-    taps = sum(isinstance(tv.definition, Resample) for tv in nest.bulk)
-    images = max((x for x in tiler.outer[:-1] if not x.seam), key=lambda x: x.size, default=None)
-    if not (taps and images):
-        return width
-    lanes = max(1, width * WORD_BYTES // ACCESS_BYTES) if tiler.outer[-1].seam else width
-    room = MAX_GATHERED // (taps * lanes * volume(tiler.unrolled))
-    spare = affordable(tiler.outer, lanes * launch.target.busy_threads)
-    if (most := min(tiler.unroll_budget, room, spare, images.size)) < 2:
-        return width
-    tiler.unroll_share(images, most)
-    return lanes
 
 
 def _share_masks(launch: Launch, tiler: Tiler, width: int) -> None:

@@ -57,8 +57,9 @@ def _lengths(cat: TensorView) -> list[Node]:
 def unroll_seams(launch: Launch, nest: NestFacts) -> Tiler:
     """The start of a nest's loops."""
     axes, unrolled = list(nest.axes), list[Axis]()
-    if nest.reductions and any(isinstance(tv.definition, Resample) for tv in nest.bulk):
-        # Inside a loop over taps no place is a constant, so unrolling would spare nothing.
+    is_short = any(x.seam == 1 and x.size <= MAX_UNROLL for x in axes)
+    if (nest.reductions or is_short) and any(isinstance(x.definition, Resample) for x in nest.bulk):
+        # Each place is a seam, and `share_taps` chooses how many of them a thread takes.
         return replace(Tiler.of(axes, max_unroll=1), max_unroll=MAX_UNROLL)
     for at, axis in reversed(list(enumerate(axes))):
         if not (unrolled or nest.reductions) and (count := _count_parts(launch, axis, nest)):
