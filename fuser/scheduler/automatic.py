@@ -210,7 +210,7 @@ class _Sweep:
         if reader in self.inside:
             self._under_product(original, copy, reader, number)
         promote_along_edge(copy, reader, self.promoted)
-        if self.inputs.get(original) in nest.staged and nest.turned:
+        if self.inputs.get(original, original) in nest.staged and nest.turned:
             self.room -= turn_tile(copy, nest.turned, self.block, self.room)
         if original in nest.column_sums:
             _reduce_in_loop(copy, nest.facts.outputs[0], self.promoted)

@@ -27,6 +27,10 @@ def doubled(x):
     return F.interpolate(x, None, 2, "bilinear")
 
 
+def wrapped(x):
+    return F.pad(x, (3, 2, 1, 3), "circular")
+
+
 def heat(u):
     return u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] - 4 * u[1:-1, 1:-1]
 
@@ -42,6 +46,7 @@ def last(x):
         (blur, last, (2, 13, 11, 5), (64, 144, 144, 5)),
         (blur, torch.clone, (7, 5, 9, 7), (1024, 64, 9, 7)),
         (doubled, torch.clone, (7, 3, 9, 6), (512, 128, 16, 16)),
+        (wrapped, last, (3, 9, 7, 21), (59, 133, 133, 41)),
         (heat, torch.clone, (23, 301), (105, 73088)),
     ],
 )

@@ -10,12 +10,15 @@ allows. So an odd size costs instructions, but few sectors.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fuser.integers import ceil_div, next_power_of_two, power_of_two_within
-from fuser.ir import TensorView
+from fuser.ir import TensorView, producers
+from fuser.ops.moving.resampling import Resample
 from fuser.scheduler.heuristics.analysis import NestFacts
 from fuser.scheduler.heuristics.axes import (
     MAX_UNROLL,
@@ -43,6 +46,7 @@ class Transpose(NamedTuple):
     along: Axis
     run: list[Axis]  # none, or a short axis that is innermost in both memories
     inputs: list[int]  # the positions of those that run across
+    gathered: Sequence[TensorView] = ()  # what to turn in their place
 
 
 def find_transpose(launch: Launch, tiler: Tiler, nest: NestFacts) -> Transpose | None:
@@ -51,7 +55,7 @@ def find_transpose(launch: Launch, tiler: Tiler, nest: NestFacts) -> Transpose |
         return None
     last, width = tiler.outer[-1], vector_width(nest, launch.target)
     sector = SECTOR_BYTES // ACCESS_BYTES * width
-    found = _transpose(tiler.outer, [], nest)
+    found = _transpose(tiler.outer, [], nest) or _of_one_tap(tiler.outer, nest)
     if not found and last.is_constant and last.size < 2 * sector and last.size != sector:
         return _transpose(tiler.outer[:-1], [last], nest)
     if found and (across := found.across).is_constant and across.size <= MAX_UNROLL:
@@ -76,6 +80,20 @@ def _transpose(axes: list[Axis], run: list[Axis], nest: NestFacts) -> Transpose 
     return None
 
 
+def _of_one_tap(axes: list[Axis], nest: NestFacts) -> Transpose | None:
+    """A padding's places have no strides, but mostly follow each other as the input's pixels do."""
+    taps = [tv for tv in nest.bulk if isinstance(tv.definition, Resample)]
+    count = sum(1 for _ in itertools.takewhile(lambda x: x.seam == 1, reversed(axes)))
+    tables = {producers(tv)[0] for tv in taps}
+    if not (0 < len(taps) == len(tables) and 0 < count < len(axes)):
+        return None
+    (*outer, across), places = axes[:-count], merge_axes(axes[-count:])
+    steps = zip(places.input_strides, across.input_strides)
+    pixels = tuple(far or across.size * (near == 1) for far, near in steps)
+    found = _transpose([*outer, across, replace(places, input_strides=pixels)], [], nest)
+    return found and found._replace(gathered=taps)
+
+
 def stored_across(launch: Launch, nest: NestFacts) -> list[TensorView]:
     """The large outputs whose memory runs across the first's, so that no store could be dense."""
     if nest.reductions or volume(nest.axes) < launch.target.parallel_work:
@@ -90,7 +108,7 @@ def stored_across(launch: Launch, nest: NestFacts) -> list[TensorView]:
 
 
 def place_transposed(launch: Launch, found: Transpose, nest: NestFacts) -> Tiler:
-    batch, across, along, run, turned = found
+    batch, across, along, run, turned, gathered = found
     width, every = vector_width(nest, launch.target), [*batch, across, along, *run]
     # An input that is the same all along the batch has no tile there.
     stacked = [x for x in batch[-1:] if all(x.input_strides[at] != 0 for at in turned)]
@@ -111,7 +129,7 @@ def place_transposed(launch: Launch, found: Transpose, nest: NestFacts) -> Tiler
     threads = min(threads, WARP * ceil_div(trips, WARP))
     placed = _in_order(list(sides.values()), threads, written)
     placed.outer.insert(0, blocks)
-    placed.staged = list(dict.fromkeys(nest.inputs[at] for at in turned))
+    placed.staged = gathered or list(dict.fromkeys(nest.inputs[at] for at in turned))
     loading = _in_order(
         [merge_axes([sides[x] for x in each]) for each in (rows, row)], threads, read
     )
@@ -123,7 +141,7 @@ def _side_lengths(
     found: Transpose, stacked: list[Axis], width: int, share: int, launch: Launch
 ) -> dict[Axis, int]:
     """A line by a line, unless a side is shorter: the others then make up for it."""
-    _, across, along, run, _ = found
+    _, across, along, run, *_ = found
     line = LINE_BYTES // ACCESS_BYTES * width
     area = max(2 * THREADS, min(line * line, power_of_two_within(share))) // volume(run)
     side = next_power_of_two(math.isqrt(area * 2 // 3))
