@@ -58,3 +58,12 @@ def test_the_many_rows_of_a_tile_share_the_room_for_hints():
     hints = [x for x in roots(kernel.ir.body) if x.op is Op.PREFETCH and x.arg == Hint.write]
     distances = {split_constant(x.operands[1])[1] % 2008 * 4 for x in hints}
     assert CACHE_LINE <= min(distances) <= max(distances) <= target.l1_bytes // 4 // 16
+
+
+@pytest.mark.parametrize(
+    ("function", "has_hints"), [(torch.neg, False), (torch.ones_like, True), (torch.triu, True)]
+)
+def test_a_light_loop_has_hints_only_if_its_own_loads_cannot_run_ahead(function, has_hints):
+    cpu = CpuDevice(replace(default_target(), l2_bytes=1 << 20))
+    (kernel,) = fuser.jit(function, device=cpu).compile(noise(512, 512).double()).kernels
+    assert any(x.op is Op.PREFETCH for x in roots(kernel.ir.body)) == has_hints

@@ -126,7 +126,11 @@ def _has_light_dots(work: Sequence[Node], streams: Sequence[Stream], loop: For) 
 def _is_light(work: Sequence[Node], streams: Sequence[Stream], loop: For) -> bool:
     if not (0 < len(streams) <= FEW_STREAMS and all(x.is_dense(loop.index) for x in streams)):
         return False
-    arithmetic = (x for x in work if x.lanes > 1 and x.op not in (Op.LOAD, Op.STORE, Op.SPLAT))
+    # Stores alone ask for their lines late. Scalar work for each vector, as a mask takes, fills
+    # the core's window, which then holds too few loads.
+    if all(x.op is not Op.LOAD for x in work) or any(x.op is Op.SPLAT for x in work):
+        return False
+    arithmetic = (x for x in work if x.lanes > 1 and x.op not in (Op.LOAD, Op.STORE))
     nbytes = sum(x.elements * x.itemsize for x in streams)
     return sum(x.lanes for x in arithmetic) <= LIGHT_OPS * nbytes
 
