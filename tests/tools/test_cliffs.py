@@ -18,6 +18,23 @@ def test_no_schedule_is_far_from_the_limit(kind):
         assert 0.4 < result.ratio < CLIFF, report
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "filter_gradient:80010",  # so long that its taps once took a pass each
+        "filter_gradient:79001",  # strided, along odd rows
+        "interpolation:80004",
+        "interpolation_backward:80008",
+        "depthwise:81008",
+    ],
+)
+def test_a_former_cliff(name):
+    kind, seed = name.split(":")
+    case = draw(kind, int(seed))
+
+    assert judge(case.function, case.inputs(filled=False)).ratio < CLIFF
+
+
 @pytest.mark.parametrize("shape", [(4, 4756, 256, 64), (64, 96, 282, 60), (3, 50_000, 2, 128)])
 def test_few_symbolic_results_of_a_long_sum_are_divided_like_static_ones(shape):
     x = torch.empty(shape, dtype=torch.bfloat16)

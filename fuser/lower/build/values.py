@@ -92,7 +92,9 @@ class Values:
             inside = self.indexer.in_bounds(tv.root, indices)
             gate = simplify(point.guard & inside)
             value, *fill = (self.read(x, tv, point, gate) for x in expr.operands)
-            return where(inside, value, fill[0]) if fill else value
+            if not fill or (self.target.simt and _is_filled(value, gate, fill[0])):
+                return value
+            return where(inside, value, fill[0])
         if isinstance(expr, Iota):
             return cast(indices[tv.root[0]], tv.dtype)
         if isinstance(expr, Gather):
@@ -211,3 +213,12 @@ class Values:
 
 def _clamped(index: Node, extent: Node) -> Node:
     return apply(Op.MIN, apply(Op.MAX, index, index.like(0)), cast(extent - 1, index.dtype))
+
+
+def _is_filled(value: Node, gate: Node, fill: Node) -> bool:
+    """Whether `value` is the `fill` already where `gate` is shut, as a load gives zero there."""
+    source = value = simplify(value)
+    while source.op is Op.CAST:
+        (source,) = source.operands
+    is_gated = source.op is Op.LOAD and source.operands[2] is gate
+    return is_gated and substitute(value, {source: source.operands[3]}) is simplify(fill)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from fuser.ir import TILE, ParallelType
-from fuser.lower.kernel import Block, For, If, Kernel, Stmt, gate_of, map_bodies
+from fuser.lower.kernel import Block, For, If, Kernel, Stmt, gate_of, map_bodies, roots
 from fuser.lower.opt.reductions import spell_out_combines
 from fuser.lower.opt.unroll import unroll
 from fuser.symbolic import TRUE, Node, Op, split_constant, walk
@@ -43,17 +43,22 @@ def _with_more_loops(kernel: Kernel) -> Iterator[Kernel]:
 
     Those of reductions all go together, so that copies of a sum still add in one order.
     """
-    yield replace(kernel, body=_rolled(kernel.body, [_UNROLL]))
+    # Sums that share their loads would each make a pass of their own.
+    passes = (x for x in walk(roots(kernel.body)) if x.op is Op.REDUCE)
+    long = [x for x in passes if kernel.folded.get(x.operands[2], _SERIAL) is _SERIAL]
+    loads = [x for x in walk(long) if x.op is Op.LOAD]
+    kept = {y for x in long for y in x.free if not all(y in z.free for z in loads)}
+    yield replace(kernel, body=_rolled(kernel.body, [_UNROLL], kept))
     for kinds in ([_UNROLL], TILE) if kernel.folded else ():
         folded = {x: _SERIAL if kind in kinds else kind for x, kind in kernel.folded.items()}
-        yield replace(kernel, body=_rolled(kernel.body, kinds), folded=folded)
+        yield replace(kernel, body=_rolled(kernel.body, kinds, kept), folded=folded)
 
 
-def _rolled(body: Block, kinds: Collection[ParallelType]) -> Block:
+def _rolled(body: Block, kinds: Collection[ParallelType], kept: Collection[Node]) -> Block:
     def visit(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, For) and stmt.parallel in kinds:
+        if isinstance(stmt, For) and stmt.parallel in kinds and stmt.index not in kept:
             stmt = replace(stmt, parallel=_SERIAL)
-        return map_bodies(stmt, partial(_rolled, kinds=kinds))
+        return map_bodies(stmt, partial(_rolled, kinds=kinds, kept=kept))
 
     return tuple(map(visit, body))
 

@@ -69,7 +69,8 @@ def divide_windows(
         cached = ceil_div(each * reduction.itemsize, max(1, target.cached_row_bytes))
         parts = min(max(cached, ceil_div(2 * target.processors, streams)), length // MIN_CHUNK)
     reduced = windows.unmerged(reduction.reduced)
-    return replace(reduction, is_inner=is_inner), in_parts(reduced, parts, steps=MAX_UNROLL)
+    rows = [x for x in reduced[:-1] if target.simt and windows.slide(x)]
+    return replace(reduction, is_inner=is_inner), in_parts(reduced, parts, MAX_UNROLL, rows)
 
 
 def choose_for_windows(facts: Facts, target: Target) -> Params | Cut | None:
@@ -83,7 +84,7 @@ def choose_for_windows(facts: Facts, target: Target) -> Params | Cut | None:
     if len(set(forms)) > 1:
         outputs = (tv for x, own in zip(facts.nests, forms) if own is form for tv in x.outputs)
         return Cut(dict.fromkeys(outputs, form.value), apart=True)
-    chosen, blocks = [], []
+    chosen, blocks, registers = [], [], 0
     for number, (nest, own) in enumerate(zip(facts.nests, windows)):
         placer = _Placer(own, nest, target)
         tiler, inside = placer.stencil() if form is Form.stencil else placer.correlation()
@@ -96,11 +97,15 @@ def choose_for_windows(facts: Facts, target: Target) -> Params | Cut | None:
             plans.append(ReductionPlan(facts.reductions.index(tv), together, alone, first=first))
         tiling = tiler.tiling([x for x in nest.outputs[0].loop if not x.is_broadcast])
         chosen.append(NestParams(number, tiling, tuple(plans)))
+        if target.simt and form is Form.correlation:
+            registers = max(
+                registers, gpu.registers_for(volume(tiler.unrolled + tiler.lanes), target)
+            )
         blocks.append((placer.block.x, placer.block.y, placer.block.z))
     if len(set(blocks)) > 1:
         outputs = (tv for x, y in zip(facts.nests, blocks) if y == blocks[0] for tv in x.outputs)
         return Cut(dict.fromkeys(outputs, "it needs a block of another shape"), apart=True)
-    return Params(blocks[0], tuple(chosen))
+    return Params(blocks[0], tuple(chosen), registers=registers)
 
 
 class _Placer:
@@ -120,6 +125,8 @@ class _Placer:
         while len(tiler.outer) > 1 and not self.windows.slide(last := tiler.outer[-1]):
             if last.size > SHORT_AXIS or not tiler.can_unroll(last, last.size):
                 break
+            if target.simt and 1 in self.nest.large_strides(last):
+                break  # a warp's threads go on through the channels of the next pixels
             tiler.unroll(last)
         self._share_loads()
         copies = volume(tiler.unrolled)

@@ -14,7 +14,7 @@ reduction's result is broadcast along.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from fuser.integers import ceil_div, next_power_of_two, rounded_up
@@ -244,10 +244,13 @@ def short_runs(axes: list[Axis], longest: int = 2 * RUN) -> list[Axis]:
     return runs[::-1]
 
 
-def in_parts(reduced: list[Axis], parts: int, steps: int = 1) -> Division:
+def in_parts(
+    reduced: list[Axis], parts: int, steps: int = 1, rows: Container[Axis] = ()
+) -> Division:
     """Keep the outermost of the `reduced` axes apart, until there are at most `parts`.
 
-    A chunk's length is one of so many `steps` up to a power of two.
+    A chunk's length is one of so many `steps` up to a power of two. A chunk of `rows` has whole
+    groups of those that are unrolled together.
     """
     if parts <= 1:
         return [], reduced
@@ -258,7 +261,7 @@ def in_parts(reduced: list[Axis], parts: int, steps: int = 1) -> Division:
     # A round length keeps every chunk aligned, and all but the last free of tails.
     least = ceil_div(axes[0].size, parts)
     grain = ceil_div(next_power_of_two(least), steps)
-    chunk = rounded_up(least, grain)
+    chunk = rounded_up(least, math.lcm(grain, ACCUMULATORS if axes[0] in rows else 1))
     if chunk < axes[0].size:
         chunks, axes[0] = axes[0].split(chunk)
         apart.append(chunks)

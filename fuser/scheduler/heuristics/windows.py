@@ -33,6 +33,7 @@ from fuser.scheduler.heuristics.analysis import NestFacts, Reduction, describe_r
 from fuser.scheduler.heuristics.axes import (
     Axis,
 )
+from fuser.symbolic import bounds
 from fuser.transforms.contractions import Role, find_contraction
 
 WIDEST_STRIDE = 8  # between lanes, up to which shuffles of dense loads serve them
@@ -79,6 +80,12 @@ class Windows:
         return next(
             filter(None, (self.places.get(self.graph.group(x)) for x in axis.sources)), None
         )
+
+    def taps_along(self, axis: Axis) -> int:
+        """The most taps of the windows that have their places along `axis`."""
+        places = set(map(self.graph.group, axis.sources))
+        taps = (x.members[0].extent for x, own in self.taps.items() if own in places)
+        return max((int(bounds(x)[0]) for x in taps), default=1)
 
     def unmerged(self, axes: Iterable[Axis]) -> list[Axis]:
         """Padding lies between the rows of windows, so no axis continues into places or taps."""

@@ -59,6 +59,35 @@ def test_a_thread_shares_its_work_at_sizes_that_nothing_divides(function, layout
     assert judge(function, [last(x) if layout is last else x]).ratio < 1.6
 
 
+def depthwise(x, w, stride):
+    return F.conv2d(x, w, None, stride, 2, 1, len(w))
+
+
+def wide_gradient(x, w, stride):
+    taps = F.pad(x, [2] * 4).unfold(2, 5, stride).unfold(3, 5, stride)
+    return (taps * x[..., ::stride, ::stride, None, None]).sum((0, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("function", "layout", "shape", "stride"),
+    [
+        (depthwise, last, (2, 11, 10, 19), 1),  # a square of windows for each thread
+        (depthwise, last, (1, 9, 7, 128), 2),  # strips of channels
+        (depthwise, last, (30, 7, 7, 3), 1),
+        (wide_gradient, torch.clone, (3, 2, 29, 27), 2),
+    ],
+)
+def test_wide_windows_that_a_thread_or_a_block_shares(function, layout, shape, stride):
+    generator = torch.Generator().manual_seed(0)
+    x = layout(torch.randn(shape, generator=generator))
+    w = torch.randn(x.shape[1], 1, 5, 5, generator=generator)
+    device = SimDevice(replace(SMALL.target, resident_threads=1024))
+
+    result = fuser.jit(lambda x, w: function(x, w, stride), device=device)(x, w)
+    expected = function(x.double(), w.double(), stride).float()
+    torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "function", [lambda x: F.unfold(x, 3, 1, 1, 2), lambda x: blur(x).flatten(1)]
 )

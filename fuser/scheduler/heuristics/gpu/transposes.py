@@ -87,10 +87,11 @@ def _of_one_tap(axes: list[Axis], nest: NestFacts) -> Transpose | None:
     tables = {producers(tv)[0] for tv in taps}
     if not (0 < len(taps) == len(tables) and 0 < count < len(axes)):
         return None
-    (*outer, across), places = axes[:-count], merge_axes(axes[-count:])
+    outer, places = axes[:-count], merge_axes(axes[-count:])
+    across = next((x for x in outer if 1 in nest.large_strides(x)), outer[-1])
     steps = zip(places.input_strides, across.input_strides)
     pixels = tuple(far or across.size * (near == 1) for far, near in steps)
-    found = _transpose([*outer, across, replace(places, input_strides=pixels)], [], nest)
+    found = _transpose([*outer, replace(places, input_strides=pixels)], [], nest)
     return found and found._replace(gathered=taps)
 
 

@@ -20,9 +20,11 @@ from fuser.scheduler.heuristics.gpu.launch import X, Y, Z, affordable, take_thre
 from fuser.scheduler.heuristics.tiling import ACCUMULATORS, Tiler, short_runs
 from fuser.scheduler.heuristics.windows import Windows
 from fuser.symbolic import const_factor
-from fuser.target import ACCESS_BYTES, LINE_BYTES, SECTOR_BYTES, WARP, Target
+from fuser.target import ACCESS_BYTES, LINE_BYTES, SECTOR_BYTES, WARP, WORD_BYTES, Target
 
-MAX_SUMS = 50  # in a thread of a correlation: two lanes of 5 x 5 taps
+MAX_SUMS = 36  # in a thread of a correlation, unless a word has more: four lanes of 3 x 3 taps
+MAX_PRODUCTS = 200  # in one of its trips
+FEW_TAPS = 9  # with more, the loads take longer than the bytes do
 LONGEST_RUN = 256  # of a thread's trips: runs that nest would each need registers for all its sums
 MAX_WEIGHTS = 72  # in a thread of a stencil: eight channels of 3 x 3 taps
 FEW_SUMS = 16  # with more, a thread needs over twice its share of the largest block's registers
@@ -47,16 +49,32 @@ def fill_threads(
     if not windows.slide(tiler.outer[-1]):
         lanes = min(lanes, MAX_WEIGHTS // nest.work)
     _take_lanes(tiler, lanes)
-    copies = min(MAX_UNROLL, results // volume(tiler.lanes))
+    copies = MAX_UNROLL * (2 if nest.work > FEW_TAPS else 1)
+    copies = min(copies, results // volume(tiler.lanes))
     copies = min(copies, volume(tiler.unrolled) * affordable(tiler.outer, target.busy_threads // 2))
-    for rows in _overlapping(tiler, windows)[-2:]:
-        if fills_sectors(volume(tiler.outer[tiler.outer.index(rows) + 1 :] + tiler.lanes), width):
-            tiler.unroll_share(rows, copies // volume(tiler.unrolled))
-            break
+    places = _overlapping(tiler, windows)[-2:]
+    runs = (volume(tiler.outer[tiler.outer.index(x) + 1 :] + tiler.lanes) for x in places)
+    shared = [x for x, run in zip(places, runs) if fills_sectors(run, width)]
+    if len(shared) == 2 and copies // volume(tiler.unrolled) >= ACCUMULATORS**2:
+        tiler.unroll_share(shared[1], ACCUMULATORS)  # a square has the fewest loads
+    for rows in (shared or places * (nest.work > FEW_TAPS))[:1]:
+        tiler.unroll_share(rows, min(MAX_UNROLL, copies // volume(tiler.unrolled)))
     # As in pointwise work, a thread with narrow accesses must have as many bytes in flight.
     most = min(copies, width // volume(tiler.lanes)) // volume(tiler.unrolled)
     if images := next((x for x in tiler.outer[:-1] if x.size >= most), None):
         tiler.unroll_share(images, most)
+    if len(shared) == 2 and copies > 1:
+        _take_strip(tiler, width)
+
+
+def _take_strip(tiler: Tiler, width: int) -> None:
+    """Of many channels, a block takes a strip in several pixels, whose loads its L1 then shares."""
+    *outer, pixels, channels = tiler.outer
+    line = LINE_BYTES // ACCESS_BYTES * width // volume(tiler.lanes)
+    strip = math.gcd(const_factor(channels.extent), max(line, WARP // 2))
+    if 2 * strip >= line and channels.size >= max(THREADS // 2, 2 * strip):
+        strips, inner = channels.split(strip)
+        tiler.outer = [*outer, strips, pixels, inner]
 
 
 def correlate(
@@ -72,9 +90,12 @@ def correlate(
         tiler.outer[-1], threads = tiler.outer[-1].split(block.x)
         tiler.inside([as_blocks(tiler.outer), threads.on(X)])
     else:
-        _take_lanes(terms, min(width, affordable(terms.outer, THREADS)))
+        # Unaligned lanes would be loaded one by one, with each request spread over many lines.
+        pitches = (y for x in tiler.unrolled for y in x.input_strides if y and abs(y) > 1)
+        _take_lanes(terms, min(math.gcd(width, *pitches), affordable(terms.outer, THREADS)))
         tiler.inside([as_blocks(tiler.outer)] if tiler.outer else [])
-    room = 2 * MAX_SUMS // volume(terms.lanes + tiler.lanes + tiler.unrolled)
+    room = MAX_PRODUCTS // volume(terms.lanes + tiler.lanes + tiler.unrolled)
+    room //= 2 if terms.lanes else 1  # a warp's requests would be spread over more rows
     most = min(ACCUMULATORS, room, affordable(terms.outer, math.prod(counts.values())))
     for rows in _overlapping(terms, windows)[-1:]:
         terms.unroll_share(rows, most)
@@ -93,8 +114,7 @@ def divide(windows: Windows, sums: Reduction, target: Target) -> tuple[Reduction
         block = _strip(channels, places, taps, ACCESS_BYTES // sums.itemsize, target)
         blocks = ceil_div(results, block.x * block.column_lanes)
         trips, lanes = length // (block.y * block.z), block.column_lanes
-    resident = target.max_threads // THREADS * (8 if taps * lanes <= FEW_SUMS else 3) // 8
-    parts = min(resident * target.processors // blocks, trips // 2)
+    parts = min(_resident(taps * lanes, target) * target.processors // blocks, trips // 2)
     if trips > max(parts, 1) * LONGEST_RUN // 2:
         # A few more blocks would all be made resident, with too few registers for each.
         several_waves = ceil_div(2 * target.processors * target.max_threads, blocks * THREADS)
@@ -105,9 +125,20 @@ def divide(windows: Windows, sums: Reduction, target: Target) -> tuple[Reduction
     return in_order, parts if trips > MAX_UNROLL else 1
 
 
+def registers_for(sums: int, target: Target) -> int:
+    """What a correlation's thread must be left, so that it spills nothing. 0 if any will do."""
+    return target.registers // (THREADS * _resident(sums, target)) if sums > FEW_SUMS else 0
+
+
+def _resident(sums: int, target: Target) -> int:
+    """How many blocks of a correlation a multiprocessor has the registers for."""
+    return target.max_threads // THREADS * (8 if sums <= FEW_SUMS else 3) // 8
+
+
 def _strip(channels: Axis, places: int, taps: int, width: int, target: Target) -> BlockShape:
     """A line of channels, or less where that spreads a small tensor over more multiprocessors."""
-    lanes = math.gcd(const_factor(channels.extent), width, power_of_two_within(MAX_SUMS // taps))
+    most = max(width * WORD_BYTES // ACCESS_BYTES, power_of_two_within(MAX_SUMS // taps))
+    lanes = math.gcd(const_factor(channels.extent), width, most)
     line = LINE_BYTES // ACCESS_BYTES * width
     x = min(next_power_of_two(ceil_div(channels.size, lanes)), line // lanes, WARP)
     spare = channels.size * places // (target.processors * THREADS * ACCUMULATORS)
@@ -116,9 +147,10 @@ def _strip(channels: Axis, places: int, taps: int, width: int, target: Target) -
 
 
 def _overlapping(tiler: Tiler, windows: Windows) -> list[Axis]:
-    """The places, but for the innermost axis, at which a window is the last one moved on by 1."""
-    slides = {x: windows.slide(x) for x in tiler.outer[:-1]}
-    return [x for x, slide in slides.items() if slide and slide.stride == slide.spacing == 1]
+    """The places, but for the innermost axis, along which windows share their elements."""
+    slides = {x: slide for x in tiler.outer[:-1] if (slide := windows.slide(x))}
+    dense = {x: slide.stride for x, slide in slides.items() if slide.spacing == 1}
+    return [x for x, stride in dense.items() if stride == 1 or windows.taps_along(x) > stride == 2]
 
 
 def _take_lanes(tiler: Tiler, most: int) -> None:
