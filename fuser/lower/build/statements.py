@@ -353,7 +353,7 @@ class _Builder:
                 self.before[tv, min(1, tv.position)] += clear
         elif not reduced:  # a partial result may have no terms, and is read all the same
             total = self._fold(tv, value, point.guard, reduced, tv.position)
-            self.stores[tv] += array.write(total, point.guard if tv.is_array else TRUE)
+            self.stores[tv] += array.write(total, point.guard if tv.is_array or tv.tile else TRUE)
             if isinstance(tv.definition, Leading):
                 self._publish(tv, array)
         elif not shared and all(x.parallel in IN_TURN for x in reduced):
@@ -361,6 +361,11 @@ class _Builder:
         else:
             # What lanes or threads have a share in is folded in registers, and stored once.
             depth, guard = loops.index(reduced[0]), point.guard
+            # A turned tile has no cells for the threads that overhang it.
+            terms = {x.index for x in reduced}
+            exists = conjunction(
+                x for x in conjuncts(guard) if tv.tile and terms.isdisjoint(x.free)
+            )
             if lifetime > depth:  # the terms exist only inside the loops, so each adds up its own
                 spread = [x for x in reduced if x.parallel not in IN_TURN]
                 kept = self._own_loops(tv, depth) + spread
@@ -368,7 +373,7 @@ class _Builder:
                 self._accumulate(tv, shares, kept, depth, value, guard, reduced)
                 self.after[tv, depth] += (complete := self._version(shares, tv, depth))
                 value, guard, reduced = shares.read(complete, {}), TRUE, spread
-            write = array.write(self._fold(tv, value, guard, reduced, depth))
+            write = array.write(self._fold(tv, value, guard, reduced, depth), exists)
             self.after[tv, depth] += _in_loops(self._own_loops(tv, depth), write)
         self.after[tv, tv.position] += (complete := self._version(array, tv, tv.position))
         self.values.arrays[tv], self.lifetime[tv] = (array, complete), tv.position

@@ -22,7 +22,7 @@ from fuser.ir import (
     Slide,
     TensorView,
 )
-from fuser.scheduler.heuristics.analysis import Cut, Facts, NestFacts, Reduction
+from fuser.scheduler.heuristics.analysis import CHEAP, Cut, Facts, NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import (
     MAX_UNROLL,
     SHORT_AXIS,
@@ -34,9 +34,10 @@ from fuser.scheduler.heuristics.axes import (
 )
 from fuser.scheduler.heuristics.cpu.blocks import in_blocks
 from fuser.scheduler.heuristics.cpu.loops import BLOCKS_PER_CORE, costly
+from fuser.scheduler.heuristics.gpu import transposes
 from fuser.scheduler.heuristics.gpu import windows as gpu
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape, vector_width
-from fuser.scheduler.heuristics.gpu.launch import X, spread
+from fuser.scheduler.heuristics.gpu.launch import Launch, X, spread
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
     MIN_CHUNK,
@@ -87,7 +88,9 @@ def choose_for_windows(facts: Facts, target: Target) -> Params | Cut | None:
     chosen, blocks, registers = [], [], 0
     for number, (nest, own) in enumerate(zip(facts.nests, windows)):
         placer = _Placer(own, nest, target)
-        tiler, inside = placer.stencil() if form is Form.stencil else placer.correlation()
+        can_turn = target.simt and form is Form.stencil and len(facts.nests) == 1
+        place = placer.stencil if form is Form.stencil else placer.correlation
+        tiler, inside = (can_turn and placer.turned(facts)) or place()
         plans = []
         for tv, each in inside.items():
             tiling = each.tiling([x for x in tv.logical if x.is_reduction])
@@ -96,7 +99,8 @@ def choose_for_windows(facts: Facts, target: Target) -> Params | Cut | None:
             together, alone = (tiling, None) if is_shared else (None, tiling)
             plans.append(ReductionPlan(facts.reductions.index(tv), together, alone, first=first))
         tiling = tiler.tiling([x for x in nest.outputs[0].loop if not x.is_broadcast])
-        chosen.append(NestParams(number, tiling, tuple(plans)))
+        staged = tuple(map(facts.tvs.index, tiler.staged))
+        chosen.append(NestParams(number, tiling, tuple(plans), (), staged, tiler.turned))
         if target.simt and form is Form.correlation:
             registers = max(
                 registers, gpu.registers_for(volume(tiler.unrolled + tiler.lanes), target)
@@ -159,6 +163,17 @@ class _Placer:
             whole.insert(0, outer.pop())
         blocks = in_blocks(outer, trips // volume(whole), for_reuse=False)
         return tiler.inside(blocks + whole), inside
+
+    def turned(self, facts: Facts) -> tuple[Tiler, dict[TensorView, Tiler]] | None:
+        """Threads reduce along channels that are innermost, and store along the places."""
+        nest, sums = self.nest, self.nest.reductions
+        found = transposes.of_images(self.tiler.outer, self.windows.slide, list(sums), nest)
+        if not (found and sums and found.across.size > CHEAP) or self.tiler.unrolled:
+            return None
+        launch = Launch(self.target, facts.fusion.sizes, facts.graph, self.block)
+        tiler = transposes.place_transposed(launch, found, nest)
+        self.block = BlockShape(tiler.outer[-1].size)
+        return tiler, {tv: self._taps_in_turn(each, MAX_TERMS) for tv, each in sums.items()}
 
     def correlation(self) -> tuple[Tiler, dict[TensorView, Tiler]]:
         tiler, target, windows = self.tiler, self.target, self.windows

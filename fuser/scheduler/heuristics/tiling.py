@@ -60,7 +60,7 @@ class Tiler:
     max_unroll: int = MAX_UNROLL
     short_axis: int = SHORT_AXIS
     staged: Sequence[TensorView] = ()  # the tensors that are to be computed or loaded only once
-    turned: params.Tiling | None = None  # the loops that load staged inputs into a shared tile
+    turned: params.Tiling | None = None  # the loops that put staged tensors into a shared tile
     into_array: bool = False  # whether a reduction encloses its reader's last serial loop
 
     @staticmethod

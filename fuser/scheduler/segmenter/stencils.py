@@ -27,6 +27,7 @@ from fuser.ir import (
 )
 from fuser.ops.boundary import output_order
 from fuser.scheduler.heuristics.analysis import CHEAP
+from fuser.scheduler.heuristics.gpu.windows import FEW_TAPS
 from fuser.scheduler.heuristics.windows import Form, Windows, is_elementwise
 from fuser.symbolic import APPROXIMATE, Op
 from fuser.target import WARP, Target
@@ -112,6 +113,12 @@ class _Cutter:
         axes = [x for at in output_order(self.fusion, end) if not (x := end.axes[at]).is_broadcast]
         if not axes or group(axes[-1]) not in Windows.among(behind, self.graph).places:
             return
+        taps = [
+            [x for x in tv.logical if x.is_reduction] for tv in behind if not is_elementwise(tv)
+        ]
+        counts = [math.prod(typical(x.extent) for x in each) for each in taps]
+        if 0 < sum(counts) <= FEW_TAPS and len({x.shape for x in self.fusion.outputs}) == 1:
+            return  # the results are turned in shared memory
         steps = (x for tv in behind for x in tv.root_to_logical if isinstance(x, Window))
         slid = {group(x.inputs[0]) for x in steps}
         for reader in (x for x in behind if x.has_window):

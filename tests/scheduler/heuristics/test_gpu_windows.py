@@ -23,6 +23,10 @@ def blur(x):
     return F.avg_pool2d(x, 3, 1, 1)
 
 
+def flat_blur(x):
+    return blur(x).flatten(1)
+
+
 def doubled(x):
     return F.interpolate(x, None, 2, "bilinear")
 
@@ -47,6 +51,7 @@ def last(x):
         (blur, torch.clone, (7, 5, 9, 7), (1024, 64, 9, 7)),
         (doubled, torch.clone, (7, 3, 9, 6), (512, 128, 16, 16)),
         (wrapped, last, (3, 9, 7, 21), (59, 133, 133, 41)),
+        (flat_blur, last, (3, 5, 7, 37), (64, 56, 56, 96)),
         (heat, torch.clone, (23, 301), (105, 73088)),
     ],
 )
@@ -89,7 +94,7 @@ def test_wide_windows_that_a_thread_or_a_block_shares(function, layout, shape, s
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: F.unfold(x, 3, 1, 1, 2), lambda x: blur(x).flatten(1)]
+    "function", [lambda x: F.unfold(x, 3, 1, 1, 2), lambda x: F.avg_pool2d(x, 5, 1, 2).flatten(1)]
 )
 def test_windows_that_leave_channels_last_read_a_transposed_copy(function):
     x, eager = last(torch.randn(2, 9, 8, 11)), SimDevice(replace(SMALL.target, parallel_work=256))

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,7 +46,7 @@ class Transpose(NamedTuple):
     along: Axis
     run: list[Axis]  # none, or a short axis that is innermost in both memories
     inputs: list[int]  # the positions of those that run across
-    gathered: Sequence[TensorView] = ()  # what to turn in their place
+    made: Sequence[TensorView] = ()  # what to turn in their place
 
 
 def find_transpose(launch: Launch, tiler: Tiler, nest: NestFacts) -> Transpose | None:
@@ -81,18 +81,25 @@ def _transpose(axes: list[Axis], run: list[Axis], nest: NestFacts) -> Transpose 
 
 
 def _of_one_tap(axes: list[Axis], nest: NestFacts) -> Transpose | None:
-    """A padding's places have no strides, but mostly follow each other as the input's pixels do."""
     taps = [tv for tv in nest.bulk if isinstance(tv.definition, Resample)]
-    count = sum(1 for _ in itertools.takewhile(lambda x: x.seam == 1, reversed(axes)))
-    tables = {producers(tv)[0] for tv in taps}
-    if not (0 < len(taps) == len(tables) and 0 < count < len(axes)):
+    is_single = 0 < len(taps) == len({producers(tv)[0] for tv in taps})
+    return of_images(axes, lambda x: x.seam == 1, taps, nest) if is_single else None
+
+
+def of_images(
+    axes: list[Axis], is_place: Callable[[Axis], object], made: list[TensorView], nest: NestFacts
+) -> Transpose | None:
+    """Where places are innermost, but channels were: the tensors `made` from those are turned."""
+    count = sum(1 for _ in itertools.takewhile(is_place, reversed(axes)))
+    if not 0 < count < len(axes):
         return None
     outer, places = axes[:-count], merge_axes(axes[-count:])
-    across = next((x for x in outer if 1 in nest.large_strides(x)), outer[-1])
-    steps = zip(places.input_strides, across.input_strides)
-    pixels = tuple(far or across.size * (near == 1) for far, near in steps)
+    # A gather's places have no strides, but mostly follow each other as the pixels do.
+    channels = next((x for x in outer if 1 in nest.large_strides(x)), outer[-1])
+    steps = zip(places.input_strides, channels.input_strides)
+    pixels = tuple(far or channels.size * (near == 1) for far, near in steps)
     found = _transpose([*outer, replace(places, input_strides=pixels)], [], nest)
-    return found and found._replace(gathered=taps)
+    return found and found._replace(made=made)
 
 
 def stored_across(launch: Launch, nest: NestFacts) -> list[TensorView]:
@@ -109,7 +116,7 @@ def stored_across(launch: Launch, nest: NestFacts) -> list[TensorView]:
 
 
 def place_transposed(launch: Launch, found: Transpose, nest: NestFacts) -> Tiler:
-    batch, across, along, run, turned, gathered = found
+    batch, across, along, run, turned, made = found
     width, every = vector_width(nest, launch.target), [*batch, across, along, *run]
     # An input that is the same all along the batch has no tile there.
     stacked = [x for x in batch[-1:] if all(x.input_strides[at] != 0 for at in turned)]
@@ -130,7 +137,7 @@ def place_transposed(launch: Launch, found: Transpose, nest: NestFacts) -> Tiler
     threads = min(threads, WARP * ceil_div(trips, WARP))
     placed = _in_order(list(sides.values()), threads, written)
     placed.outer.insert(0, blocks)
-    placed.staged = gathered or list(dict.fromkeys(nest.inputs[at] for at in turned))
+    placed.staged = made or list(dict.fromkeys(nest.inputs[at] for at in turned))
     loading = _in_order(
         [merge_axes([sides[x] for x in each]) for each in (rows, row)], threads, read
     )
