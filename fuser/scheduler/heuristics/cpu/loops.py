@@ -63,6 +63,7 @@ MAX_SEAMED_LANES = 32  # of the vectors of a row that is unrolled for its seams
 MAX_CHUNK = 128  # rows that are added in turn into an array; more would add to the error
 MIN_COLUMNS = ACCUMULATORS * CACHE_LINE // WORD_BYTES  # of a block: a line for each accumulator
 GROUPED_ROWS = 64  # that share the gathers of one vector of channels
+MIN_ALONG = PAGE // 4 // WORD_BYTES  # of a transposed block; a core cannot follow shorter runs
 
 
 _COSTLY = APPROXIMATE - {Op.RSQRT}
@@ -260,7 +261,7 @@ class Cores(Machine):
         most = self.target.vector_registers // 2 if across.size >= MIN_COLUMNS else MAX_UNROLL
         across, rows = across.split(min(most, lanes))
         tiler.unrolled.append(rows)
-        blocks_along, along = split_evenly(along, min(max(1, longest // lanes), along.size))
+        blocks_along, along = split_evenly(along, min(max(MIN_ALONG, longest) // lanes, along.size))
         count = self.block_work // volume([along, rows, *tiler.lanes])
         blocks_across, across = split_evenly(across, min(max(1, count), across.size))
         return [as_blocks([*tiler.outer, blocks_along, blocks_across]), across, along]
