@@ -20,8 +20,10 @@ from fuser.ir import (
     Iota,
     IterDomain,
     Pointwise,
+    Reduce,
     TensorView,
     define,
+    producers,
 )
 from fuser.ops.extents import (
     Size,
@@ -43,6 +45,8 @@ from fuser.symbolic import ONE, ZERO, DataType, Op, const
 Frame = tuple[int | None, ...]
 Site = tuple[TensorView, Frame]  # paths that meet in one frame share their work
 Sites = dict[Site, list[Site]]  # each with those above it, which come first
+
+_NEAR = 8  # steps, as from a variance's sums to the variance
 
 
 def iota(
@@ -190,7 +194,9 @@ def _above(
     if all(stretches(tv.axes[frame.index(axis)]) for axis in axes):
         return []
     if isinstance(expr, Pointwise):
-        return [(producer, frame) for producer in expr.producers]
+        # One tensor to store is better than two reductions' results, each from a kernel of its own.
+        is_joined = sum(map(_is_summary, set(expr.producers))) > 1
+        return [] if is_joined else [(producer, frame) for producer in expr.producers]
     if not isinstance(expr, Copy) or not expr.producers or expr.name == "segment_set":
         return []
     if set(tv.root) != set(tv.logical):  # a reshape or a slice
@@ -203,6 +209,21 @@ def _above(
         return []
     inherited = {old: along[new] for old, new in expr.pairs(producer)}
     return [(producer, tuple(inherited.get(axis) for axis in producer.axes))]
+
+
+def _is_summary(tv: TensorView) -> bool:
+    """Whether `tv` is a few steps from a reduction's result, and no larger."""
+
+    def rank(x: TensorView) -> int:
+        return sum(not axis.is_broadcast for axis in x.axes)
+
+    near = {tv}
+    for _ in range(_NEAR):
+        if any(isinstance(x.definition, Reduce) for x in near):
+            return True
+        steps = (x for x in near if isinstance(x.definition, Pointwise | Copy))
+        near = {y for x in steps for y in producers(x) if rank(y) == rank(tv)}
+    return False
 
 
 def moved(

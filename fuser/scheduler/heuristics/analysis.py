@@ -46,6 +46,7 @@ from fuser.scheduler.heuristics.axes import (
     carry_strides,
     dependents,
     find_seams,
+    input_volumes,
     largest_input,
     output_strides,
     volume,
@@ -243,8 +244,8 @@ def _describe(
     if scans := [x for tv in tvs if isinstance(x := tv.definition, Scan)]:
         axes = _with_scanned_rows(axes, scans, graph)
 
-    if simt and axes and axes[-1].level:
-        # Threads go along the row, and each would otherwise add up all the terms for itself.
+    if axes and axes[-1].level:
+        # Lanes or threads go along the row, and each would otherwise add up all its terms.
         for tv, along in varies.items():
             if graph.group(axes[-1].id) not in along and _reads_no_terms(reductions[tv]):
                 reductions[tv] = replace(reductions[tv], is_inner=True)
@@ -376,6 +377,7 @@ def describe_reduction(
     behind = ancestors([tv], ready)
     inputs, axes = read_along(tv.logical, behind, graph, sizes, seams or {})
     axes = axes if simt else _with_followed(axes, behind, graph, sizes)
+    axes = _with_gathered(axes, inputs, behind, graph, sizes)
     itemsize = tv.dtype.itemsize
     if (largest := largest_input(axes)) is not None:
         itemsize = inputs[largest].dtype.itemsize
@@ -398,6 +400,26 @@ def describe_reduction(
     return Reduction(reduced, kept, is_inner, _is_dot(tv), itemsize, block, is_state(tv), is_light)
 
 
+def _with_gathered(
+    axes: list[Axis], inputs: list[TensorView], tvs: list[TensorView], graph: ValGraph, sizes: Sizes
+) -> list[Axis]:
+    """A gather's axis is paired with none of its table's, but lies where the indexed one does.
+
+    Its stride is given as a flip's would be, so that it runs on into no other axis.
+    """
+    loops = [graph.group(x.id) for x in axes]
+    for expr in (x for tv in tvs if isinstance(x := tv.definition, Gather)):
+        table, own = expr.producers[0], expr.output.root[expr.axis]
+        if table.layout and table in inputs and not own.is_broadcast:
+            start: Strides = {graph.group(own): -sizes.typical(table.layout.strides[expr.axis])}
+            steps, at = carry_strides(start, loops, graph, sizes), inputs.index(table)
+            for number, (axis, group) in enumerate(zip(axes, loops)):
+                strides = list(axis.input_strides)
+                strides[at] = strides[at] or steps.get(group, 0)
+                axes[number] = replace(axis, input_strides=tuple(strides))
+    return axes
+
+
 def _has_short_rows(reduction: Reduction) -> bool:
     """Whether many rows lie end to end, and can be unrolled.
 
@@ -410,9 +432,10 @@ def _has_short_rows(reduction: Reduction) -> bool:
 
 
 def _reads_no_terms(reduction: Reduction) -> bool:
-    """Whether many terms come from their indices, as in a one-hot row. Memory then has no say."""
-    strides = (x for axis in reduction.reduced for x in axis.input_strides)
-    return volume(reduction.reduced) > SHORT_AXIS and all(x == 0 for x in strides)
+    """Whether memory has no say, since many terms come from their indices, or serve every row."""
+    pairs = zip(input_volumes(reduction.reduced), input_volumes(reduction.kept))
+    is_read = any(terms > 1 and (rows > 1 or not reduction.kept) for terms, rows in pairs)
+    return volume(reduction.reduced) > SHORT_AXIS and not is_read
 
 
 def _is_dot(tv: TensorView) -> bool:

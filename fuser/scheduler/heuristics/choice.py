@@ -9,6 +9,7 @@ from fuser.scheduler.heuristics.analysis import CHEAP, Cut, Facts, NestFacts
 from fuser.scheduler.heuristics.axes import volume
 from fuser.scheduler.heuristics.cpu.loops import Cores
 from fuser.scheduler.heuristics.cpu.products import choose_for_products, tiled_products
+from fuser.scheduler.heuristics.crossings import part_from_transposes
 from fuser.scheduler.heuristics.gpu.loops import Threads
 from fuser.scheduler.heuristics.gpu.products.loops import stream_products
 from fuser.scheduler.heuristics.machine import Machine
@@ -36,7 +37,8 @@ def choose(facts: Facts, target: Target, share_work: bool = True) -> Params | Cu
         return Cut(dict.fromkeys(across, "it is transposed, unlike the others"), apart=True)
     nests = adopt_followers(facts, machine, column_sums=share_work)
     for nest in nests:
-        if cut := _reason_to_cut(nest.facts, facts, machine):
+        cut = part_from_transposes(nest.facts, facts, target)
+        if cut := cut or _reason_to_cut(nest.facts, facts, machine):
             return cut
         if len(nests) > 1 and machine.wastes_threads(nest.facts):
             outputs = (

@@ -1,6 +1,7 @@
 """Which tensors go through memory, and which share a kernel. `segment.partition` is the way in.
 
 cuts         those that are plain from the graph's shape
+summaries    those between a reduction and another of its results
 large_parts  those that bound a kernel's size
 partials     those that give a long reduction more blocks
 limits       those bounds

@@ -8,7 +8,6 @@ routes. So routes are counted, consumers first, and a tensor is cut where they p
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
@@ -21,24 +20,20 @@ from fuser.ir import (
     Reduce,
     TensorView,
     ancestors,
-    descendants,
     is_cast,
     producers,
 )
 from fuser.ops.moving.resizes import CAT_OF_SOME, MAX_PIECES
-from fuser.scheduler.heuristics.axes import MAX_UNROLL, SHORT_AXIS
+from fuser.scheduler.heuristics.axes import MAX_UNROLL
 from fuser.scheduler.heuristics.gpu.products.cuts import after_products
 from fuser.scheduler.heuristics.gpu.seams import runs_to_join
 from fuser.scheduler.propagate import MAX_COPIES
 from fuser.scheduler.segmenter.cascades import around_cascades, wait_together
 from fuser.scheduler.segmenter.limits import Limits
 from fuser.scheduler.segmenter.stencils import around_windows
-from fuser.symbolic import DataType
+from fuser.scheduler.segmenter.summaries import FEW_TERMS, LONG_ROW, summaries
 from fuser.target import Target
 from fuser.transforms.contractions import Contraction, Role, end_of_epilogue, find_contractions
-
-LONG_ROW = 64  # values for each result, beside which storing the results costs nothing
-FEW_TERMS = 1024  # that one block gets through in the time of a launch, however it reads them
 
 
 @dataclass
@@ -57,7 +52,7 @@ def choose_cuts(
     tvs = fusion.tvs
     products = after_products(fusion, target) if target.simt else {}
     products |= _between_products(fusion, target)
-    required = _summaries(fusion, products, target) | products | _required(tvs, gathered)
+    required = summaries(fusion, products, target) | products | _required(tvs, gathered)
     for tv in runs_to_join(fusion) if target.simt else ():
         del required[tv]
     required = around_windows(fusion, required, target) | required
@@ -151,44 +146,6 @@ def _free_to_reread(tvs: list[TensorView]) -> set[TensorView]:
         if expr is None or (only_moves and free.issuperset(producers(tv))):
             free.add(tv)
     return free
-
-
-def _summaries(
-    fusion: Fusion, stored: Collection[TensorView], target: Target
-) -> dict[TensorView, str]:
-    """Results of reductions that are reduced again, as losses are to a mean."""
-
-    def count(tv: TensorView) -> int:
-        return math.prod(map(fusion.sizes.typical, tv.shape))
-
-    def reason_to_cut(rows: TensorView, total: TensorView) -> str | None:
-        length = work[rows] // max(count(rows), 1)
-        is_long = length >= LONG_ROW and work[rows] >= target.parallel_work
-        if count(rows) <= 1:
-            return None
-        if is_long and count(total) == 1:
-            return "it sums up long rows, which the one block that reduces it would do alone"
-        # Threads go along the outer reduction. Sums of integers have schedules for that.
-        is_many = length > SHORT_AXIS and work[rows] > FEW_TERMS and count(total) == 1
-        if target.simt and (is_long or is_many) and rows not in integer_sums:
-            return "it sums up rows, of which each thread would read its own, far from the others'"
-        return None
-
-    work: dict[TensorView, int] = {}  # the most values that any reduction behind a tensor reads
-    tvs = fusion.tvs
-    sums = (x for x in tvs if isinstance(x.definition, Reduce) and x.dtype is DataType.Int32)
-    integer_sums = set(descendants(sums, tvs))  # and what is made from them
-    cuts = {}
-    for tv in tvs:
-        work[tv] = max((work[x] for x in producers(tv)), default=0)
-        if isinstance(tv.definition, Reduce):
-            for operand in producers(tv):
-                if reason := reason_to_cut(operand, tv):
-                    cuts[operand], work[tv] = reason, 0
-                work[tv] = max(work[tv], count(operand))
-        if tv in stored:
-            work[tv] = 0
-    return cuts
 
 
 def _movement(tv: TensorView) -> Hashable:

@@ -59,7 +59,10 @@ def isolate_scans(part: Fusion, target: Target) -> Cut | None:
         return Cut({last.output: "its readers would scan it again and again"})
     if tied := set(odd).intersection(ancestors(outputs)):
         reason = f"it needs other loops than the scan {name}"
-        return Cut({tv: reason for tv in odd if tv in tied})
+        # What joins their results, as a deviation does three, takes fewer kernels to store.
+        terms, counts = last.producers[0], [typical_count(tv, sizes) for tv in tied]
+        is_joined = tied <= set(ancestors([terms])) and typical_count(terms, sizes) <= max(counts)
+        return Cut({terms: reason} if is_joined else {tv: reason for tv in odd if tv in tied})
     reason = "it comes from a scan, which needs other loops than the rest"
     return Cut(dict.fromkeys(outputs, reason), apart=True) if odd else None
 

@@ -71,6 +71,9 @@ def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape
 
     room = _threads(reduction, target) * lanes // results
     useful = next_power_of_two(ceil_div(length, min(MAX_UNROLL, _loads(lanes, nest))))
+    is_thin = run[0].size * reduction.itemsize < SECTOR_BYTES
+    if is_thin and reduction.reduced[-1].stride == run[0].size:
+        room = max(room, WARP // x)  # the next run lies far off, but this one's next row follows on
     down = min(power_of_two_within(room), useful, power_of_two_within(target.max_threads // x))
     if down == 1:
         return None

@@ -12,7 +12,7 @@ from fuser.scheduler.heuristics.analysis import Reduction
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, SHORT_AXIS, Axis, merge_axes, volume
 from fuser.scheduler.heuristics.gpu import chunks, columns, rows
 from fuser.scheduler.heuristics.tiling import MIN_CHUNK, Division, Tiler, in_parts
-from fuser.target import ACCESS_BYTES, WARP, WORD_BYTES, Target
+from fuser.target import ACCESS_BYTES, SECTOR_BYTES, WARP, WORD_BYTES, Target
 
 
 def divide(
@@ -72,6 +72,7 @@ def _across_runs(reduction: Reduction, target: Target) -> Division | None:
         return None  # one kernel then normalises too, and reads its input once
     run_bytes = run.size * reduction.itemsize
     is_awkward = math.gcd(run_bytes, ACCESS_BYTES) <= WORD_BYTES and run_bytes < WARP * ACCESS_BYTES
+    is_awkward |= run_bytes < SECTOR_BYTES
     each = run_bytes * volume(outer + reduction.kept) // target.processors
     is_large = volume(outer) >= MIN_CHUNK and each > columns.block_bytes(target) // 2
     if not (is_awkward and is_large and reduction.kept[-1].stride == run.size):

@@ -1,0 +1,56 @@
+"""Reductions whose tensors run across each other in memory.
+
+Only a pointwise nest can go by a transpose's square tiles. In any other, each lane or thread would
+take a line of its own, which costs far more than a further pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser.ir import Pointwise, TensorView, ancestors, is_cast, producers, typical_count
+from fuser.scheduler.heuristics.analysis import LARGE, Cut, Facts, NestFacts
+from fuser.scheduler.heuristics.axes import Axis, input_volumes, volume
+from fuser.scheduler.heuristics.tiling import MIN_TRANSPOSED, transposed_inputs
+from fuser.target import Target
+
+
+def part_from_transposes(nest: NestFacts, facts: Facts, target: Target) -> Cut | None:
+    for tv, reduction in nest.reductions.items():
+        axes = sorted(reduction.kept + reduction.reduced, key=lambda x: x.stride == 1)
+        is_crossed = axes[-1].stride == 1 and _has_transposed_input(axes, target)
+        if is_crossed and (joined := _where_inputs_meet(tv, facts)) and joined in facts.cuttable:
+            return Cut({joined: "it is reduced, and its inputs run across each other"})
+    normalizers = [tv for tv in nest.normalizers if tv in facts.cuttable]
+    if normalizers and not nest.scans and _has_transposed_input(nest.axes, target):
+        return Cut(dict.fromkeys(normalizers, "its readers transpose what it reduces"))
+    return None
+
+
+def _has_transposed_input(axes: Sequence[Axis], target: Target) -> bool:
+    """Whether one that is read about once is dense along another of `axes` than the last."""
+    *outer, last = axes
+    if volume(axes) < target.parallel_work or last.size < MIN_TRANSPOSED:
+        return False
+    sides = (x for x in outer if x.size >= MIN_TRANSPOSED)
+    found = (at for side in sides for at in transposed_inputs(side, last))
+    return any(input_volumes(axes)[at] * LARGE > volume(axes) for at in found)
+
+
+def _where_inputs_meet(total: TensorView, facts: Facts) -> TensorView | None:
+    """The first tensor to depend on all the large inputs of `total`, or a narrower cast of that.
+
+    Other reductions, such as a variance after a mean, can then read it too.
+    """
+    sizes, behind = facts.fusion.sizes, ancestors(producers(total))
+    terms = typical_count(behind[-1], sizes)
+    large = [tv for tv in behind if typical_count(tv, sizes) * LARGE > terms]
+    reads = {tv: {tv} for tv in large if not tv.definition}
+    for tv in behind:
+        reads.setdefault(tv, set().union(*(reads[x] for x in producers(tv))))
+    every = reads[behind[-1]]
+    met = [tv for tv in large if isinstance(tv.definition, Pointwise) and reads[tv] == every]
+    if len(every) < 2 or not met:
+        return None
+    casts = (tv for tv in met if is_cast(tv) and met[0] in producers(tv))
+    return min([met[0], *casts], key=lambda tv: tv.dtype.itemsize)
