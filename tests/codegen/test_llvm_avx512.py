@@ -72,3 +72,13 @@ def test_bfloat16_rounds_to_even_and_keeps_subnormals(shuffled):
     actual = run(lambda ops, x: ops.cast(x, fuser.DataType.BFloat16), [x], "ps2bf16")
     with np.errstate(invalid="ignore"):
         assert_same(actual, x.astype(ml_dtypes.bfloat16))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "i8"])
+@pytest.mark.parametrize("length", [3, 64])
+def test_a_chosen_load_does_not_wait_for_its_choice(dtype, length):
+    x, y = (np.arange(length).astype(dtype) % n for n in (5, 7))
+    function = fuser.jit(lambda x, y: np.where((x < 1) | (x > 3), np.zeros_like(y), y))
+    assert_same(function(x, y), np.where((x < 1) | (x > 3), np.zeros_like(y), y))
+    text = assembly(function.compile(x, y).kernels[0].source, HOST)
+    assert length == 3 or not re.search(r"\), %[xyz]mm\d+ \{%k", text)

@@ -18,10 +18,10 @@ def load(
     type = otherwise.type
     function = f"llvm.masked.load.{type.mangled}.{address.type.mangled}"
     if target.register_bytes == 64:  # AVX-512
-        return _opaque(b, target, b.call(type, function, address, mask, otherwise), itemsize)
+        return opaque(b, target, b.call(type, function, address, mask, otherwise), itemsize)
     if target.register_bytes < 32 or itemsize < 4:  # it is done lane by lane
         return b.call(type, function, address, mask, otherwise)
-    signs = _opaque(b, target, b.convert("sext", mask, f"i{8 * itemsize}"), itemsize)
+    signs = opaque(b, target, b.convert("sext", mask, f"i{8 * itemsize}"), itemsize)
     return b.call(type, function, address, b.binary("icmp slt", signs, 0), otherwise)
 
 
@@ -33,7 +33,7 @@ def hidden(b: Builder, target: Target, vector: Value, itemsize: int) -> Value:
     return b.join([b.let(words, f'call {words} asm "", "=v,0"({x})') for x in registers])
 
 
-def _opaque(b: Builder, target: Target, vector: Value, itemsize: int) -> Value:
+def opaque(b: Builder, target: Target, vector: Value, itemsize: int) -> Value:
     """A vector of any length, hidden."""
     width = vector.type.lanes
     padded = max(next_power_of_two(width), SHUFFLE_BYTES // itemsize)

@@ -30,8 +30,10 @@ from fuser.lower.kernel import (
     Kernel,
     buffer_of,
     frame_bytes,
+    gate_of,
     inputs_of,
     loops_in,
+    reads_memory,
     roots,
 )
 from fuser.symbolic import TRUE, DataType, Node, Op, bounds
@@ -215,7 +217,7 @@ class _Printer:
             case Op.WITHIN:
                 return xs[0]
             case Op.WHERE:
-                return b.select(*xs)
+                return b.select(xs[0], *map(partial(self.arm, node), node.operands[1:], xs[1:]))
             case Op.SCALE:
                 return b.in_pieces(self.target.scale_lanes, partial(llvm_avx512.scale, b), *xs)
             case Op.CAST:
@@ -245,6 +247,14 @@ class _Printer:
                 places, type = (b.lane(low, k) for k in range(node.lanes)), xs[0].type.element
                 return b.pack([b.let(Type(type), f"extractelement {xs[0]}, {x}") for x in places])
         return self.pointwise(node.op, source, xs)
+
+    def arm(self, choice: Node, arm: Node, value: Value) -> Value:
+        """LLVM would mask a load by the choice, and it would then wait for the test's own loads."""
+        test = choice.operands[0]
+        is_plain = arm.op is Op.LOAD and gate_of(arm) is TRUE and arm.dtype is not DataType.Bool
+        if is_plain and test.lanes > 1 and self.target.register_bytes == 64 and reads_memory(test):
+            return masks.opaque(self.b, self.target, value, arm.dtype.itemsize)
+        return value
 
     def cast(self, x: Value, source: DataType, dtype: DataType) -> Value:
         b, native, shuffled = self.b, self.target.bfloat16_lanes, self.target.shuffle_lanes
