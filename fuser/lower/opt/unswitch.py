@@ -12,6 +12,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
 
+import numpy as np
+
 from fuser.ir import TILE, ParallelType, Sizes
 from fuser.lower.kernel import (
     Block,
@@ -37,14 +39,16 @@ from fuser.symbolic import (
     bounds,
     conjunction,
     conjuncts,
+    evaluate,
     simplify,
     split_terms,
     substitute,
     walk,
 )
-from fuser.target import Target
+from fuser.target import WARP, Target
 
 MANY_GATES = 8  # in one body; fewer branches are not worth a second copy of it
+DIVERGENT = 1 / 8  # of warps that run both bodies, which costs about as much as the guards do
 FAR_SEAM = 128  # elements into a row, most of whose vectors then have no seam
 
 
@@ -73,7 +77,9 @@ def unswitch(kernel: Kernel) -> Kernel:
         if shared := [x for x in ready if x.free.isdisjoint(tile) and all(x in g for g in gates)]:
             return branch(shared, conjunction(shared), body, (), enclosing)
         whole = {x: for_all(x, tile) for x in ready if not x.free.isdisjoint(tile)}
-        if tails := [x for x in whole if whole[x] is not FALSE]:
+        lanes = {x.index for x in loops if x.parallel is ParallelType.vectorize}
+        tails = [x for x in whole if whole[x] is not FALSE]
+        if tails := [x for x in tails if x.free & lanes or not _parts_warps(whole[x])]:
             return branch(tails, conjunction(whole[x] for x in tails), body, body, enclosing)
         return descend(body, enclosing, visit)
 
@@ -84,6 +90,17 @@ def unswitch(kernel: Kernel) -> Kernel:
         return (If(test, assumed, rest, protected(index, facts, body)),)
 
     return replace(kernel, body=visit(kernel.body, None))
+
+
+def _parts_warps(test: Node) -> bool:
+    """Whether many warps would run both branches, as where each small image has a tail."""
+    is_periodic = any(x.op is Op.FLOORMOD for x in walk([test]))
+    if not is_periodic or any(x.op is not Op.HARDWARE or x.arg[-1] != "x" for x in test.free):
+        return False
+    threads = next((x.operands[0].arg for x in test.free if x.arg.startswith("thread")), 1)
+    block, thread = np.divmod(np.arange(WARP**3).reshape(-1, WARP), threads)
+    held = evaluate(test, {x: thread if x.arg.startswith("thread") else block for x in test.free})
+    return threads >= WARP and np.mean(held.any(axis=1) != held.all(axis=1)) > DIVERGENT
 
 
 def unswitch_loads(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:

@@ -77,7 +77,7 @@ def wide_gradient(x, w, stride):
     ("function", "layout", "shape", "stride"),
     [
         (depthwise, last, (2, 11, 10, 19), 1),  # a square of windows for each thread
-        (depthwise, last, (1, 9, 7, 128), 2),  # strips of channels
+        (depthwise, last, (1, 9, 7, 134), 2),  # strips of channels
         (depthwise, last, (30, 7, 7, 3), 1),
         (wide_gradient, torch.clone, (3, 2, 29, 27), 2),
     ],
@@ -91,6 +91,13 @@ def test_wide_windows_that_a_thread_or_a_block_shares(function, layout, shape, s
     result = fuser.jit(lambda x, w: function(x, w, stride), device=device)(x, w)
     expected = function(x.double(), w.double(), stride).float()
     torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(("height", "branches"), [(29, False), (509, True)])
+def test_the_tails_of_small_images_do_not_part_their_warps(height, branches):
+    x = torch.empty(100_000 // height, 16, height, 30)
+
+    assert ("else" in fuser.jit(blur).compile(x, device="sim").kernels[0].source) == branches
 
 
 @pytest.mark.parametrize(

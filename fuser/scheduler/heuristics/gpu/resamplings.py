@@ -14,10 +14,9 @@ from fuser.ops.moving.resampling import Resample
 from fuser.scheduler.heuristics.analysis import NestFacts
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, volume
 from fuser.scheduler.heuristics.gpu.launch import Launch, affordable
-from fuser.scheduler.heuristics.gpu.windows import fills_sectors
+from fuser.scheduler.heuristics.gpu.windows import fills_sectors, in_a_word
 from fuser.scheduler.heuristics.tiling import Tiler
 from fuser.symbolic import const_factor
-from fuser.target import ACCESS_BYTES, WORD_BYTES
 
 MAX_LOADS = 128  # in a thread's code
 MAX_RESULTS = 24  # words of them, for which a thread needs about four times as many registers
@@ -38,7 +37,7 @@ def share_taps(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> int
         """The loads of `count` neighbours, over those of one."""
         return min(count, 1 + (count - 1) * float(steps.get(axis, side)) / side)
 
-    word = max(1, width * WORD_BYTES // ACCESS_BYTES)
+    word = in_a_word(width)
     spare = affordable(tiler.outer, launch.target.busy_threads // 2)
     lanes = _lanes(last, steps.get(last), width, word)
     lanes = min(lanes, power_of_two_within(spare)) if len(taps) > FEW_TAPS else lanes
@@ -58,14 +57,11 @@ def share_taps(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> int
             tiler.outer[at], inner = rows.split(count)
             tiler.unrolled.insert(0, inner)
             room, copies = room / reach(rows, count), copies // count
-    if images := max((x for x in tiler.outer[:-1] if not x.seam), key=_size, default=None):
+    others = (x for x in tiler.outer[:-1] if not x.seam)
+    if images := max(others, key=lambda x: x.size, default=None):
         most = min(MAX_UNROLL, int(room), copies, spare // (2 * lanes * volume(tiler.unrolled)))
         tiler.unroll_share(images, max(1, min(most, images.size)))
     return lanes
-
-
-def _size(axis: Axis) -> int:
-    return axis.size
 
 
 def _lanes(last: Axis, step: Fraction | None, width: int, word: int) -> int:

@@ -14,7 +14,15 @@ from dataclasses import replace
 
 from fuser.integers import ceil_div, next_power_of_two, power_of_two_within
 from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
-from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, as_blocks, merge_axes, volume
+from fuser.scheduler.heuristics.axes import (
+    MAX_UNROLL,
+    Axis,
+    Stride,
+    as_blocks,
+    even_share,
+    merge_axes,
+    volume,
+)
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape
 from fuser.scheduler.heuristics.gpu.launch import X, Y, Z, affordable, take_threads
 from fuser.scheduler.heuristics.tiling import ACCUMULATORS, Tiler, short_runs
@@ -48,6 +56,9 @@ def fill_threads(
     results = target.row_registers // (2 if 2 * nest.work > target.row_registers else 1)
     if not windows.slide(tiler.outer[-1]):
         lanes = min(lanes, MAX_WEIGHTS // nest.work)
+    else:
+        taps = (x for each in nest.reductions.values() for x in each.reduced if windows.is_tap(x))
+        lanes = min(lanes, max(_aligned(width, [x.stride for x in taps]), in_a_word(width)))
     _take_lanes(tiler, lanes)
     copies = MAX_UNROLL * (2 if nest.work > FEW_TAPS else 1)
     copies = min(copies, results // volume(tiler.lanes))
@@ -60,19 +71,19 @@ def fill_threads(
     for rows in (shared or places * (nest.work > FEW_TAPS))[:1]:
         tiler.unroll_share(rows, min(MAX_UNROLL, copies // volume(tiler.unrolled)))
     # As in pointwise work, a thread with narrow accesses must have as many bytes in flight.
-    most = min(copies, width // volume(tiler.lanes)) // volume(tiler.unrolled)
+    most = copies if nest.work > FEW_TAPS else min(copies, width // volume(tiler.lanes))
+    most //= volume(tiler.unrolled)
     if images := next((x for x in tiler.outer[:-1] if x.size >= most), None):
         tiler.unroll_share(images, most)
     if len(shared) == 2 and copies > 1:
-        _take_strip(tiler, width)
+        take_strip(tiler, width)
 
 
-def _take_strip(tiler: Tiler, width: int) -> None:
+def take_strip(tiler: Tiler, width: int) -> None:
     """Of many channels, a block takes a strip in several pixels, whose loads its L1 then shares."""
-    *outer, pixels, channels = tiler.outer
-    line = LINE_BYTES // ACCESS_BYTES * width // volume(tiler.lanes)
-    strip = math.gcd(const_factor(channels.extent), max(line, WARP // 2))
-    if 2 * strip >= line and channels.size >= max(THREADS // 2, 2 * strip):
+    (*outer, pixels, channels), each = tiler.outer, width // volume(tiler.lanes)
+    strip = even_share(channels.size, WARP * in_a_word(each), SECTOR_BYTES // ACCESS_BYTES * each)
+    if channels.is_constant and channels.size >= max(THREADS // 2, 2 * strip):
         strips, inner = channels.split(strip)
         tiler.outer = [*outer, strips, pixels, inner]
 
@@ -90,9 +101,8 @@ def correlate(
         tiler.outer[-1], threads = tiler.outer[-1].split(block.x)
         tiler.inside([as_blocks(tiler.outer), threads.on(X)])
     else:
-        # Unaligned lanes would be loaded one by one, with each request spread over many lines.
-        pitches = (y for x in tiler.unrolled for y in x.input_strides if y and abs(y) > 1)
-        _take_lanes(terms, min(math.gcd(width, *pitches), affordable(terms.outer, THREADS)))
+        lanes = _aligned(width, [y for x in tiler.unrolled for y in x.input_strides])
+        _take_lanes(terms, min(lanes, affordable(terms.outer, THREADS)))
         tiler.inside([as_blocks(tiler.outer)] if tiler.outer else [])
     room = MAX_PRODUCTS // volume(terms.lanes + tiler.lanes + tiler.unrolled)
     room //= 2 if terms.lanes else 1  # a warp's requests would be spread over more rows
@@ -137,7 +147,7 @@ def _resident(sums: int, target: Target) -> int:
 
 def _strip(channels: Axis, places: int, taps: int, width: int, target: Target) -> BlockShape:
     """A line of channels, or less where that spreads a small tensor over more multiprocessors."""
-    most = max(width * WORD_BYTES // ACCESS_BYTES, power_of_two_within(MAX_SUMS // taps))
+    most = max(in_a_word(width), power_of_two_within(MAX_SUMS // taps))
     lanes = math.gcd(const_factor(channels.extent), width, most)
     line = LINE_BYTES // ACCESS_BYTES * width
     x = min(next_power_of_two(ceil_div(channels.size, lanes)), line // lanes, WARP)
@@ -151,6 +161,16 @@ def _overlapping(tiler: Tiler, windows: Windows) -> list[Axis]:
     slides = {x: slide for x in tiler.outer[:-1] if (slide := windows.slide(x))}
     dense = {x: slide.stride for x, slide in slides.items() if slide.spacing == 1}
     return [x for x, stride in dense.items() if stride == 1 or windows.taps_along(x) > stride == 2]
+
+
+def _aligned(width: int, steps: list[Stride]) -> int:
+    """The lanes that are aligned at each tap. Others are loaded singly, each from many lines."""
+    return math.gcd(width, *(x for x in steps if x and abs(x) > 1))
+
+
+def in_a_word(width: int) -> int:
+    """How many of a vector's `width` lanes make a word."""
+    return max(1, width * WORD_BYTES // ACCESS_BYTES)
 
 
 def _take_lanes(tiler: Tiler, most: int) -> None:
