@@ -64,6 +64,6 @@ def test_the_many_rows_of_a_tile_share_the_room_for_hints():
     ("function", "has_hints"), [(torch.neg, False), (torch.ones_like, True), (torch.triu, True)]
 )
 def test_a_light_loop_has_hints_only_if_its_own_loads_cannot_run_ahead(function, has_hints):
-    cpu = CpuDevice(replace(default_target(), l2_bytes=1 << 20))
+    cpu = CpuDevice(replace(default_target(), processors=2, l2_bytes=1 << 18))
     (kernel,) = fuser.jit(function, device=cpu).compile(noise(512, 512).double()).kernels
     assert any(x.op is Op.PREFETCH for x in roots(kernel.ir.body)) == has_hints

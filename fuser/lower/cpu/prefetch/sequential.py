@@ -41,6 +41,7 @@ from fuser.target import DOT_TERMS, Target
 LIGHT_DOTS = 2  # products of bytes, for each element of a dense stream
 LIGHT_OPS = 0.5  # lanes of arithmetic, for each byte that a single pass moves
 FEW_STREAMS = 4  # that a core follows by itself
+ABSORBED = 3  # times its L2, under which a core that only stores gains nothing from hints
 
 # The buffers that earlier passes have read, each with the loop over its rows; None for blocks.
 Seen = dict[Node, Node | None]
@@ -49,6 +50,9 @@ Seen = dict[Node, Node | None]
 def prefetch(kernel: Kernel, target: Target, has_windows: bool = False) -> Kernel:
     """Windows move on through memory, whichever way their taps go, and many lie at a border."""
     large = worth_prefetching(kernel, target)
+    if all(x.op is not Op.LOAD for x in roots(kernel.body)):
+        room = ABSORBED * target.processors * target.l2_bytes
+        large = worth_prefetching(kernel, replace(target, l2_bytes=room))
     if kernel.has_tiles:  # a block's results leave in one burst, which hints only hold up
         large -= {x.node for x in kernel.buffers if x.written}
 
