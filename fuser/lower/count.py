@@ -12,7 +12,17 @@ from dataclasses import dataclass
 from functools import reduce
 
 from fuser.integers import ceil_div
-from fuser.lower.kernel import Block, For, If, Kernel, buffer_of, inputs_of, postorder, roots
+from fuser.lower.kernel import (
+    Block,
+    For,
+    If,
+    Kernel,
+    buffer_of,
+    buffers_behind,
+    inputs_of,
+    postorder,
+    roots,
+)
 from fuser.symbolic import (
     ONE,
     ZERO,
@@ -57,7 +67,7 @@ def count(kernel: Kernel, with_addressing: bool = True) -> Counts:
         return node.lanes * _FLOPS.get(op, 1)
 
     def accessed(node: Node) -> int:
-        if node.op in (Op.LOAD, Op.STORE) and buffer_of(node.operands[0]) in buffers:
+        if node.op in (Op.LOAD, Op.STORE) and buffers_behind(node.operands[0])[0] in buffers:
             return node.lanes * node.operands[0].dtype.itemsize
         return 0
 

@@ -282,6 +282,15 @@ def buffer_of(memory: Node) -> Node:
     return memory
 
 
+def buffers_behind(memory: Node) -> list[Node]:
+    """Those that a pointer chooses among, or else the one."""
+    found = []
+    while memory.op is Op.POINTER:
+        _, chosen, memory = memory.operands
+        found.append(chosen)
+    return [*found, buffer_of(memory)]
+
+
 def gate_of(access: Node) -> Node:
     """The condition under which a LOAD or a STORE touches memory."""
     return access.operands[2 if access.op is Op.LOAD else 3]

@@ -41,6 +41,7 @@ from fuser.lower.gpu.products.unpack import unpack_weights
 from fuser.lower.gpu.registers import spend_registers
 from fuser.lower.gpu.rereads import reread_backwards
 from fuser.lower.gpu.seeds import load_seeds
+from fuser.lower.gpu.sources import choose_sources
 from fuser.lower.gpu.whole_blocks import unswitch_blocks
 from fuser.lower.kernel import Buffer, Kernel, map_nodes, roots
 from fuser.lower.launch import assign_hardware
@@ -99,6 +100,7 @@ def _passes(target: Target, fusion: Fusion, write_in_place: Pass | None) -> dict
         ("coalesce", gpu, coalesce),
         ("group products", gpu, group_products),
         ("unpack weights", gpu, unpack_weights),
+        ("choose sources", gpu, choose_sources),
         ("carry divisions", gpu, carry_divisions),
         ("fold grid", gpu, partial(fold_grid, sizes=sizes)),
         ("spend registers", gpu, partial(spend_registers, sizes=sizes, target=target)),

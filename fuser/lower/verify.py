@@ -19,6 +19,7 @@ from fuser.lower.kernel import (
     Kernel,
     Stmt,
     buffer_of,
+    buffers_behind,
     inputs_of,
     is_leaf,
     postorder,
@@ -93,7 +94,7 @@ def _typing(node: Node) -> _Rules:
     is_untyped = op in _EFFECTS or _is_state(node)
     yield (node.dtype is DataType.Null) == is_untyped, "values have a dtype, and effects have none"
     yield op in _WITH_ARG or node.arg in (None, LIBRARY), "this op takes no arg"
-    values = operands[1:] if op in _ON_MEMORY else operands
+    values = operands[1:] if op in _ON_MEMORY else operands[:1] if op is Op.POINTER else operands
     yield all(x.op not in _EFFECTS for x in values), "an effect is not an operand"
     yield (
         op in (Op.REDUCE, Op.MEMBER, Op.SPLAT) or not any(map(_is_state, values)),
@@ -111,7 +112,7 @@ def _is_state(node: Node) -> bool:
 
 
 def _is_memory(node: Node) -> bool:
-    return node.op is Op.BUFFER or node.op is Op.VERSION
+    return node.op in (Op.BUFFER, Op.VERSION, Op.POINTER)
 
 
 def _pointwise(node: Node, first: Node, *others: Node) -> _Rules:
@@ -282,6 +283,7 @@ _ROWS: dict[Op, Callable[..., _Rules]] = {
     Op.EXCHANGE: _traded,
     Op.BUFFER: _scalar,
     Op.VERSION: _version,
+    Op.POINTER: _where,
     Op.LOAD: _load,
     Op.STORE: _access,
     Op.PREFETCH: _prefetch,
@@ -303,7 +305,8 @@ def _check_declared(kernel: Kernel, used: list[Node]) -> None:
             _require(node in kernel.scalars, node, "a variable must be one of the scalars")
         elif node.op in _ON_MEMORY:
             memory = buffer_of(node.operands[0])
-            _require(memory in memories, node, "the buffer is not declared")
+            is_known = read_only.issuperset(buffers_behind(memory)) or memory in memories
+            _require(is_known, node, "the buffer is not declared")
             _require(node.op is not Op.STORE or memory not in read_only, node, "it is read-only")
             _require(node.op is not Op.VERSION or node in stated, node, "it is never stated")
 

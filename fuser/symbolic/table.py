@@ -165,6 +165,7 @@ class Op(Enum):
     # (buffer, *enclosing loops): the buffer after the stores that precede this statement, so
     # that no load merges across a store; arg: a number that tells versions apart.
     VERSION = ("version", Kind.SPECIAL, None, None)
+    POINTER = ("pointer", Kind.SPECIAL, 3, None)  # (test, buffer, buffer or pointer): only to load
     # Offsets count elements. A scalar offset addresses consecutive lanes, and a vector offset
     # each lane by itself. A gate is one Bool or a mask; memory behind a false one is untouched.
     LOAD = ("load", Kind.SPECIAL, 4, None)  # (buffer or version, offset, gate, fallback)

@@ -93,6 +93,8 @@ class Machine:
                 return self.load(*operands)
             case Op.VERSION:
                 return operands[0]
+            case Op.POINTER:
+                return operands[1] if operands[0][0] else operands[2]
             case Op.HARDWARE:
                 return (self.hardware[x.arg],)
             case Op.WITHIN:

@@ -26,6 +26,7 @@ def test_no_schedule_is_far_from_the_limit(kind):
         "interpolation:80004",
         "interpolation_backward:80008",
         "depthwise:81008",
+        "unequal_cat:79005",
     ],
 )
 def test_a_former_cliff(name):

@@ -247,7 +247,11 @@ class _Printer:
         text = self.compute(node)
         is_trivial = node.op is Op.LANE or text.isidentifier()
         rounds = rounds_a_float(node)  # left at its use, where it may pair up with another
-        short = node.lanes == 1 and (rounds or len(text) <= _LONGEST_INLINED)
+        short = (
+            node.lanes == 1
+            and node.op is not Op.POINTER
+            and (rounds or len(text) <= _LONGEST_INLINED)
+        )
         if not (is_trivial or (short and node in self.inlinable)):
             name = self.names.numbered(self.prefix(node))
             if node.op not in _FIXED:
@@ -264,6 +268,8 @@ class _Printer:
     # Values
 
     def type(self, node: Node) -> str:
+        if node.op is Op.POINTER:
+            return f"const {_stored(node.dtype)}*"
         if node.lanes == 1:
             return TYPES[self.concrete(node.dtype)]
         size = node.lanes * node.dtype.itemsize
@@ -315,7 +321,7 @@ class _Printer:
         is_widening = (node.op, source, node.dtype) == (Op.CAST, DataType.BFloat16, DataType.Float)
         if is_widening and (text := self.words.widened(node.operands[0])):
             return text
-        if node.op is Op.WHERE:
+        if node.op in (Op.WHERE, Op.POINTER):
             row = "{0} ? {1} : {2}"
         elif node.op is Op.WORDS:
             row = "(int){0}"

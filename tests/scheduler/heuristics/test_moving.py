@@ -261,3 +261,12 @@ def test_unequal_thin_pieces_are_not_chosen_for_each_element(widths):
     eager = SimDevice(replace(SMALL.target, parallel_work=1024))
     checked(function, *(noise(333, n, dtype=BF16) for n in widths), device=eager)
     assert judge(function, [torch.empty(200_000, n, dtype=BF16) for n in widths]).ratio < 1.3
+
+
+@pytest.mark.parametrize(("grain", "symbolic"), [(1, False), (1, True), (2, False)])
+def test_a_thread_loads_long_rows_of_unequal_pieces_through_one_pointer(grain, symbolic):
+    pieces = [noise(531, grain * n, dtype=BF16) for n in (31, 1, 57, 9, 44, 1, 70)]
+    (kernel,) = checked(lambda *x: torch.cat(x, 1), *pieces, symbolic=symbolic).kernels
+
+    memories = {x.operands[0].op for x in walk(roots(kernel.ir.body)) if x.op is Op.LOAD}
+    assert memories == {Op.POINTER}

@@ -17,7 +17,7 @@ from fuser.scheduler.heuristics.analysis import LARGE, NestFacts
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, find_seams, volume
 from fuser.scheduler.heuristics.gpu.launch import SMALL_CLASS, Launch, affordable
 from fuser.scheduler.heuristics.tiling import ACCUMULATORS, Tiler
-from fuser.symbolic import ZERO, Node, simplify
+from fuser.symbolic import ZERO, Node, const_factor, simplify
 from fuser.target import LINE_BYTES, WARP
 
 MANY_PIECES = 5  # with fewer, the choice hides behind the memory's time
@@ -76,12 +76,12 @@ def share_choices(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> 
     It then chooses its piece once. Returns the lanes that are left.
     """
     last = tiler.outer[-1]
-    if nest.reductions or tiler.unrolled or len(tiler.outer) < 2 or not last.is_constant:
+    if nest.reductions or tiler.unrolled or len(tiler.outer) < 2:
         return width
     pieces = sum(len(_lengths(tv)) for tv in _cats_along(launch, last, nest))
-    lanes, rows = math.gcd(last.piece, width), tiler.outer[-2]
+    lanes, rows = math.gcd(last.seam, const_factor(last.extent), width), tiler.outer[-2]
     # Rows that a warp takes together end where a warp does, so that its stores fill their sectors.
-    together = WARP // math.gcd(WARP, last.size // lanes)
+    together = WARP // math.gcd(WARP, last.size // lanes) if last.is_constant else 1
     spare = affordable(tiler.outer, lanes * launch.target.busy_threads)
     most = min(MAX_UNROLL, 2 * width // lanes, spare, rows.size // (together * ACCUMULATORS))
     if pieces < MANY_PIECES or not last.seam or lanes == width or most < 2:
