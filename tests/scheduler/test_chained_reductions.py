@@ -41,6 +41,16 @@ CASES = {
         lambda n: [turned(300 * n, 1000)],
         3,
     ),
+    "a norm of small patches' channels": (
+        lambda x: normalised(x.flatten(2).mT).contiguous(),
+        lambda n: [torch.randn(4 * n, 384, 14, 14)],
+        3,
+    ),
+    "a square's row sums and column sums": (
+        lambda x: x.sum(0) + x.sum(1),
+        lambda n: [torch.randn(2 * [600 + 100 * n])],
+        2,
+    ),
     "a norm of inputs that run across each other": (
         lambda x, y: normalised(x + y),
         lambda n: [torch.randn(300 * n, 1000), turned(300 * n, 1000)],
@@ -83,3 +93,14 @@ def test_a_cpus_lanes_go_along_a_row_that_is_flipped_or_serves_every_row(functio
     (kernel,) = program.kernels
     assert all(x.together for x in kernel.params.nests[0].reductions)
     torch.testing.assert_close(program(x)[0], function(x))
+
+
+def test_a_cpu_loads_a_scattered_row_once_for_all_its_passes():
+    def shifted(x):
+        return F.pad(x, (1, 0)).view(65, 64)[1:].softmax(-1)
+
+    x = torch.randn(64, 64)
+    program = fuser.jit(shifted).compile(x)
+
+    assert len(program.kernels[0].params.nests[0].staged) == 2  # with the exponentials
+    torch.testing.assert_close(program(x)[0], shifted(x))

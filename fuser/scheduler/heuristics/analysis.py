@@ -258,7 +258,8 @@ def _describe(
     row_level = max([1, *(axis.level for axis in axes)])
     if inner := [tv for tv in varies if reductions[tv].is_inner]:
         # The largest reduction needs the lanes for its terms, so its results cannot have them.
-        along = varies[max(inner, key=counts.__getitem__)]
+        longest = max(map(counts.__getitem__, inner))
+        along = {x for tv in inner if counts[tv] == longest for x in varies[tv]}
         if any(axis.level == row_level and graph.group(axis.id) in along for axis in axes):
             row_level += 1
 

@@ -7,29 +7,46 @@ take a line of its own, which costs far more than a further pass.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fuser.ir import Pointwise, TensorView, ancestors, is_cast, producers, typical_count
-from fuser.scheduler.heuristics.analysis import LARGE, Cut, Facts, NestFacts
-from fuser.scheduler.heuristics.axes import Axis, input_volumes, volume
+from fuser.scheduler.heuristics.analysis import LARGE, Cut, Facts, NestFacts, Reduction
+from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, input_volumes, volume
 from fuser.scheduler.heuristics.tiling import MIN_TRANSPOSED, transposed_inputs
 from fuser.target import Target
 
 
 def part_from_transposes(nest: NestFacts, facts: Facts, target: Target) -> Cut | None:
+    """The two ways may be those of two inputs, of two reductions, or of an input and an output."""
     for tv, reduction in nest.reductions.items():
         axes = sorted(reduction.kept + reduction.reduced, key=lambda x: x.stride == 1)
         is_crossed = axes[-1].stride == 1 and _has_transposed_input(axes, target)
         if is_crossed and (joined := _where_inputs_meet(tv, facts)) and joined in facts.cuttable:
             return Cut({joined: "it is reduced, and its inputs run across each other"})
+    if nest.inner_reductions and not (nest.row or nest.has_dots):
+        # The lanes or threads go along those, and would each add up the same column.
+        long = (tv for tv, x in nest.reductions.items() if _is_long_column(x, nest, target))
+        if columns := [tv for tv in long if tv in facts.cuttable]:
+            return Cut(dict.fromkeys(columns, "it goes down columns, beside reductions of rows"))
     normalizers = [tv for tv in nest.normalizers if tv in facts.cuttable]
     if normalizers and not nest.scans and _has_transposed_input(nest.axes, target):
         return Cut(dict.fromkeys(normalizers, "its readers transpose what it reduces"))
     return None
 
 
+def _is_long_column(reduction: Reduction, nest: NestFacts, target: Target) -> bool:
+    is_large = volume(reduction.kept + reduction.reduced) >= target.parallel_work
+    is_long = not reduction.is_inner and volume(reduction.reduced) > MAX_UNROLL
+    return is_large and is_long and volume(reduction.kept) <= volume(nest.axes)
+
+
 def _has_transposed_input(axes: Sequence[Axis], target: Target) -> bool:
     """Whether one that is read about once is dense along another of `axes` than the last."""
-    *outer, last = axes
+    runs: list[Axis] = []
+    for axis in axes:
+        is_joined = runs and runs[-1].continues(axis)
+        runs.append(replace(axis, size=runs.pop().size * axis.size) if is_joined else axis)
+    *outer, last = runs
     if volume(axes) < target.parallel_work or last.size < MIN_TRANSPOSED:
         return False
     sides = (x for x in outer if x.size >= MIN_TRANSPOSED)

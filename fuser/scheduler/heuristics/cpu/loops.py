@@ -19,9 +19,19 @@ import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import takewhile
 
 from fuser.integers import ceil_div, next_power_of_two, power_of_two_within
-from fuser.ir import ParallelType, Pointwise, Reduce, TensorView, ancestors
+from fuser.ir import (
+    Gather,
+    ParallelType,
+    Pointwise,
+    Reduce,
+    TensorView,
+    ancestors,
+    descendants,
+    producers,
+)
 from fuser.ops.moving.resampling import Resample
 from fuser.scheduler.heuristics.analysis import CHEAP, NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import (
@@ -145,11 +155,11 @@ class Cores(Machine):
         return all(axis.is_constant for axis in row) and volume(row) <= 4 * self.array_words
 
     def _staged(self, nest: NestFacts) -> list[TensorView]:
-        """Costly functions are computed once a row, and not in each pass over it."""
+        """Costly functions and scattered loads are done once a row, not in each pass over it."""
         one_row = all(axis.level == len(nest.reductions) for axis in nest.row)
         if not (nest.row and one_row and nest.only_inner_reductions):
             return []
-        functions = costly(nest.tvs)
+        functions = costly(nest.tvs) + _scattered(nest, self._width(nest))
         size = max((tv.dtype.itemsize for tv in functions), default=1) * nest.row_limit
         return functions[: int(min(self.target.cached_row_bytes, STACK_BYTES // 2) // size)]
 
@@ -421,6 +431,22 @@ def _is_worth_more(axes: list[Axis], target: Target) -> bool:
 
 def costly(tvs: Iterable[TensorView], among: frozenset[Op] = _COSTLY) -> list[TensorView]:
     return [x for x in tvs if isinstance(x.definition, Pointwise) and x.definition.op in among]
+
+
+def _scattered(nest: NestFacts, width: int) -> list[TensorView]:
+    """What later passes take over from the first, if that loads its lanes one by one."""
+
+    def has_short_runs(tv: TensorView) -> bool:
+        if not isinstance(tv.definition, Gather):
+            return False
+        pairs = reversed(list(zip(tv.axes, tv.definition.producers[-1].axes)))
+        run = [x.extent for x, _ in takewhile(lambda pair: pair[1].is_broadcast, pairs)]
+        return all(x.is_const for x in run) and math.prod(x.arg for x in run) < width
+
+    later = set(descendants(nest.reductions, nest.tvs))
+    again = {x for tv in later if tv not in nest.reductions for x in producers(tv)} - later
+    found = [tv for tv in nest.bulk if tv in again and tv in ancestors(nest.reductions)]
+    return [x for x in found if not _is_dense(nest) or any(map(has_short_runs, ancestors([x])))]
 
 
 def _rows_sharing_places(last: Axis, nest: NestFacts, target: Target) -> int:

@@ -104,7 +104,7 @@ def of_images(
 
 def stored_across(launch: Launch, nest: NestFacts) -> list[TensorView]:
     """The large outputs whose memory runs across the first's, so that no store could be dense."""
-    if nest.reductions or volume(nest.axes) < launch.target.parallel_work:
+    if nest.work > 1 or volume(nest.axes) < launch.target.parallel_work:
         return []
     along = launch.graph.group(nest.axes[-1].id)
 
