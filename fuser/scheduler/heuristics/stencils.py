@@ -49,7 +49,7 @@ from fuser.scheduler.heuristics.tiling import (
 from fuser.scheduler.heuristics.windows import Form, Windows, form_of_nest
 from fuser.scheduler.params import NestParams, Params, ReductionPlan
 from fuser.symbolic import const_factor
-from fuser.target import WORD_BYTES, Target
+from fuser.target import ACCESS_BYTES, WORD_BYTES, Target
 
 MAX_TERMS = 4 * MAX_UNROLL  # in one body: 5 x 5 taps, or 3 x 3 x 3
 MANY_TAPS = MAX_TERMS // 2  # more are worth a larger tile, and take turns within it
@@ -129,7 +129,7 @@ class _Placer:
         while len(tiler.outer) > 1 and not self.windows.slide(last := tiler.outer[-1]):
             if last.size > SHORT_AXIS or not tiler.can_unroll(last, last.size):
                 break
-            if target.simt and 1 in self.nest.large_strides(last):
+            if target.simt and 1 in self.nest.large_strides(last) and not self.windows.has_phases:
                 break  # a warp's threads go on through the channels of the next pixels
             tiler.unroll(last)
         self._share_loads()
@@ -188,7 +188,8 @@ class _Placer:
             tiler.outer.sort(key=lambda x: x is along[0])
         if target.simt:
             self._unroll_taps(MAX_TERMS)
-            self.block = gpu.correlate(tiler, terms, windows, bool(along), self.width, target)
+            width = ACCESS_BYTES // reduction.itemsize if along else self.width
+            self.block = gpu.correlate(tiler, terms, windows, bool(along), width, target)
             return tiler, {tv: terms}
         self._take_lanes(tiler if along else terms, self.width)
         registers = ceil_div(volume(tiler.lanes + terms.lanes), self.width)
@@ -226,8 +227,7 @@ class _Placer:
         """The innermost places, other than those of the lanes' `row`, unless there are phases."""
         places = [x for x in tiler.outer if self.windows.slide(x)]
         places = [x for x in places if row is None or x.sources != row.sources]
-        has_phases = any(x.spacing > 1 for x in self.windows.places.values())
-        return places[-1] if places and not has_phases else None
+        return places[-1] if places and not self.windows.has_phases else None
 
     def _unroll_neighbours(self, tiler: Tiler, registers: int = 0) -> bool:
         """Overlapping windows then share their loads, and few of those have a guard."""

@@ -68,6 +68,10 @@ class Windows:
                     )
         return Windows(graph, taps, places)
 
+    @property
+    def has_phases(self) -> bool:
+        return any(x.spacing > 1 for x in self.places.values())
+
     def is_tap(self, axis: Axis) -> bool:
         return all(self.graph.group(x) in self.taps for x in axis.sources)
 
@@ -144,7 +148,6 @@ def form_of_nest(windows: Windows, nest: NestFacts, sizes: Sizes) -> Form | None
     if not (windows.taps and nest.axes and is_plain) or nest.row:
         return None
     if not nest.reductions:
-        has_phases = any(x.spacing > 1 for x in windows.places.values())
-        return Form.stencil if has_phases or windows.slide(nest.axes[-1]) else None
+        return Form.stencil if windows.has_phases or windows.slide(nest.axes[-1]) else None
     form, *others = {_form_here(windows, *pair, sizes) for pair in nest.reductions.items()}
     return None if others or (form is Form.correlation and len(nest.reductions) > 1) else form

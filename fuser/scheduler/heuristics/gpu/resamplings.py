@@ -15,8 +15,9 @@ from fuser.scheduler.heuristics.analysis import NestFacts
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, volume
 from fuser.scheduler.heuristics.gpu.launch import Launch, affordable
 from fuser.scheduler.heuristics.gpu.windows import fills_sectors, in_a_word
-from fuser.scheduler.heuristics.tiling import Tiler
+from fuser.scheduler.heuristics.tiling import ACCUMULATORS, Tiler
 from fuser.symbolic import const_factor
+from fuser.target import WARP
 
 MAX_LOADS = 128  # in a thread's code
 MAX_RESULTS = 24  # words of them, for which a thread needs about four times as many registers
@@ -60,6 +61,12 @@ def share_taps(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> int
     others = (x for x in tiler.outer[:-1] if not x.seam)
     if images := max(others, key=lambda x: x.size, default=None):
         most = min(MAX_UNROLL, int(room), copies, spare // (2 * lanes * volume(tiler.unrolled)))
+        at = tiler.outer.index(images)
+        run = ceil_div(volume(tiler.outer[at + 1 :]), lanes)
+        # A warp takes several short rows, which must lie together to fill its requests.
+        together = WARP // math.gcd(WARP, run)
+        if run < WARP and not tiler.unrolled and images.size >= together * most * ACCUMULATORS:
+            tiler.outer[at : at + 1] = images, _ = images.split(together)
         tiler.unroll_share(images, max(1, min(most, images.size)))
     return lanes
 

@@ -104,11 +104,14 @@ def correlate(
         lanes = _aligned(width, [y for x in tiler.unrolled for y in x.input_strides])
         _take_lanes(terms, min(lanes, affordable(terms.outer, THREADS)))
         tiler.inside([as_blocks(tiler.outer)] if tiler.outer else [])
-    room = MAX_PRODUCTS // volume(terms.lanes + tiler.lanes + tiler.unrolled)
+    room = max(2, MAX_PRODUCTS // volume(terms.lanes + tiler.lanes + tiler.unrolled))
     room //= 2 if terms.lanes else 1  # a warp's requests would be spread over more rows
-    most = min(ACCUMULATORS, room, affordable(terms.outer, math.prod(counts.values())))
+    most = MAX_UNROLL if volume(tiler.unrolled) > FEW_TAPS else ACCUMULATORS
+    most = min(most, room, affordable(terms.outer, math.prod(counts.values())))
     for rows in _overlapping(terms, windows)[-1:]:
-        terms.unroll_share(rows, most)
+        # A tail tests each of its products, and so makes long code.
+        whole = next(n for n in range(most, 0, -1) if const_factor(rows.extent) % n == 0)
+        terms.unroll_share(rows, max(whole, min(most, ACCUMULATORS)))
     trips, taken = take_threads(merge_axes(terms.outer), counts)
     terms.inside([*taken, *short_runs([trips], LONGEST_RUN)])
     return block
@@ -165,7 +168,8 @@ def _overlapping(tiler: Tiler, windows: Windows) -> list[Axis]:
 
 def _aligned(width: int, steps: list[Stride]) -> int:
     """The lanes that are aligned at each tap. Others are loaded singly, each from many lines."""
-    return math.gcd(width, *(x for x in steps if x and abs(x) > 1))
+    _, *pitches = sorted(abs(x) for x in steps if x) or [1]  # the shortest goes along the row
+    return math.gcd(width, *pitches)
 
 
 def in_a_word(width: int) -> int:
