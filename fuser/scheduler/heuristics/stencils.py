@@ -87,10 +87,10 @@ def choose_for_windows(facts: Facts, target: Target) -> Params | Cut | None:
         return Cut(dict.fromkeys(outputs, form.value), apart=True)
     chosen, blocks, registers = [], [], 0
     for number, (nest, own) in enumerate(zip(facts.nests, windows)):
-        placer = _Placer(own, nest, target)
+        placer = _Placer(own, nest, facts, target)
         can_turn = target.simt and form is Form.stencil and len(facts.nests) == 1
         place = placer.stencil if form is Form.stencil else placer.correlation
-        tiler, inside = (can_turn and placer.turned(facts)) or place()
+        tiler, inside = (can_turn and placer.turned()) or place()
         plans = []
         for tv, each in inside.items():
             tiling = each.tiling([x for x in tv.logical if x.is_reduction])
@@ -115,12 +115,13 @@ def choose_for_windows(facts: Facts, target: Target) -> Params | Cut | None:
 class _Placer:
     """Its public methods return the loops of the nest's outputs, and those of its reductions."""
 
-    def __init__(self, windows: Windows, nest: NestFacts, target: Target) -> None:
+    def __init__(self, windows: Windows, nest: NestFacts, facts: Facts, target: Target) -> None:
         self.windows, self.nest, self.target = windows, nest, target
         self.tiler = Tiler.of(windows.unmerged(nest.axes))
         itemsize = max([WORD_BYTES, *(tv.dtype.itemsize for tv in nest.bulk if tv.dtype.is_float)])
         self.width = vector_width(nest, target) if target.simt else target.vector_bytes // itemsize
         self.block = BlockShape(THREADS if target.simt else 1)
+        self.launch = Launch(target, facts.fusion.sizes, facts.graph, self.block)
         self.has_many_taps = any(map(self._has_many_weights, nest.reductions.values()))
 
     def stencil(self) -> tuple[Tiler, dict[TensorView, Tiler]]:
@@ -137,7 +138,7 @@ class _Placer:
         has_rows = any(map(self.windows.slide, tiler.outer[-1:]))  # seams may have unrolled all
         phases = self._unroll_phases()
         if target.simt:
-            gpu.fill_threads(tiler, self.windows, self.nest, self.width, phases, target)
+            gpu.fill_threads(tiler, self.windows, self.nest, self.width, phases, self.launch)
         else:
             copies *= self._take_lanes(tiler, self.width)
             if self._unroll_neighbours(tiler) and (not has_rows or self.has_many_taps):
@@ -164,14 +165,13 @@ class _Placer:
         blocks = in_blocks(outer, trips // volume(whole), for_reuse=False)
         return tiler.inside(blocks + whole), inside
 
-    def turned(self, facts: Facts) -> tuple[Tiler, dict[TensorView, Tiler]] | None:
+    def turned(self) -> tuple[Tiler, dict[TensorView, Tiler]] | None:
         """Threads reduce along channels that are innermost, and store along the places."""
         nest, sums = self.nest, self.nest.reductions
         found = transposes.of_images(self.tiler.outer, self.windows.slide, list(sums), nest)
         if not (found and sums and found.across.size > CHEAP) or self.tiler.unrolled:
             return None
-        launch = Launch(self.target, facts.fusion.sizes, facts.graph, self.block)
-        tiler = transposes.place_transposed(launch, found, nest)
+        tiler = transposes.place_transposed(self.launch, found, nest)
         self.block = BlockShape(tiler.outer[-1].size)
         return tiler, {tv: self._taps_in_turn(each, MAX_TERMS) for tv, each in sums.items()}
 

@@ -51,6 +51,12 @@ def affordable(axes: list[Axis], threads: int) -> int:
     return max(1, volume(axes) // threads)
 
 
+def to_spare(launch: Launch, nest: NestFacts, axes: list[Axis]) -> int:
+    """How many of the elements of `axes` a thread can take, and leave enough threads."""
+    threads, each = launch.target.busy_threads // 2, elements_each(launch, nest) + 1
+    return min(affordable(axes, threads), max(1, each * launch.target.processors // threads))
+
+
 def take_lanes(launch: Launch, tiler: Tiler, width: int, allows_tail: bool) -> None:
     """Take up to `width` lanes. After a row with a tail, the next would not be aligned."""
     last = tiler.outer[-1]

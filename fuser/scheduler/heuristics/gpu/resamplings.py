@@ -13,7 +13,7 @@ from fuser.integers import ceil_div, power_of_two_within
 from fuser.ops.moving.resampling import Resample
 from fuser.scheduler.heuristics.analysis import NestFacts
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, volume
-from fuser.scheduler.heuristics.gpu.launch import Launch, affordable
+from fuser.scheduler.heuristics.gpu.launch import Launch, to_spare
 from fuser.scheduler.heuristics.gpu.windows import fills_sectors, in_a_word
 from fuser.scheduler.heuristics.tiling import ACCUMULATORS, Tiler
 from fuser.symbolic import const_factor
@@ -39,12 +39,14 @@ def share_taps(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> int
         return min(count, 1 + (count - 1) * float(steps.get(axis, side)) / side)
 
     word = in_a_word(width)
-    spare = affordable(tiler.outer, launch.target.busy_threads // 2)
+    spare = to_spare(launch, nest, tiler.outer)
     lanes = _lanes(last, steps.get(last), width, word)
     lanes = min(lanes, power_of_two_within(spare)) if len(taps) > FEW_TAPS else lanes
     loads = len(taps) * (reach(last, lanes) if last.seam else ceil_div(lanes, 4))
     room = MAX_LOADS / (loads * volume(tiler.unrolled))
     copies = min(spare // lanes, MAX_RESULTS // ceil_div(lanes, word) // volume(tiler.unrolled))
+    if not all(x.is_constant for x in tiler.outer):  # each copy has guards of its own
+        copies = min(copies, MAX_UNROLL)
     for rows in [x for x in steps if x is not last]:
         at, period = tiler.outer.index(rows), steps[rows].denominator
         is_dear = len(taps) > FEW_TAPS and not tiler.unrolled

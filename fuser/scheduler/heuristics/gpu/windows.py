@@ -24,7 +24,15 @@ from fuser.scheduler.heuristics.axes import (
     volume,
 )
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape
-from fuser.scheduler.heuristics.gpu.launch import X, Y, Z, affordable, take_threads
+from fuser.scheduler.heuristics.gpu.launch import (
+    Launch,
+    X,
+    Y,
+    Z,
+    affordable,
+    take_threads,
+    to_spare,
+)
 from fuser.scheduler.heuristics.tiling import ACCUMULATORS, Tiler, short_runs
 from fuser.scheduler.heuristics.windows import Windows
 from fuser.symbolic import const_factor
@@ -45,12 +53,12 @@ def fills_sectors(run: int, width: int) -> bool:
 
 
 def fill_threads(
-    tiler: Tiler, windows: Windows, nest: NestFacts, width: int, phases: int, target: Target
+    tiler: Tiler, windows: Windows, nest: NestFacts, width: int, phases: int, launch: Launch
 ) -> None:
     """A thread takes more of a stencil while threads are plenty, and its results fit registers."""
     if not tiler.outer:
         return
-    lanes = width // phases
+    lanes, target = width // phases, launch.target
     if all(x.is_constant for x in tiler.outer):
         lanes = min(lanes, affordable(tiler.outer, target.processors * THREADS // 2))
     results = target.row_registers // (2 if 2 * nest.work > target.row_registers else 1)
@@ -60,15 +68,18 @@ def fill_threads(
         taps = (x for each in nest.reductions.values() for x in each.reduced if windows.is_tap(x))
         lanes = min(lanes, max(_aligned(width, [x.stride for x in taps]), in_a_word(width)))
     _take_lanes(tiler, lanes)
-    copies = MAX_UNROLL * (2 if nest.work > FEW_TAPS else 1)
+    is_known = all(x.is_constant for x in tiler.outer)  # or else each copy has guards of its own
+    copies = MAX_UNROLL * (2 if nest.work > FEW_TAPS and is_known else 1)
     copies = min(copies, results // volume(tiler.lanes))
-    copies = min(copies, volume(tiler.unrolled) * affordable(tiler.outer, target.busy_threads // 2))
+    copies = min(copies, volume(tiler.unrolled) * to_spare(launch, nest, tiler.outer))
     places = _overlapping(tiler, windows)[-2:]
-    runs = (volume(tiler.outer[tiler.outer.index(x) + 1 :] + tiler.lanes) for x in places)
-    shared = [x for x, run in zip(places, runs) if fills_sectors(run, width)]
+    runs = {x: volume(tiler.outer[tiler.outer.index(x) + 1 :] + tiler.lanes) for x in places}
+    shared = [x for x in places if fills_sectors(runs[x], width)]
     if len(shared) == 2 and copies // volume(tiler.unrolled) >= ACCUMULATORS**2:
         tiler.unroll_share(shared[1], ACCUMULATORS)  # a square has the fewest loads
-    for rows in (shared or places * (nest.work > FEW_TAPS))[:1]:
+    # Sparing many taps is worth some partial sectors, if each run has a whole one too.
+    dear = [x for x in places if nest.work > FEW_TAPS and runs[x] >= 2 * width]
+    for rows in (shared or dear)[:1]:
         tiler.unroll_share(rows, min(MAX_UNROLL, copies // volume(tiler.unrolled)))
     # As in pointwise work, a thread with narrow accesses must have as many bytes in flight.
     most = copies if nest.work > FEW_TAPS else min(copies, width // volume(tiler.lanes))
