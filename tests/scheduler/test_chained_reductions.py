@@ -104,3 +104,11 @@ def test_a_cpu_loads_a_scattered_row_once_for_all_its_passes():
 
     assert len(program.kernels[0].params.nests[0].staged) == 2  # with the exponentials
     torch.testing.assert_close(program(x)[0], shifted(x))
+
+
+def test_a_column_whose_terms_hold_row_sums_is_not_parted_from_them(device):
+    def function(x):
+        return (x + (x.sum(-1) + x.sum(-2))[..., None]).std(0)
+
+    x = torch.randn(16080, 8, 8)
+    torch.testing.assert_close(fuser.jit(function, device=device)(x), function(x))

@@ -187,7 +187,11 @@ class Cut:
 
 def analyze(fusion: Fusion, simt: bool = False) -> Facts:
     """First, stores get tensors of their own, and loops go over the axes that reshapes merged."""
-    cuttable = {tv for tv, readers in fusion.consumers().items() if readers}
+    readers = fusion.consumers()
+    # A state is stored as its members, so a cut there needs a reader of those.
+    cuttable = {
+        tv for tv, own in readers.items() if any(readers[x] or not is_state(tv) for x in own)
+    }
     materialize_outputs(fusion)
     graph = IdModel(fusion, allow_self_mapping=True).exact
     # A reshape's split only tells the axes apart better, so it stays.

@@ -9,7 +9,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuser.ir import Pointwise, TensorView, ancestors, is_cast, producers, typical_count
+from fuser.ir import (
+    Pointwise,
+    TensorView,
+    ancestors,
+    descendants,
+    is_cast,
+    producers,
+    typical_count,
+)
 from fuser.scheduler.heuristics.analysis import LARGE, Cut, Facts, NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, input_volumes, volume
 from fuser.scheduler.heuristics.tiling import MIN_TRANSPOSED, transposed_inputs
@@ -23,10 +31,12 @@ def part_from_transposes(nest: NestFacts, facts: Facts, target: Target) -> Cut |
         is_crossed = axes[-1].stride == 1 and _has_transposed_input(axes, target)
         if is_crossed and (joined := _where_inputs_meet(tv, facts)) and joined in facts.cuttable:
             return Cut({joined: "it is reduced, and its inputs run across each other"})
-    if nest.inner_reductions and not (nest.row or nest.has_dots):
+    rows = [tv for tv, x in nest.reductions.items() if x.is_inner]
+    if rows and not (nest.row or nest.has_dots):
         # The lanes or threads go along those, and would each add up the same column.
+        beside = facts.cuttable.difference(descendants(rows, nest.tvs))
         long = (tv for tv, x in nest.reductions.items() if _is_long_column(x, nest, target))
-        if columns := [tv for tv in long if tv in facts.cuttable]:
+        if columns := [tv for tv in long if tv in beside]:
             return Cut(dict.fromkeys(columns, "it goes down columns, beside reductions of rows"))
     normalizers = [tv for tv in nest.normalizers if tv in facts.cuttable]
     if normalizers and not nest.scans and _has_transposed_input(nest.axes, target):
