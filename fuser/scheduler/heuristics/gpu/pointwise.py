@@ -27,9 +27,8 @@ from fuser.scheduler.heuristics.gpu.launch import (
     spread,
     take_lanes,
 )
-from fuser.scheduler.heuristics.gpu.resamplings import share_taps
+from fuser.scheduler.heuristics.gpu.resamplings import share_pixels, share_taps
 from fuser.scheduler.heuristics.gpu.seams import share_choices
-from fuser.scheduler.heuristics.gpu.windows import take_strip
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
     Tiler,
@@ -56,8 +55,7 @@ def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: boo
     shared = share_taps(launch, tiler, width, nest)
     lanes = shared or share_choices(launch, tiler, width, nest)
     _take_aligned_lanes(launch, tiler, shared or _lanes_worth_taking(launch, tiler, lanes, nest))
-    if shared and tiler.unrolled and [x.seam for x in tiler.outer[-2:]] == [1, 0]:
-        take_strip(tiler, width)  # of channels, within places that a resampling makes
+    share_pixels(tiler, width, nest)
     if not (nest.reductions or shared):
         _share_rows(launch, tiler, nest)
         _share_broadcasts(launch, tiler)

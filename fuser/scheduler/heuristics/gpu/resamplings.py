@@ -14,7 +14,7 @@ from fuser.ops.moving.resampling import Resample
 from fuser.scheduler.heuristics.analysis import NestFacts
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, volume
 from fuser.scheduler.heuristics.gpu.launch import Launch, to_spare
-from fuser.scheduler.heuristics.gpu.windows import fills_sectors, in_a_word
+from fuser.scheduler.heuristics.gpu.windows import fills_sectors, in_a_word, take_strip
 from fuser.scheduler.heuristics.tiling import ACCUMULATORS, Tiler
 from fuser.symbolic import const_factor
 from fuser.target import WARP
@@ -26,8 +26,7 @@ FEW_TAPS = 4  # with more, the loads cost more than stores that fill only parts 
 
 def share_taps(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> int:
     """Unroll rows and images. Returns the lanes, or 0 if the nest resamples nothing."""
-    taps = [x for tv in nest.bulk if isinstance(x := tv.definition, Resample)]
-    if not taps:
+    if not (taps := _taps(nest)):
         return 0
     group, last = launch.graph.group, tiler.outer[-1]
     known = {group(x): step for tap in taps for x, step in zip(tap.output.axes, tap.steps)}
@@ -71,6 +70,16 @@ def share_taps(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> int
             tiler.outer[at : at + 1] = images, _ = images.split(together)
         tiler.unroll_share(images, max(1, min(most, images.size)))
     return lanes
+
+
+def share_pixels(tiler: Tiler, width: int, nest: NestFacts) -> None:
+    """Once the lanes are taken: where channels are innermost, neighbouring pixels share taps."""
+    if len(_taps(nest)) > 1 and tiler.unrolled and [x.seam for x in tiler.outer[-2:]] == [1, 0]:
+        take_strip(tiler, width)
+
+
+def _taps(nest: NestFacts) -> list[Resample]:
+    return [x for tv in nest.bulk if isinstance(x := tv.definition, Resample)]
 
 
 def _lanes(last: Axis, step: Fraction | None, width: int, word: int) -> int:

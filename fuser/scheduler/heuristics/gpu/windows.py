@@ -61,11 +61,12 @@ def fill_threads(
     lanes, target = width // phases, launch.target
     if all(x.is_constant for x in tiler.outer):
         lanes = min(lanes, affordable(tiler.outer, target.processors * THREADS // 2))
-    results = target.row_registers // (2 if 2 * nest.work > target.row_registers else 1)
+    taps = [x for each in nest.reductions.values() for x in each.reduced if windows.is_tap(x)]
+    held = min(nest.work, volume(taps))  # weights; those of other input channels take their turns
+    results = target.row_registers // (2 if 2 * held > target.row_registers else 1)
     if not windows.slide(tiler.outer[-1]):
         lanes = min(lanes, MAX_WEIGHTS // nest.work)
     else:
-        taps = (x for each in nest.reductions.values() for x in each.reduced if windows.is_tap(x))
         lanes = min(lanes, max(_aligned(width, [x.stride for x in taps]), in_a_word(width)))
     _take_lanes(tiler, lanes)
     is_known = all(x.is_constant for x in tiler.outer)  # or else each copy has guards of its own
@@ -83,7 +84,7 @@ def fill_threads(
         tiler.unroll_share(rows, min(MAX_UNROLL, copies // volume(tiler.unrolled)))
     # As in pointwise work, a thread with narrow accesses must have as many bytes in flight.
     most = copies if nest.work > FEW_TAPS else min(copies, width // volume(tiler.lanes))
-    most //= volume(tiler.unrolled)
+    most = min(MAX_UNROLL, most // volume(tiler.unrolled))
     if images := next((x for x in tiler.outer[:-1] if x.size >= most), None):
         tiler.unroll_share(images, most)
     if len(shared) == 2 and copies > 1:
