@@ -306,7 +306,9 @@ class _Placer:
         If a CPU cannot unroll all, it takes a column where unrolled rows then share its loads.
         """
         tiler = Tiler(sorted(reduction.reduced, key=self.windows.is_tap))
-        if self.target.simt:  # a pixel's channels then share their loads
+        if self.target.simt:  # unrolled rows, and a pixel's channels, then share their loads
+            if not self.tiler.lanes:
+                tiler.outer.sort(key=lambda x: self.windows.overlap_along(x, self.tiler.unrolled))
             tiler.outer.sort(key=lambda x: x.stride == 1 and not self.windows.is_tap(x))
         elif volume(tiler.outer) > most:
             row = [x.sources for x in self.tiler.lanes]

@@ -93,6 +93,19 @@ def test_wide_windows_that_a_thread_or_a_block_shares(function, layout, shape, s
     torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-4)
 
 
+def test_unrolled_rows_share_the_loads_of_a_convolution_of_few_channels():
+    def function(x, w):
+        return F.conv2d(x, w, padding=1)
+
+    x, w = last(torch.randn(9, 23, 23, 3)), torch.randn(2, 3, 3, 3)
+    result = fuser.jit(function, device=SMALL)(x, w)
+
+    torch.testing.assert_close(result, function(x, w), rtol=1e-5, atol=1e-4)
+    assert (
+        judge(function, [last(torch.empty(4309, 23, 23, 3).bfloat16()), w.bfloat16()]).ratio < 2.5
+    )
+
+
 @pytest.mark.parametrize(("height", "branches"), [(29, False), (509, True)])
 def test_the_tails_of_small_images_do_not_part_their_warps(height, branches):
     x = torch.empty(100_000 // height, 16, height, 30)

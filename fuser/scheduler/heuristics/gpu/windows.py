@@ -66,7 +66,7 @@ def fill_threads(
     results = target.row_registers // (2 if 2 * held > target.row_registers else 1)
     if not windows.slide(tiler.outer[-1]):
         lanes = min(lanes, MAX_WEIGHTS // nest.work)
-    else:
+    elif lanes % tiler.outer[-1].size:  # or else a thread has a whole row, and constant masks
         lanes = min(lanes, max(_aligned(width, [x.stride for x in taps]), in_a_word(width)))
     _take_lanes(tiler, lanes)
     is_known = all(x.is_constant for x in tiler.outer)  # or else each copy has guards of its own
