@@ -48,7 +48,7 @@ def _bind(region: Region, arguments: Sequence[Any]) -> Fusion:
         scalars.append(scalar)
 
     def number_of(x: Any) -> Any:
-        return sizes.as_node(sizes.expression(x), atoms)
+        return sizes.as_node(sizes.expression(x), atoms, fusion.sizes)
 
     values: dict[fx.Node, Any] = {
         node: _input(fusion, value(node), number_of, tensor.data_ptr())

@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 
+from fuser.ir import Sizes
 from fuser.pytorch.nodes import SYMBOLIC
 from fuser.symbolic import Node, Op, apply, const, simplify
 
@@ -49,11 +50,14 @@ def source(expr: Any, atom: Callable[[Any], str]) -> str:
     return atom(expr)
 
 
-def as_node(expr: Any, atoms: Mapping[Any, Node]) -> Node:
+def as_node(expr: Any, atoms: Mapping[Any, Node], sizes: Sizes) -> Node:
     """`expr` for fuser, given a node for each atom that `source` asked about."""
     if expr.is_Integer:
         return const(int(expr))
-    if parts := _parts(expr):
-        operands = (as_node(x, atoms) for x in parts[1])
-        return simplify(functools.reduce(_FUNCTIONS[parts[0]][1], operands))
-    return atoms[expr]
+    if not (parts := _parts(expr)):
+        return atoms[expr]
+    operands = [as_node(x, atoms, sizes) for x in parts[1]]
+    value = simplify(functools.reduce(_FUNCTIONS[parts[0]][1], operands))
+    # After a view that cuts `n` into 4, PyTorch may spell the 4 as `n // (n // 4)`.
+    is_ratio = parts[0] == "FloorDiv" and parts[1][1].has(type(expr))
+    return sizes.specialize(value) if is_ratio and operands[0].free == operands[1].free else value

@@ -74,7 +74,7 @@ def _regrouped(fusion: Fusion, arg: TensorView, batch: int, extents: list[Node])
     root = views.clones(arg)
     # Or a symbol would divide no constant that was made from it, and all axes would merge.
     concrete = [IterDomain(fusion.sizes.known(axis.size)) for axis in root[batch:]]
-    logical = _regroup(concrete, [*map(fusion.sizes.known, extents)])
+    logical = _regroup(fusion, concrete, [*map(fusion.sizes.known, extents)])
     # An expanded axis stays a broadcast unless it is split or merged.
     untouched = {new: old for new, old in zip(concrete, root[batch:]) if new in logical}
     root[batch:] = [untouched.get(axis, axis) for axis in concrete]
@@ -82,24 +82,40 @@ def _regrouped(fusion: Fusion, arg: TensorView, batch: int, extents: list[Node])
     return views.copy(fusion, "reshape", arg, root, logical)
 
 
-def _regroup(axes: Sequence[IterDomain], extents: Sequence[Node]) -> list[IterDomain]:
+def _regroup(
+    fusion: Fusion, axes: Sequence[IterDomain], extents: Sequence[Node]
+) -> list[IterDomain]:
     """Transform `axes` into IDs of `extents`, whose product is the same.
 
-    From the innermost, merge until the next extent provably divides, then split it off. Proof
-    needs no guard, and once all axes are merged the equal products are the proof.
+    From the innermost, merge until the next extent divides, then split it off. Once all axes are
+    merged, the equal products prove that it does.
     """
     pending, wanted, made = list(axes), list(extents), []
     while wanted:
         extent, current = wanted.pop(), pending.pop()
-        while pending and not (wanted and _divides(extent, current.extent)):
+        while (rest := _quotient(fusion, current.extent, extent, wanted, bool(pending))) is None:
             current = merge(pending.pop(), current).outputs[0]
-        if wanted and current.extent is not extent:
-            rest = simplify(current.extent // extent) if pending else product(wanted)
+        if rest is not ONE:
             outer, current = split(current, extent, rest=rest).outputs
             pending.append(outer)
         made.append(current)
     return made[::-1]
 
 
-def _divides(factor: Node, extent: Node) -> bool:
-    return factor is extent or simplify(extent % factor) is ZERO
+def _quotient(
+    fusion: Fusion, whole: Node, part: Node, outer: Sequence[Node], has_more: bool
+) -> Node | None:
+    """`whole / part`, or None to merge another axis first. The extents `outer` come next."""
+    if not has_more:
+        return ONE if whole is part else product(outer)
+    if not outer:
+        return None
+    if whole is part or simplify(whole % part) is ZERO:
+        return ONE if whole is part else simplify(whole // part)
+    # As in `view(rows, 8, -1)`, the next extents may be made of this one's symbols alone.
+    for rest in (product(outer[at:]) for at in range(len(outer), 0, -1)):
+        if whole.free and (rest * part).free == whole.free:
+            is_whole = fusion.sizes.examples and fusion.sizes.estimate(rest * part - whole) == 0
+            if is_whole and equal(fusion, simplify(rest * part), whole):
+                return rest
+    return None

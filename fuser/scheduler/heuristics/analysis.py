@@ -263,8 +263,8 @@ def _describe(
     if inner := [tv for tv in varies if reductions[tv].is_inner]:
         # The largest reduction needs the lanes for its terms, so its results cannot have them.
         longest = max(map(counts.__getitem__, inner))
-        along = {x for tv in inner if counts[tv] == longest for x in varies[tv]}
-        if any(axis.level == row_level and graph.group(axis.id) in along for axis in axes):
+        varied = {x for tv in inner if counts[tv] == longest for x in varies[tv]}
+        if any(axis.level == row_level and graph.group(axis.id) in varied for axis in axes):
             row_level += 1
 
     most = max(counts.values())
