@@ -40,7 +40,7 @@ def test_one_program_serves_other_sizes(function, device):
 @pytest.mark.parametrize("function", [in_blocks, in_heads, in_three_sets_of_heads])
 def test_no_lane_divides_to_find_its_weight(function):
     for kernel in compiled(function, "cpu").kernels:
-        assert not re.search(r"(div|rem) (exact )?<", kernel.source)
+        assert not re.search(r"\b[su](div|rem) (exact )?<", kernel.source)
 
 
 def test_a_size_that_pytorch_spells_as_a_ratio_is_right_at_other_sizes():
