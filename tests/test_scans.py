@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import fuser
 from fuser import FusionDefinition, ParallelType
 from fuser.errors import ScheduleError
+from fuser.lower.verify import verify
 from fuser.runtime import CpuDevice, host_target
 from tests.fuzz import scans
 from tests.ops.running import noise
@@ -165,3 +166,14 @@ def test_a_schedule_that_upsets_the_order_is_refused(schedule, reason):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_scans(seed):
     scans.check(seed, "cpu" if seed % 3 else "sim")
+
+
+def test_the_totals_of_a_divided_logcumsumexp_are_a_state_of_one_member():
+    x = torch.randn(24576)
+    machine = CpuDevice(replace(host_target(), processors=3, parallel_work=1024))
+    program = fuser.jit(lambda x: x.logcumsumexp(0)).compile(x, device=machine)
+
+    assert len(program.kernels) == 3
+    for kernel in program.kernels:
+        verify(kernel.ir)
+    torch.testing.assert_close(program(x)[0], x.double().logcumsumexp(0).float())

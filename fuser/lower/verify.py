@@ -107,7 +107,9 @@ def _typing(node: Node) -> _Rules:
 
 def _is_state(node: Node) -> bool:
     if node.op is Op.REDUCE:
-        return isinstance(node.arg, Combiner) or (type(node.arg) is tuple and len(node.arg) > 1)
+        # Once spelled out, only its type tells a state of one member from a sum of products.
+        is_spelled = type(node.arg) is tuple and (len(node.arg) > 1 or node.dtype is DataType.Null)
+        return isinstance(node.arg, Combiner) or is_spelled
     return node.op is Op.TUPLE or (node.op is Op.SPLAT and any(map(_is_state, node.operands)))
 
 
@@ -174,7 +176,8 @@ def _lanes(node: Node, *vectors: Node) -> _Rules:
 
 
 def _reduce(node: Node, initial: Node, term: Node, loop: Node) -> _Rules:
-    yield _alike(node, initial, term), "an accumulator, its initial value and its term agree"
+    agree = _alike(initial, term) and (_is_state(node) or node.dtype is term.dtype)
+    yield agree and node.lanes == term.lanes, "an accumulator, its initial value and its term agree"
     yield loop.op is Op.LOOP, "a reduction is over a LOOP"
     yield loop not in initial.free, "the initial value precedes the loop"
     if _is_state(node) or isinstance(node.arg, tuple):
