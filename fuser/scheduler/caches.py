@@ -115,10 +115,12 @@ def _starts(tv: TensorView, reader: TensorView) -> bool:
 
 def cache_inputs(fusion: Fusion, tvs: Collection[TensorView]) -> dict[TensorView, TensorView]:
     """Read each input among `tvs` through one copy, whose inlining joins its readers' loops."""
-    caches = {}
+    caches: dict[TensorView, TensorView] = {}
     for tv, readers in fusion.consumers().items():
         if tv.definition is None and tv in tvs:
-            caches[tv] = cache = copy_of(tv, f"{tv.name}_cache")
+            # Inputs in one memory share a name, but each cache's names an array of its own.
+            earlier = sum(x.name == tv.name for x in caches)
+            caches[tv] = cache = copy_of(tv, f"{tv.name}_cache{earlier or ''}")
             for reader in readers:
                 if not (isinstance(reader.definition, Gather) or _starts(tv, reader)):
                     replace_operand(reader, tv, cache)

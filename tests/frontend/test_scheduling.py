@@ -528,3 +528,19 @@ def test_a_schedule_can_be_validated_and_printed():
         fd.manual_validate(inputs, [inputs[0] + inputs[1]])
     assert "split(4)" in fd.fusion.print_transforms()
     assert "{4}" in fd.sched.user_schedule_ir()
+
+
+def test_a_reduction_may_not_share_its_loop_with_a_broadcast_that_is_widened():
+    with FusionDefinition() as fd:
+        rows, weights = (fd.define_tensor(x, dtype=DataType.Float) for x in ([3, 4], [3]))
+        column = fd.ops.broadcast_in_dim(weights, shape=[3, 1], broadcast_dims=[0])
+        fd.add_output(fd.ops.mul(rows, column))
+        fd.add_output(total := fd.ops.sum(column, dims=[0]))
+    fd.sched.split(total, 0, 3)
+    fd.sched.reorder(total, {1: 2})
+    fd.sched.merge(total, 0)
+    fd.sched.transform_like(total)
+    fd.sched.inline_most()
+
+    with pytest.raises(ScheduleError, match="added several times"):
+        fd.manual_execute([data(3, 4), data(3)])

@@ -55,3 +55,14 @@ def test_it_is_one_kernel_at_the_speed_of_a_copy(function):
 
     assert len(result.program.kernels) == 1
     assert result.ratio < 1.3
+
+
+def test_each_way_round_has_a_shared_tile_of_its_own(cuda_device):
+    def function(x):
+        return (x + x.transpose(0, 1)).permute(2, 0, 1).contiguous()
+
+    x = torch.randn(40, 40, 48)
+    program = fuser.jit(function).compile(x, device=cuda_device)
+
+    assert len({array.node for array in program.kernels[0].ir.arrays}) == 2
+    torch.testing.assert_close(program(x)[0], function(x))

@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from fuser.errors import ScheduleError
 from fuser.idmodel import Direction, IdModel
-from fuser.ir import BLOCK, GRID, ParallelType, Reduce, Resize, TensorView, Window
+from fuser.ir import BLOCK, GRID, ParallelType, Reduce, Resize, TensorView, Window, lineage
 from fuser.lower.build.index import Point
 from fuser.lower.build.loops import Loop
 from fuser.symbolic import ZERO, Node, Op, proves, walk
@@ -53,7 +53,7 @@ def check_launch(loops: Mapping[TensorView, Sequence[Loop]], target: Target) -> 
                     )
 
 
-def check_reduction(tv: TensorView) -> None:
+def check_reduction(tv: TensorView, model: IdModel) -> None:
     """The reduction loops must run over the reduced axes, and over nothing else."""
     if not any(x.is_reduction for x in tv.logical + tv.loop):
         return
@@ -68,6 +68,14 @@ def check_reduction(tv: TensorView) -> None:
     for x in tv.ids:
         if x.is_reduction and x.stands_for:
             raise ScheduleError(f"{tv} would reduce {x}, an axis that it lacks: leave it out")
+    for x in tv.loop:
+        has_broadcast = x.is_reduction and any(y.is_broadcast for y in lineage([x], tv.logical))
+        if has_broadcast and not model.exact.mapped(x, model.promotion(x)):
+            raise ScheduleError(
+                f"{tv} reduces {x}, which holds a broadcast that its loop widens to "
+                f"{model.promotion(x)}, so terms would be added several times: keep the broadcast "
+                "out of that loop, or inline less"
+            )
 
 
 def check_coverage(tv: TensorView, point: Point, model: IdModel) -> None:

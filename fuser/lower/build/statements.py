@@ -139,7 +139,7 @@ class _Builder:
 
     def compute(self, tv: TensorView) -> None:
         """Store `tv` if it is an output, and keep it in registers or an array if it is read."""
-        check_reduction(tv)
+        check_reduction(tv, self.model)
         expr, point = tv.definition, self.values.indexer.point(tv)
         check_coverage(tv, point, self.model)
         if isinstance(expr, Live):
