@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fuser import ops
+from fuser import jit, ops
 from fuser.errors import DefinitionError
 from fuser.ir import Cat, Fusion, Merge, Resize, Split
 from fuser.symbolic import DataType, const, simplify
@@ -209,3 +209,12 @@ def test_a_symbolic_outer_axis_passes_through_everything_with_no_guard():
     part = data.reshape(9, 3, 8).transpose(1, 0, 2)[..., ::2]
     expected = np.concatenate([part, np.zeros_like(part[:, :1]), -part], 1).reshape(3, -1)
     assert_same(ops.evaluate(fusion, [data])[0], expected)
+
+
+def test_padding_whose_constants_are_stored_as_an_interleave_does_not_abort_llvm():
+    x = torch.tensor([[[3.0, 7.0]]], dtype=torch.float64)
+
+    def padded(x):
+        return torch.nn.functional.pad(x, (-1, 3, 16, 3), value=0.5)
+
+    torch.testing.assert_close(jit(padded)(x), padded(x))

@@ -171,6 +171,8 @@ class Builder:
         return vectors[0] if len(vectors) == 1 else self.shuffle(vectors, whole)
 
     def _shuffle_pair(self, a: Value, b: Value, picks: Sequence[int | None]) -> Value:
+        if a.is_constant and b.is_constant:  # LLVM aborts if it takes that for an interleaved store
+            a = self.let(a.type, f"freeze {a}")
         operands = f"{a}, {b}"
         if a.type.lanes == 1:
             whole = f"<1 x {a.type}>"
