@@ -5,7 +5,7 @@ comparisons of lanes.
 """
 
 from fuser.lower.legalize.casts import cast_rules
-from fuser.lower.legalize.integers import INTEGER_RULES
+from fuser.lower.legalize.integers import integer_rules
 from fuser.lower.legalize.masks import mask_rules
 from fuser.lower.legalize.math import math_rules
 from fuser.symbolic import RuleSet
@@ -13,4 +13,4 @@ from fuser.target import Target
 
 
 def legal_rules(target: Target) -> RuleSet:
-    return math_rules(target) + INTEGER_RULES + cast_rules(target) + mask_rules(target)
+    return math_rules(target) + integer_rules(target) + cast_rules(target) + mask_rules(target)

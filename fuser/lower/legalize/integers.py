@@ -6,7 +6,22 @@ range. Index is trusted: its divisors are extents, which are positive wherever c
 
 from __future__ import annotations
 
-from fuser.symbolic import DataType, Node, Op, Pattern, RuleSet, apply, bounds, rule, walk, where
+from fuser.symbolic import (
+    DataType,
+    Node,
+    Op,
+    Pattern,
+    RuleSet,
+    apply,
+    bounds,
+    cast,
+    const,
+    rule,
+    splat,
+    walk,
+    where,
+)
+from fuser.target import Target
 
 _WRAPPING = [dtype for dtype in DataType if dtype.is_integer and dtype is not DataType.Index]
 _OPERANDS = (Pattern(name="a"), Pattern(name="b"))
@@ -37,6 +52,17 @@ def floor_by_truncating(root: Node, a: Node, b: Node) -> Node:
 def _unconditional(*values: Node) -> bool:
     """Whether their bounds hold even behind a false gate, where arithmetic still runs."""
     return all(each.op is not Op.WITHIN for each in walk(values))
+
+
+@rule(Pattern((Op.TRUNCDIV, Op.TRUNCMOD), DataType.Index, _OPERANDS, name="root"))
+def divide_lanes_in_32_bits(root: Node, a: Node, b: Node) -> Node | None:
+    """A CPU divides by a constant through a product's upper half, which 64-bit lanes lack."""
+    (low, high), limit = bounds(a), 1 << 31
+    fits = -limit < low and high < limit and 0 < (b.uniform_value or 0) < limit
+    if not (root.lanes > 1 and fits and _unconditional(a)):
+        return None
+    divisor = splat(const(b.uniform_value, DataType.Int32), root.lanes)
+    return cast(apply(root.op, cast(a, DataType.Int32), divisor), DataType.Index)
 
 
 def _may_trap(divisor: Node) -> Node:
@@ -82,3 +108,7 @@ def guard_shift(root: Node, a: Node, b: Node) -> Node | None:
 
 
 INTEGER_RULES = RuleSet([floor_by_shifting, floor_by_truncating, guard_divisor, guard_shift])
+
+
+def integer_rules(target: Target) -> RuleSet:
+    return INTEGER_RULES if target.simt else INTEGER_RULES + RuleSet([divide_lanes_in_32_bits])

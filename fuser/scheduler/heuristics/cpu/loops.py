@@ -454,8 +454,11 @@ def _rows_sharing_places(last: Axis, nest: NestFacts, target: Target) -> int:
     is_long = len(nest.bulk) > LONG_BODY or costly(nest.bulk)
     if not last.seam or is_long or not _is_worth_more(nest.axes, target):
         return 1
-    indices = [x.producers[-1] for tv in nest.tvs if isinstance(x := tv.definition, Resample)]
-    if last.is_constant and not any(tv.dtype.is_float for tv in ancestors(indices)):
+    gathers = [x for tv in nest.tvs if isinstance(x := tv.definition, Resample)]
+    indices = [x.producers[-1] for x in gathers]
+    is_scaled = any(step for x in gathers for step in x.steps)
+    is_computed = is_scaled or any(tv.dtype.is_float for tv in ancestors(indices))
+    if last.is_constant and not is_computed:
         return 1  # those of a padding or a cat become constants
     if not indices and nest.sizes.estimate(last.extent) > MAX_UNROLL * MAX_SEAMED_LANES:
         return 1  # few of its vectors have a mask, and each row is one more stream
