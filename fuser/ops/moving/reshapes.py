@@ -112,10 +112,13 @@ def _quotient(
         return None
     if whole is part or simplify(whole % part) is ZERO:
         return ONE if whole is part else simplify(whole // part)
+    if not (whole.free and fusion.sizes.examples):
+        return None
     # As in `view(rows, 8, -1)`, the next extents may be made of this one's symbols alone.
     for rest in (product(outer[at:]) for at in range(len(outer), 0, -1)):
-        if whole.free and (rest * part).free == whole.free:
-            is_whole = fusion.sizes.examples and fusion.sizes.estimate(rest * part - whole) == 0
-            if is_whole and equal(fusion, simplify(rest * part), whole):
-                return rest
+        made = rest * part
+        # The example is asked first, so that a run which does not fit leaves no guard.
+        fits = made.free == whole.free and fusion.sizes.estimate(made - whole) == 0
+        if fits and equal(fusion, simplify(made), whole):
+            return rest
     return None

@@ -49,10 +49,11 @@ def choose_cuts(
     fusion: Fusion, gathered: Collection[TensorView], target: Target, limits: Limits
 ) -> dict[TensorView, str]:
     """The tensors to store, producers first, with the reasons. Gathers read `gathered`."""
-    tvs = fusion.tvs
+    tvs, contractions = fusion.tvs, find_contractions(fusion)
     products = after_products(fusion, target) if target.simt else {}
-    products |= _between_products(fusion, target)
-    required = summaries(fusion, products, target) | products | _required(tvs, gathered)
+    products |= _between_products(fusion, contractions, target)
+    required = summaries(fusion, contractions, products, target)
+    required |= products | _required(tvs, gathered)
     for tv in runs_to_join(fusion) if target.simt else ():
         del required[tv]
     required = around_windows(fusion, required, target) | required
@@ -105,9 +106,10 @@ def _required(tvs: list[TensorView], gathered: Collection[TensorView]) -> dict[T
     return cuts
 
 
-def _between_products(fusion: Fusion, target: Target) -> dict[TensorView, str]:
+def _between_products(
+    fusion: Fusion, found: Collection[Contraction], target: Target
+) -> dict[TensorView, str]:
     """Each block of a product needs whole rows of its operand, which another's blocks share out."""
-    found = find_contractions(fusion)
     products = [x for x in found if x.size(Role.k, fusion.sizes) >= LONG_ROW // 2]
     # A sum over a product's columns, such as one that adds up scaled blocks, is its epilogue.
     read = set(ancestors(tv for x in products for tv in x.rows))

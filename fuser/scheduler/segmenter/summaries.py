@@ -13,14 +13,17 @@ from fuser.ir import Fusion, Reduce, TensorView, descendants, producers
 from fuser.scheduler.heuristics.axes import SHORT_AXIS
 from fuser.symbolic import DataType
 from fuser.target import WARP, Target
-from fuser.transforms.contractions import find_contractions
+from fuser.transforms.contractions import Contraction
 
 LONG_ROW = 64  # values for each result, beside which storing the results costs nothing
 FEW_TERMS = 1024  # that one block gets through in the time of a launch, however it reads them
 
 
 def summaries(
-    fusion: Fusion, stored: Collection[TensorView], target: Target
+    fusion: Fusion,
+    contractions: Collection[Contraction],
+    stored: Collection[TensorView],
+    target: Target,
 ) -> dict[TensorView, str]:
     """The tensors to store, besides those that are `stored` already, with the reasons."""
 
@@ -59,7 +62,7 @@ def summaries(
     sums = (x for x in tvs if isinstance(x.definition, Reduce) and x.dtype is DataType.Int32)
     # Each with what is made from them.
     integer_sums = set(descendants(sums, tvs))
-    products = set(descendants((x.total for x in find_contractions(fusion)), tvs))
+    products = set(descendants((x.total for x in contractions), tvs))
     work: dict[TensorView, int] = {}  # the most values that any reduction behind a tensor reads
     loaded: dict[TensorView, int] = {}  # and the most that any input there has
     cuts: dict[TensorView, str] = {}

@@ -445,8 +445,11 @@ def _scattered(nest: NestFacts, width: int) -> list[TensorView]:
 
     later = set(descendants(nest.reductions, nest.tvs))
     again = {x for tv in later if tv not in nest.reductions for x in producers(tv)} - later
-    found = [tv for tv in nest.bulk if tv in again and tv in ancestors(nest.reductions)]
-    return [x for x in found if not _is_dense(nest) or any(map(has_short_runs, ancestors([x])))]
+    again.intersection_update(ancestors(nest.reductions))
+    found = [tv for tv in nest.bulk if tv in again]
+    if not _is_dense(nest):
+        return found
+    return [tv for tv in found if any(map(has_short_runs, ancestors([tv])))]
 
 
 def _rows_sharing_places(last: Axis, nest: NestFacts, target: Target) -> int:
