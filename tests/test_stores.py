@@ -159,6 +159,21 @@ def test_each_element_may_have_its_own_index(axis, device):
     assert "delegated" not in program.explain()
 
 
+@pytest.mark.parametrize(("count", "kernels"), [(43, 2), (1500, 4)])
+def test_a_gpu_compares_all_pairs_of_indices_only_if_they_are_few(count, kernels):
+    def write_rows(cache, index, new):
+        cache.index_copy_(0, index, new)
+
+    index, new = torch.randint(30, (count,)), whole(count, 1).expand(count, 768)
+    cache = whole(40, 768)
+    expected, jitted = cache.clone(), fuser.jit(write_rows, device="sim")
+    assert len(jitted.compile(cache, index, new).kernels) == kernels
+    for at, row in zip(index, new):
+        expected[at] = row
+    jitted(cache, index, new)
+    assert_close(cache, expected)
+
+
 @pytest.mark.parametrize("bad", [700, -1, 2**32 + 1])
 def test_a_bad_index_changes_nothing(bad, device):
     def gather_and_write(cache, index, new):

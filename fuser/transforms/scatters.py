@@ -48,6 +48,7 @@ from fuser.target import CACHE_LINE, PAGE, Target
 # Repeats are found by comparing all indices with each other, which may cost what the store does.
 _FEW_INDICES = 16
 _COMPARISONS_PER_ELEMENT = 2
+_LAUNCH_COMPARISONS = 1 << 14  # that a multiprocessor makes while a tally's kernels would start
 _SORTED_ROW = 16  # elements of the shortest rows that PyTorch sorts on a CPU
 IN_TURN = 512  # indices that a GPU's thread reads in the time that a sort takes to launch
 MAX_OWNERS = 8  # on a CPU; more would spend most of their time skipping indices
@@ -142,7 +143,7 @@ def take_scatters(
     for put in _puts(fusion):
         old, index, values = put.tensors
         if (repeats := ways.of(fusion, put)) is Repeats.absent:
-            if last := is_last(fusion, put):
+            if last := is_last(fusion, put, ways.target):
                 put.operands = old, _where(fusion, last, index, -1), values
         elif put.op and not repeats and not needs_a_sort(old.dtype, put.op):
             views.redefine(fusion, put.output, _in_whole_words(fusion, put))
@@ -297,22 +298,41 @@ def _has_few_pairs(fusion: Fusion, index: TensorView, axis: int) -> bool:
     return bool(fusion.sizes.decide(is_cheap_to_resolve(index.shape[axis], row)))
 
 
-def is_last(fusion: Fusion, put: Put) -> TensorView | None:
-    """Which values stay, since no later one that may differ goes to their place. None if all do."""
+def everywhere(fusion: Fusion, test: TensorView) -> TensorView:
+    is_one = all(size is ONE for size in test.shape)
+    return test if is_one else reduction("min", fusion, test, keepdim=True)
+
+
+def is_last(
+    fusion: Fusion, put: Put, target: Target, is_valid: TensorView | None = None
+) -> TensorView | None:
+    """Which values stay, since no later one that may differ goes to their place. None if all do.
+
+    The test also fails for all of them, unless `is_valid` holds for every index.
+    """
     (_, index, values), axis = put.tensors, put.axis
     count, own = index.shape[axis], views.unexpanded(fusion, index)
     if count is ONE or values.axes[axis].is_broadcast:
         return None
 
+    def if_valid(test: TensorView) -> TensorView:
+        if is_valid is None:
+            return test
+        return tensor_op("bitwise_and", fusion, everywhere(fusion, is_valid), test)
+
     def turns(rank: int, along: int) -> TensorView:
         numbers = gathers.iota(fusion, count)
         return views.broadcast(fusion, numbers, [at != along for at in range(rank)])
 
-    if not _has_few_pairs(fusion, index, axis):
+    most = math.isqrt(target.processors * _LAUNCH_COMPARISONS)
+    if not _has_few_pairs(fusion, index, axis) or (
+        target.simt and fusion.sizes.decide(count > most)
+    ):
         mine = turns(own.ndim, axis)
         last = scatters.tally(fusion, index, axis, put.output.shape[axis], mine, Op.MAX)
         found = fusion.tensor(last.dtype, views.clones(own))  # by an index that needs no new check
-        return tensor_op("eq", fusion, define(Gather("gather", found, (last, own), axis)), mine)
+        define(Gather("gather", found, (last, own), axis))
+        return if_valid(tensor_op("eq", fusion, found, mine))
     rank, order = own.ndim + 1, [*(at for at in range(own.ndim) if at != axis), axis]
     mine, others = (
         views.broadcast(fusion, tv, [at == added for at in range(rank)])
@@ -320,7 +340,12 @@ def is_last(fusion: Fusion, put: Put) -> TensorView | None:
     )
     is_earlier = tensor_op("le", fusion, turns(rank, own.ndim), turns(rank, axis))
     is_harmless = tensor_op("bitwise_or", fusion, tensor_op("ne", fusion, mine, others), is_earlier)
-    return reduction("min", fusion, is_harmless, [own.ndim])
+    if is_valid and target.simt and all(own.shape[at] is ONE for at in order[:-1]):
+        # Each row of pairs meets every index, so one reduction serves for both questions.
+        along = views.permute(fusion, is_valid, order)
+        along = views.broadcast(fusion, along, [at == axis for at in range(rank)])
+        is_harmless, is_valid = tensor_op("bitwise_and", fusion, is_harmless, along), None
+    return if_valid(reduction("min", fusion, is_harmless, [own.ndim]))
 
 
 # Atomics of integers, in place of others

@@ -42,11 +42,10 @@ from fuser.ops.extents import new_axis, product, tensor_operand
 from fuser.ops.moving import views
 from fuser.ops.moving.strides import VIEWING, View, view_through
 from fuser.ops.pointwise.elementwise import tensor_op, where
-from fuser.ops.reducing.reductions import reduction
 from fuser.symbolic import ONE, ZERO, proves
 from fuser.target import Target
 from fuser.transforms.forwarding import forward_values
-from fuser.transforms.scatters import Ways, indexed_store, is_last, strided
+from fuser.transforms.scatters import Ways, everywhere, indexed_store, is_last, strided
 
 _SAME = frozenset({"broadcast", "clone", "set", "squeeze"})  # copies that move no element
 
@@ -215,17 +214,16 @@ class _Rewriter:
         fusion = self.fusion
         given, own = (views.unexpanded(fusion, x) for x in (*producers(put.index), put.index))
         kept = tensor_op("eq", fusion, given, own)
-        if any(size is not ONE for size in kept.shape):
-            kept = reduction("min", fusion, kept, keepdim=True)
-        elif self.machine.simt and not any(map(folded_axes, ancestors([given]))):
+        is_one = all(size is ONE for size in kept.shape)
+        if is_one and self.machine.simt and not any(map(folded_axes, ancestors([given]))):
             assert isinstance(put.index.definition, Check)
             put.index.definition.is_gate = True
             return tensor_operand("scatter", where(fusion, kept, own, -1))
         if repeats is not Repeats.absent:  # the index is read again, which beats copying it
-            return tensor_operand("scatter", where(fusion, self.snapshot(kept), given, -1))
-        if last := is_last(fusion, put):
-            kept = tensor_op("bitwise_and", fusion, kept, last)
-        return self.snapshot(tensor_operand("scatter", where(fusion, kept, own, -1)))
+            is_valid = self.snapshot(everywhere(fusion, kept))
+            return tensor_operand("scatter", where(fusion, is_valid, given, -1))
+        stays = is_last(fusion, put, self.machine, kept) or everywhere(fusion, kept)
+        return self.snapshot(tensor_operand("scatter", where(fusion, stays, own, -1)))
 
     def check_first(self, checks: Iterable[TensorView]) -> None:
         """Put `checks` ahead of all else, which can then share kernels as if there were none."""
