@@ -66,12 +66,36 @@ def test_what_needs_other_loops_is_cut_off(device):
     ("function", "shape"),
     [
         (lambda x: x.cumsum(0), (17001,)),
-        (lambda x: from_the_end(x, 0), (301, 3)),
+        (lambda x: from_the_end(x, 0), (1301, 3)),
         (lambda x: x.logcumsumexp(0), (17001,)),
     ],
 )
 def test_a_scan_of_few_rows_is_divided(function, shape, device):
     assert kernels_of(function, whole(*shape), MANY_CORES if device == "cpu" else device) == 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "kernels"),
+    [((2, 200, 5), torch.float32, 1), ((1, 4099, 3), torch.bfloat16, 3)],
+)
+def test_a_gpu_moves_narrow_columns_as_whole_rows(shape, dtype, kernels):
+    def function(x):
+        return x.float().cumsum(1).to(dtype)
+
+    x = whole(*shape).to(dtype)
+    assert kernels_of(function, x, "sim", rtol=0, atol=0) == kernels
+    last = fuser.jit(function).compile(x, device="sim").kernels[-1]
+    assert last.params.nests[0].tiling.loops[-1].parallel is ParallelType.unroll
+    assert kernels == 1 or any(array.shared for array in last.ir.arrays)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.cumsum(1), lambda x: from_the_end(x, 1)])
+@pytest.mark.parametrize("symbolic_axes", [[], [(0, 1)]])
+def test_the_warps_of_an_odd_row_exchange_their_totals_once(function, symbolic_axes):
+    x = whole(2, 3001)
+    program = fuser.jit(function).compile(x, device="sim", symbolic_axes=symbolic_axes)
+    assert_close(program(x)[0], function(x), rtol=0, atol=0)
+    assert program.kernels[0].source.count("= post<") == 1 + len(symbolic_axes)  # and in a tail
 
 
 def test_a_transpose_has_a_kernel_of_its_own():

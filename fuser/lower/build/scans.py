@@ -10,12 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fuser.errors import ScheduleError
-from fuser.ir import BLOCK, Scan, TensorView
+from fuser.ir import BLOCK, ParallelType, Scan, TensorView
 from fuser.lower.build.loops import Loop, can_shuffle
 from fuser.lower.opt.scans import Reach, Running
 from fuser.scheduler.nests.scans import in_turn, ordered_depths, tile_depth, why_unordered
 from fuser.symbolic import DataType, Node, Op, cast, node, simplify, walk
 from fuser.symbolic.combiners import combine, nothing_like
+from fuser.target import WARP
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,25 @@ def scan_loops(expr: Scan, loops: dict[TensorView, list[Loop]], lifetime: int) -
             f"{tv} cannot scan, because {reason}: only split that axis, and nest its serial parts "
             "in order, around those that are unrolled, lanes or threads"
         )
-    for x in (own[at] for at in ordered):
-        if x.parallel in BLOCK and not can_shuffle(x, loops):
+    threads = [own[at] for at in ordered if own[at].parallel in BLOCK]
+    for x in threads[_starts_with_warps(threads, loops) :]:
+        if not can_shuffle(x, loops):
             raise ScheduleError(
                 f"{tv} cannot scan {x.promotion} by shuffles: use a power of two of threads that "
-                "fills the block's x axis, or its y axis within a warp"
+                "fills the block's x axis, or its y axis within a warp or around whole warps x"
             )
     outer = in_turn(ordered, types, depth)
     return ScanLoops([own[at] for at in outer], [own[at] for at in ordered[len(outer) :]], depth)
+
+
+def _starts_with_warps(threads: list[Loop], loops: dict[TensorView, list[Loop]]) -> bool:
+    """Whether a scan's threads y fill their axis, and each is a warp of its threads x."""
+    if [x.parallel for x in threads] != [ParallelType.block_y, ParallelType.block_x]:
+        return False
+    warps, width = (x.promotion.extent.arg for x in threads)
+    heights = (x for own in loops.values() for x in own if x.parallel is ParallelType.block_y)
+    is_full = warps == max(x.promotion.extent.arg for x in heights)
+    return bool(width == WARP and warps.bit_count() == 1 and is_full)
 
 
 def over_tile(expr: Scan, term: Node, tile: Sequence[Loop], carry: Node) -> tuple[Node, Node]:
@@ -61,6 +73,9 @@ def over_tile(expr: Scan, term: Node, tile: Sequence[Loop], carry: Node) -> tupl
         result, total = running(term, loop, Reach.through), running(term, loop, Reach.all)
     earlier = nothing_like(expr.op, term)
     for loop in reversed(tile[:-1]):
+        if loop.parallel is ParallelType.block_y and not earlier.is_const:
+            # Each result then holds only one register while it waits for the other warps.
+            result, earlier = combine(expr.op, earlier, result), nothing_like(expr.op, term)
         before, total = running(total, loop, Reach.before), running(total, loop, Reach.all)
         earlier = before if earlier.is_const else combine(expr.op, before, earlier)
     if not earlier.is_const:

@@ -41,8 +41,8 @@ def store_guards(body: Block) -> list[Node]:
 
 
 def unswitch_blocks(kernel: Kernel) -> Kernel:
-    """For a transpose, if its guards are many, or cut through vectors and so make scalars."""
-    if kernel.folded or not kernel.is_cooperative:
+    """For a transpose or a scan, if its guards are many, or cut through vectors."""
+    if (kernel.folded and not kernel.has_scans) or not kernel.is_cooperative:
         return kernel
     body, guards = kernel.body, store_guards(kernel.body)
     tile = (x for x in loops_in(body) if x.parallel in TILE and x.extent.is_const)

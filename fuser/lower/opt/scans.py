@@ -56,6 +56,9 @@ def expand_scans(kernel: Kernel, target: Target) -> Kernel:
     def expand(value: Node, index: Node, how: Running) -> Results | None:
         if how.parallel in BLOCK:
             is_x = how.parallel is ParallelType.block_x
+            if not is_x and kernel.block[0] == WARP:
+                own = node(Op.HARDWARE, index.dtype, (const(WARP),), ParallelType.block_x.value)
+                return _over_warps(value, index, own, index.operands[0].arg, how)
             return _over_threads(value, index, how, apart=1 if is_x else kernel.block[0])
         if how.parallel is ParallelType.vectorize and not target.simt:
             return None
@@ -122,26 +125,33 @@ def _over_lanes(vector: Node, _: Node, how: Running) -> Results:
 
 def _over_threads(value: Node, thread: Node, how: Running, apart: int) -> Results:
     """A butterfly, in which each thread also folds the totals of the groups before its own."""
-    threads, nothing = thread.operands[0].arg, nothing_like(how.op, value)
-
-    def precedes(a: Node, b: Node) -> Node:
-        return b < a if how.is_reversed else a < b
-
-    def partner(x: Node, distance: int) -> Node:
-        return node(Op.BUTTERFLY, x.dtype, (x,), apart * distance)
-
-    def steps(count: int) -> list[int]:
-        return [1 << step for step in range(count.bit_length() - 1)]
-
-    before, total = nothing, value
-    for distance in steps(min(threads, WARP)):
-        other, side = partner(total, distance), thread // distance % 2
-        before = where(precedes(1 - side, side), combine(how.op, before, other), before)
+    threads, before, total = thread.operands[0].arg, nothing_like(how.op, value), value
+    for distance in _distances(min(threads, WARP)):
+        other, side = _partner(total, apart * distance), thread // distance % 2
+        before = where(_precedes(1 - side, side, how), combine(how.op, before, other), before)
         total = combine(how.op, total, other)
     if (warps := threads // WARP) > 1:
-        total = node(Op.EXCHANGE, total.dtype, (total,), warps)
-        earlier = where(precedes(thread % warps, thread // WARP), total, nothing)
-        for distance in steps(warps):
-            earlier, total = (combine(how.op, x, partner(x, distance)) for x in (earlier, total))
+        earlier, _, total = _over_warps(total, thread // WARP, thread, warps, how)
         before = combine(how.op, earlier, before)
     return before, combine(how.op, before, value), total
+
+
+def _over_warps(value: Node, warp: Node, thread: Node, warps: int, how: Running) -> Results:
+    """All threads of a warp have one `value`. Each reads another warp's, and they fold those."""
+    total = node(Op.EXCHANGE, value.dtype, (value,), warps)
+    before = where(_precedes(thread % warps, warp, how), total, nothing_like(how.op, value))
+    for distance in _distances(warps):
+        before, total = (combine(how.op, x, _partner(x, distance)) for x in (before, total))
+    return before, combine(how.op, before, value), total
+
+
+def _precedes(a: Node, b: Node, how: Running) -> Node:
+    return b < a if how.is_reversed else a < b
+
+
+def _partner(x: Node, distance: int) -> Node:
+    return node(Op.BUTTERFLY, x.dtype, (x,), distance)
+
+
+def _distances(count: int) -> list[int]:
+    return [1 << step for step in range(count.bit_length() - 1)]

@@ -52,6 +52,8 @@ class Threads(Machine):
 
     def place(self, nest: NestFacts, chunk: Chunks | None) -> Tiler:
         launch = self.launch
+        if nest.scans and len(self.nests) == 1 and (alone := scans.place_alone(launch, nest)):
+            return alone
         if nest.scans_columns and not nest.axes[-1].level:
             tiler = Tiler.of(nest.axes)
             return tiler.inside(scans.place_columns(launch, tiler, nest))
