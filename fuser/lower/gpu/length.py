@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from fuser.ir import TILE, ParallelType
-from fuser.lower.kernel import Block, For, If, Kernel, Stmt, gate_of, map_bodies, roots
+from fuser.lower.kernel import Block, For, If, Kernel, Stmt, gate_of, loops_in, map_bodies, roots
 from fuser.lower.opt.reductions import spell_out_combines
 from fuser.lower.opt.unroll import unroll
 from fuser.symbolic import TRUE, Node, Op, split_constant, walk
@@ -29,7 +29,13 @@ def unroll_within_bounds(kernel: Kernel, target: Target) -> Kernel:
     # Only unrolling keeps a thread's own array in registers.
     if (full := _spelled_length(whole)) <= LONGEST or any(not x.shared for x in kernel.arrays):
         return whole
-    for rolled in _with_more_loops(kernel):
+    kept = _loops_of_one_pass(kernel)
+    # In loops, such sums would take several times as long, as a weight's gradient does.
+    if full <= 2 * LONGEST and any(
+        x.index in kept for x in loops_in(kernel.body) if x.parallel is _UNROLL
+    ):
+        return whole
+    for rolled in _with_more_loops(kernel, kept):
         if (length := _spelled_length(shorter := unroll(rolled, target))) <= min(
             LONGEST, full // 2
         ):
@@ -38,16 +44,19 @@ def unroll_within_bounds(kernel: Kernel, target: Target) -> Kernel:
     return shorter if length <= full // 2 else whole
 
 
-def _with_more_loops(kernel: Kernel) -> Iterator[Kernel]:
+def _loops_of_one_pass(kernel: Kernel) -> set[Node]:
+    """Those over sums that share their loads, and would otherwise each make a pass."""
+    passes = (x for x in walk(roots(kernel.body)) if x.op is Op.REDUCE)
+    long = [x for x in passes if kernel.folded.get(x.operands[2], _SERIAL) is _SERIAL]
+    loads = [x for x in walk(long) if x.op is Op.LOAD]
+    return {y for x in long for y in x.free if not all(y in z.free for z in loads)}
+
+
+def _with_more_loops(kernel: Kernel, kept: Collection[Node]) -> Iterator[Kernel]:
     """The loops around stores give way first, then those of reductions, and last the lanes.
 
     Those of reductions all go together, so that copies of a sum still add in one order.
     """
-    # Sums that share their loads would each make a pass of their own.
-    passes = (x for x in walk(roots(kernel.body)) if x.op is Op.REDUCE)
-    long = [x for x in passes if kernel.folded.get(x.operands[2], _SERIAL) is _SERIAL]
-    loads = [x for x in walk(long) if x.op is Op.LOAD]
-    kept = {y for x in long for y in x.free if not all(y in z.free for z in loads)}
     yield replace(kernel, body=_rolled(kernel.body, [_UNROLL], kept))
     for kinds in ([_UNROLL], TILE) if kernel.folded else ():
         folded = {x: _SERIAL if kind in kinds else kind for x, kind in kernel.folded.items()}

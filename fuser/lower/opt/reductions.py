@@ -7,9 +7,10 @@ the same bits. A REDUCE of states is always serial: see `build.folds`.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import groupby
 
 from fuser.lower.kernel import Kernel, carried_in, map_nodes
 from fuser.symbolic import (
@@ -25,21 +26,34 @@ from fuser.symbolic import (
     rule,
     shuffle,
     substitute,
+    where,
 )
 from fuser.symbolic.combiners import Combiner, combine, joined, members, takes_total
 from fuser.target import WARP
 
+_add = partial(combine, Op.ADD)
 
-def fold_copies(root: Node) -> Node:
+
+def fold_copies(root: Node, simt: bool) -> Node:
     """A reduction over an unrolled loop: a tree, or a chain of multiply-adds."""
     initial, term, index = root.operands
     values = [substitute(term, {index: const(trip)}) for trip in range(index.operands[0].arg)]
     if root.arg is Op.ADD and takes_total(term):
-        return reduce(partial(combine, Op.ADD), values, initial)
+        return _chain(initial, values) if simt else reduce(_add, values, initial)
     while len(values) > 1:
         pairs = [apply(root.arg, *pair) for pair in zip(values[0::2], values[1::2])]
         values = pairs + values[2 * len(pairs) :]
     return combine(root.arg, initial, values[0])
+
+
+def _chain(total: Node, terms: Iterable[Node]) -> Node:
+    """Neighbouring terms with one guard, as in a tile's tail, take one selection between them."""
+    for guard, run in groupby(terms, lambda x: x.operands[0] if x.op is Op.WHERE else None):
+        if guard is None:
+            total = reduce(_add, run, total)
+        else:
+            total = where(guard, _chain(total, (x.operands[1] for x in run)), total)
+    return total
 
 
 def fold_lanes(op: Op, initial: Node, vector: Node) -> Node:

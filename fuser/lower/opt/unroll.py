@@ -52,7 +52,7 @@ def unroll(kernel: Kernel, target: Target) -> Kernel:
         may_be_dot = not target.simt and (x.dtype is DataType.Int32 or x.operands[2] in pairs)
         if x.operands[2] not in folded or (may_be_dot and (is_dot(x) or _is_long(x))):
             return None
-        return fold_copies(x)
+        return fold_copies(x, target.simt)
 
     body = map_nodes(kernel.body, replacing(Op.REDUCE, fold)) if folded else kernel.body
     return replace(kernel, body=expand(body))

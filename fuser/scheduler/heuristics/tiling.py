@@ -113,7 +113,10 @@ class Tiler:
         """Unroll up to `most` trips of `axis`. A tail is left only where that gains much."""
         whole = next((n for n in range(most, 0, -1) if const_factor(axis.extent) % n == 0), 1)
         has_tail = 2 * whole <= most and not (whole > 1 and axis.size < ACCUMULATORS * most)
-        if (factor := even_share(axis.size, most) if has_tail else whole) > 1:
+        self.unroll_part(axis, even_share(axis.size, most) if has_tail else whole)
+
+    def unroll_part(self, axis: Axis, factor: int) -> None:
+        if factor > 1:
             self.outer[self.outer.index(axis)], inner = axis.split(factor)
             self.unrolled.insert(0, inner)
 

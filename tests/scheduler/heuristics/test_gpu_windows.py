@@ -93,6 +93,27 @@ def test_wide_windows_that_a_thread_or_a_block_shares(function, layout, shape, s
     torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize("layout", [last, torch.clone])
+def test_the_tails_of_a_patch_multiply_nothing(layout):
+    """An infinity in the last pixel would make a NaN of a zero that stood for the next place."""
+
+    def function(x, grad):
+        taps = F.pad(x.float(), [2] * 4).unfold(2, 5, 1).unfold(3, 5, 1)
+        return (taps * grad[..., None, None]).sum((0, 2, 3))
+
+    shape = (9, 23, 23, 3) if layout is last else (9, 2, 23, 23)
+    x, grad = (layout(torch.randint(1, 9, shape).bfloat16()) for _ in range(2))
+    x[-1, 0, -1, -1] = torch.inf
+
+    assert torch.equal(fuser.jit(function, device=SMALL)(x, grad), function(x, grad))
+
+
+def test_a_weights_gradient_with_tails_stays_unrolled():
+    x = last(torch.empty(19, 41, 41, 43, dtype=torch.bfloat16))
+
+    assert judge(lambda x: wide_gradient(x.float(), None, 1), [x]).ratio < 3
+
+
 def test_unrolled_rows_share_the_loads_of_a_convolution_of_few_channels():
     def function(x, w):
         return F.conv2d(x, w, padding=1)

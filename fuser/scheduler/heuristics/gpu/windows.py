@@ -9,10 +9,13 @@ rows share their loads, and its images share their masks and weights.
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fuser.integers import ceil_div, next_power_of_two, power_of_two_within
+from fuser.ir import Slide
 from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import (
     MAX_UNROLL,
@@ -33,13 +36,14 @@ from fuser.scheduler.heuristics.gpu.launch import (
     take_threads,
     to_spare,
 )
-from fuser.scheduler.heuristics.tiling import ACCUMULATORS, Tiler, short_runs
+from fuser.scheduler.heuristics.tiling import ACCUMULATORS, RUN, Tiler, short_runs
 from fuser.scheduler.heuristics.windows import Windows
 from fuser.symbolic import const_factor
 from fuser.target import ACCESS_BYTES, LINE_BYTES, SECTOR_BYTES, WARP, WORD_BYTES, Target
 
 MAX_SUMS = 36  # in a thread of a correlation, unless a word has more: four lanes of 3 x 3 taps
-MAX_PRODUCTS = 200  # in one of its trips
+MAX_PRODUCTS = 400  # in one of its trips
+LOAD = 6  # instructions, with its address, its gate and its conversion
 FEW_TAPS = 9  # with more, the loads take longer than the bytes do
 LONGEST_RUN = 256  # of a thread's trips: runs that nest would each need registers for all its sums
 MAX_WEIGHTS = 72  # in a thread of a stencil: eight channels of 3 x 3 taps
@@ -116,17 +120,39 @@ def correlate(
         lanes = _aligned(width, [y for x in tiler.unrolled for y in x.input_strides])
         _take_lanes(terms, min(lanes, affordable(terms.outer, THREADS)))
         tiler.inside([as_blocks(tiler.outer)] if tiler.outer else [])
-    room = max(2, MAX_PRODUCTS // volume(terms.lanes + tiler.lanes + tiler.unrolled))
-    room //= 2 if terms.lanes else 1  # a warp's requests would be spread over more rows
-    most = MAX_UNROLL if volume(tiler.unrolled) > FEW_TAPS else ACCUMULATORS
-    most = min(most, room, affordable(terms.outer, math.prod(counts.values())))
-    for rows in _overlapping(terms, windows)[-1:]:
-        # A tail tests each of its products, and so makes long code.
-        whole = next(n for n in range(most, 0, -1) if const_factor(rows.extent) % n == 0)
-        terms.unroll_share(rows, max(whole, min(most, ACCUMULATORS)))
+    _take_patch(tiler, terms, windows, width, affordable(terms.outer, math.prod(counts.values())))
     trips, taken = take_threads(merge_axes(terms.outer), counts)
     terms.inside([*taken, *short_runs([trips], LONGEST_RUN)])
     return block
+
+
+def _take_patch(tiler: Tiler, terms: Tiler, windows: Windows, width: int, spare: int) -> None:
+    """Unroll the rows and columns of places that take the fewest instructions, tails and all."""
+    sums, lanes = volume(tiler.unrolled), volume(terms.lanes + tiler.lanes)
+    most = min(spare, max(2, MAX_PRODUCTS // (sums * lanes)))
+    limits = dict.fromkeys(_overlapping(terms, windows)[-1:], MAX_UNROLL)
+    if sums > FEW_TAPS and windows.slide(last := terms.outer[-1]):
+        # More than a word would spread each of a warp's loads over more lines.
+        limits[last] = ceil_div(in_a_word(width), lanes)
+
+    def cost(sides: Sequence[int]) -> float:
+        patch = dict(zip(limits, sides))
+        loads = sums * math.prod(_reach(windows, *x) for x in patch.items()) + math.prod(sides)
+        # A tail selects each sum once, in each copy along the axes that are unrolled later.
+        ragged = (at for at, x in enumerate(patch) if const_factor(x.extent) % patch[x])
+        tails = sum(math.prod(sides[at + 1 :]) for at in ragged)
+        each = LOAD * loads + sums * lanes * (math.prod(sides) + 1 + 2 * tails)
+        return each * math.prod(ceil_div(x.size, n) for x, n in patch.items())
+
+    patches = itertools.product(*(range(1, n + 1) for n in limits.values()))
+    for axis, side in zip(limits, min((x for x in patches if math.prod(x) <= most), key=cost)):
+        terms.unroll_part(axis, side)
+
+
+def _reach(windows: Windows, axis: Axis, count: int) -> float:
+    """The loads of `count` neighbouring windows, over those of one."""
+    stride = (windows.slide(axis) or Slide()).stride
+    return min(count, 1 + (count - 1) * stride / windows.taps_along(axis))
 
 
 def divide(windows: Windows, sums: Reduction, target: Target) -> tuple[Reduction, int]:
@@ -140,6 +166,8 @@ def divide(windows: Windows, sums: Reduction, target: Target) -> tuple[Reduction
         blocks = ceil_div(results, block.x * block.column_lanes)
         trips, lanes = length // (block.y * block.z), block.column_lanes
     parts = min(_resident(taps * lanes, target) * target.processors // blocks, trips // 2)
+    # A block that shares a multiprocessor must have enough terms to pay for combining its sums.
+    parts = min(parts, max(target.processors // blocks, trips // min(taps, RUN)))
     if trips > max(parts, 1) * LONGEST_RUN // 2:
         # A few more blocks would all be made resident, with too few registers for each.
         several_waves = ceil_div(2 * target.processors * target.max_threads, blocks * THREADS)
@@ -165,7 +193,7 @@ def _strip(channels: Axis, places: int, taps: int, width: int, target: Target) -
     most = max(in_a_word(width), power_of_two_within(MAX_SUMS // taps))
     lanes = math.gcd(const_factor(channels.extent), width, most)
     line = LINE_BYTES // ACCESS_BYTES * width
-    x = min(next_power_of_two(ceil_div(channels.size, lanes)), line // lanes, WARP)
+    x = min(next_power_of_two(ceil_div(channels.size, lanes)), line // lanes, WARP // 2)
     spare = channels.size * places // (target.processors * THREADS * ACCUMULATORS)
     lanes, x = min(lanes, power_of_two_within(spare)), x if spare else min(x, ACCUMULATORS)
     return BlockShape(x, WARP // x, THREADS // WARP, column_lanes=lanes)
