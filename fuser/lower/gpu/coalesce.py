@@ -51,6 +51,7 @@ WASTEFUL = 1.15  # from here on a tile is staged, if that brings no bank conflic
 DEAR_STORE, MILD = 1.5, 2  # from here on an output's is, even if it needs so many passes
 RUINOUS = 4  # and from here on any tile, whatever its conflicts
 DENSE = 0.75  # the least share of an input's tile that is used; an output's is all stored
+SPANNED = 0.8  # with this share of the chunks between its ends, an input's tile takes them all
 TILE_BYTES = SHARED_BYTES - 8 * 1024  # in all; reductions exchange through the rest
 
 Numbers = NDArray[np.int64]
@@ -58,7 +59,7 @@ Numbers = NDArray[np.int64]
 
 def coalesce(kernel: Kernel) -> Kernel:
     """Stage the wasteful tiles of a vectorised SIMT kernel."""
-    if math.prod(kernel.block) % WARP or any(x.shared for x in kernel.arrays):
+    if math.prod(kernel.block) < WARP or any(x.shared for x in kernel.arrays):
         return kernel
     stager = _Stager(kernel)
     body = stager.visit(kernel.body)
@@ -287,6 +288,8 @@ def _find_tile(memory: Buffer, base: Node, accesses: Sequence[_Access]) -> _Tile
         np.concatenate([x.starts + k for x in accesses for k in range(x.node.lanes)])
     )
     chunks = np.unique(elements // width)
+    if not memory.written and len(chunks) > SPANNED * (chunks[-1] - chunks[0] + 1):
+        chunks = np.arange(chunks[0], chunks[-1] + 1)  # such as images, of which a row is not read
     if const_factor(base) % width or len(chunks) < 2:
         return None
     if len(elements) < len(chunks) * width * (1 if memory.written else DENSE):

@@ -37,6 +37,7 @@ from fuser.scheduler.heuristics.cpu.loops import BLOCKS_PER_CORE, costly
 from fuser.scheduler.heuristics.gpu import transposes
 from fuser.scheduler.heuristics.gpu import windows as gpu
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape, vector_width
+from fuser.scheduler.heuristics.gpu.images import place_images
 from fuser.scheduler.heuristics.gpu.launch import Launch, X, spread
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
@@ -88,7 +89,7 @@ def choose_for_windows(facts: Facts, target: Target) -> Params | Cut | None:
     chosen, blocks, registers = [], [], 0
     for number, (nest, own) in enumerate(zip(facts.nests, windows)):
         placer = _Placer(own, nest, facts, target)
-        can_turn = target.simt and form is Form.stencil and len(facts.nests) == 1
+        can_turn = placer.has_own_block and form is Form.stencil
         place = placer.stencil if form is Form.stencil else placer.correlation
         tiler, inside = (can_turn and placer.turned()) or place()
         plans = []
@@ -121,6 +122,7 @@ class _Placer:
         itemsize = max([WORD_BYTES, *(tv.dtype.itemsize for tv in nest.bulk if tv.dtype.is_float)])
         self.width = vector_width(nest, target) if target.simt else target.vector_bytes // itemsize
         self.block = BlockShape(THREADS if target.simt else 1)
+        self.has_own_block = target.simt and len(facts.nests) == 1
         self.launch = Launch(target, facts.fusion.sizes, facts.graph, self.block)
         self.has_many_taps = any(map(self._has_many_weights, nest.reductions.values()))
 
@@ -134,6 +136,8 @@ class _Placer:
                 break  # a warp's threads go on through the channels of the next pixels
             tiler.unroll(last)
         self._share_loads()
+        if self.has_own_block and (placed := self._whole_images()):
+            return placed
         copies = volume(tiler.unrolled)
         has_rows = any(map(self.windows.slide, tiler.outer[-1:]))  # seams may have unrolled all
         phases = self._unroll_phases()
@@ -166,14 +170,23 @@ class _Placer:
         return tiler.inside(blocks + whole), inside
 
     def turned(self) -> tuple[Tiler, dict[TensorView, Tiler]] | None:
-        """Threads reduce along channels that are innermost, and store along the places."""
+        """Threads read along channels that are innermost, and store along the places."""
         nest, sums = self.nest, self.nest.reductions
-        found = transposes.of_images(self.tiler.outer, self.windows.slide, list(sums), nest)
-        if not (found and sums and found.across.size > CHEAP) or self.tiler.unrolled:
+        made = list(sums) or [tv for tv in nest.tvs if tv.has_window][-1:]
+        found = transposes.of_images(self.tiler.outer, self.windows.slide, made, nest)
+        fewest = CHEAP + 1 if sums else SHORT_AXIS
+        if not found or found.across.size < fewest or self.tiler.unrolled:
             return None
         tiler = transposes.place_transposed(self.launch, found, nest)
         self.block = BlockShape(tiler.outer[-1].size)
         return tiler, {tv: self._taps_in_turn(each, MAX_TERMS) for tv, each in sums.items()}
+
+    def _whole_images(self) -> tuple[Tiler, dict[TensorView, Tiler]] | None:
+        nest, tiler = self.nest, self.tiler
+        if not (loops := place_images(self.launch, tiler, nest, self.windows.slide, nest.work)):
+            return None
+        self.block, sums = BlockShape(loops[-1].size), nest.reductions
+        return tiler.inside(loops), {tv: self._taps_in_turn(x, MAX_TERMS) for tv, x in sums.items()}
 
     def correlation(self) -> tuple[Tiler, dict[TensorView, Tiler]]:
         tiler, target, windows = self.tiler, self.target, self.windows

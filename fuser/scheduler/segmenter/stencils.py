@@ -126,7 +126,7 @@ class _Cutter:
             [x for x in tv.logical if x.is_reduction] for tv in behind if not is_elementwise(tv)
         ]
         counts = [math.prod(typical(x.extent) for x in each) for each in taps]
-        if 0 < sum(counts) <= FEW_TAPS and len({x.shape for x in self.fusion.outputs}) == 1:
+        if sum(counts) <= FEW_TAPS and len({x.shape for x in self.fusion.outputs}) == 1:
             return  # the results are turned in shared memory
         steps = (x for tv in behind for x in tv.root_to_logical if isinstance(x, Window))
         slid = {group(x.inputs[0]) for x in steps}

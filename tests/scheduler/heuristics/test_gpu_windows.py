@@ -134,13 +134,49 @@ def test_the_tails_of_small_images_do_not_part_their_warps(height, branches):
     assert ("else" in fuser.jit(blur).compile(x, device="sim").kernels[0].source) == branches
 
 
-@pytest.mark.parametrize(
-    "function", [lambda x: F.unfold(x, 3, 1, 1, 2), lambda x: F.avg_pool2d(x, 5, 1, 2).flatten(1)]
-)
-def test_windows_that_leave_channels_last_read_a_transposed_copy(function):
+def test_wide_windows_that_leave_channels_last_read_a_transposed_copy():
+    def function(x):
+        return F.avg_pool2d(x, 5, 1, 2).flatten(1)
+
     x, eager = last(torch.randn(2, 9, 8, 11)), SimDevice(replace(SMALL.target, parallel_work=256))
     program = fuser.jit(function).compile(x, device=eager)
 
     torch.testing.assert_close(program(x)[0], function(x))
     assert "read across memory" in str(program.explain())
     assert judge(function, [last(torch.empty(64, 56, 56, 96))]).ratio < 2.5
+
+
+@pytest.mark.parametrize("symbolic_axes", [[], [(0, 0), (0, 2), (0, 3)]])
+def test_unfold_turns_its_channels_in_shared_memory(symbolic_axes):
+    def function(x):
+        return F.unfold(x, 3, 1, 1, 2)
+
+    x = last(torch.randn(2, 9, 8, 11))
+    program = fuser.jit(function).compile(x, device="sim", symbolic_axes=symbolic_axes)
+
+    assert torch.equal(program(x)[0], function(x))
+    assert ["__shared__" in kernel.source for kernel in program.kernels] == [True]
+
+
+def filtered(x):
+    return depthwise(x, x[0, :, None, :5, :5], 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "layout", "shape", "dtype"),
+    [
+        (lambda x: F.max_pool2d(x, 3, 1, 1), torch.clone, (9, 5, 13, 13), torch.bfloat16),
+        (lambda x: F.avg_pool2d(x, 3, 2), torch.clone, (9, 7, 10, 22), torch.float32),
+        (filtered, torch.clone, (7, 8, 13, 7), torch.float32),
+        (blur, last, (51, 9, 7, 3), torch.float32),
+        (doubled, torch.clone, (7, 5, 9, 13), torch.float32),
+        (wrapped, torch.clone, (7, 5, 9, 9), torch.float16),
+    ],
+)
+def test_small_images_go_whole_through_shared_memory(function, layout, shape, dtype):
+    """The last block is partial."""
+    x = layout(torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype))
+    program = fuser.jit(function).compile(x, device=SMALL)
+
+    torch.testing.assert_close(program(x)[0], function(x), rtol=1e-5, atol=1e-4)
+    assert "_tile" in program.kernels[-1].source

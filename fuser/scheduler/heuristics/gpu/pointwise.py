@@ -16,6 +16,7 @@ from fuser.scheduler.heuristics.gpu.blocks import (
     vector_width,
 )
 from fuser.scheduler.heuristics.gpu.columns import need_no_lanes
+from fuser.scheduler.heuristics.gpu.images import place_images
 from fuser.scheduler.heuristics.gpu.launch import (
     Launch,
     X,
@@ -27,7 +28,7 @@ from fuser.scheduler.heuristics.gpu.launch import (
     spread,
     take_lanes,
 )
-from fuser.scheduler.heuristics.gpu.resamplings import share_pixels, share_taps
+from fuser.scheduler.heuristics.gpu.resamplings import share_pixels, share_taps, taps_of
 from fuser.scheduler.heuristics.gpu.seams import share_choices
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
@@ -42,6 +43,10 @@ BLOCKS_EACH = 4  # for each multiprocessor, before a thread is given more work
 def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: bool) -> list[Axis]:
     width = vector_width(nest, launch.target)
     counts = {X: launch.block.x, Y: launch.block.y, Z: launch.block.z}
+    if is_alone and sum(bool(x.seam) for x in tiler.outer) > 1:  # a padding or a resampling
+        taps = max(1, len(taps_of(nest)))
+        if loops := place_images(launch, tiler, nest, lambda x: x.seam, taps):
+            return loops
     if not nest.reductions:
         _flatten_odd_rows(tiler, nest, width)
     tiler.take_repeats()

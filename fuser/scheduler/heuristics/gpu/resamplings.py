@@ -26,7 +26,7 @@ FEW_TAPS = 4  # with more, the loads cost more than stores that fill only parts 
 
 def share_taps(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> int:
     """Unroll rows and images. Returns the lanes, or 0 if the nest resamples nothing."""
-    if not (taps := _taps(nest)):
+    if not (taps := taps_of(nest)):
         return 0
     group, last = launch.graph.group, tiler.outer[-1]
     known = {group(x): step for tap in taps for x, step in zip(tap.output.axes, tap.steps)}
@@ -74,11 +74,11 @@ def share_taps(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> int
 
 def share_pixels(tiler: Tiler, width: int, nest: NestFacts) -> None:
     """Once the lanes are taken: where channels are innermost, neighbouring pixels share taps."""
-    if len(_taps(nest)) > 1 and tiler.unrolled and [x.seam for x in tiler.outer[-2:]] == [1, 0]:
+    if len(taps_of(nest)) > 1 and tiler.unrolled and [x.seam for x in tiler.outer[-2:]] == [1, 0]:
         take_strip(tiler, width)
 
 
-def _taps(nest: NestFacts) -> list[Resample]:
+def taps_of(nest: NestFacts) -> list[Resample]:
     return [x for tv in nest.bulk if isinstance(x := tv.definition, Resample)]
 
 

@@ -132,6 +132,8 @@ def place_transposed(launch: Launch, found: Transpose, nest: NestFacts) -> Tiler
 
     rows, row = [*(x for x in stacked if x in sides), along], [across, *run]
     written, read = lanes(list(sides), 0), min(lanes(rows + row, 1 + at) for at in turned)
+    if nest.reductions:  # lanes that went on into the next pixel would each find their own weights
+        read = math.gcd(read, const_factor(across.extent))
     trips = math.prod(lengths.values()) // min(read, written)
     threads = 2 * THREADS if trips > MAX_TRIPS * THREADS else THREADS
     threads = min(threads, WARP * ceil_div(trips, WARP))
