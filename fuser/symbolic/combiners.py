@@ -58,11 +58,12 @@ def _of_two(a: State, b: State) -> Fold:
 class Exponentials:
     """The sum of weight * exp(x - peak)."""
 
+    lowest: float = -math.inf  # the exponential of less may be given as 0
     op = Op.ADD
 
     def corrected(self, value: Node, own: Node, peak: Node) -> Node:
         """`value`, which was found for the peak `own`, as it would be for `peak`."""
-        arg = (-math.inf, 0.0) if own.dtype is DataType.Float else None
+        arg = (self.lowest, 0.0) if own.dtype is DataType.Float else None
         factor = node(Op.EXP, own.dtype, (own - _above_lowest(peak),), arg, own.lanes)
         return value * cast(factor, value.dtype)
 

@@ -4,18 +4,20 @@ A softmax never takes one of a positive number, and a sigmoid adds 1 to its own,
 small results. Only the graph shows this, so it is noted there for lowering. On a CPU no result
 changes. A GPU's recipes differ in the last place, so this comes before any cut or copy.
 
-A softmax's sum is at least 1 and its terms at most 1, so a GPU can divide them without a branch.
+A softmax's sum is at least 1 and its terms at most 1. So a GPU can divide them without a branch,
+and where they are only added up, need not make subnormals.
 """
 
 from __future__ import annotations
 
 import math
 
-from fuser.ir import Fusion, Pointwise, Reduce, TensorView, Value, operands_of
+from fuser.ir import Fusion, Pointwise, Reduce, TensorExpr, TensorView, Value, operands_of
 from fuser.symbolic import DataType, Node, Op
 from fuser.transforms.online.laws import reduction_behind
 
 UNSEEN = -20.0  # adding the exponential of less to 1 or -1 changes nothing, in Float
+LOWEST_NORMAL = -87.0  # that of less is about subnormal: no sum that has a 1 can tell it from 0
 
 
 def narrow_exponentials(fusion: Fusion) -> None:
@@ -34,21 +36,28 @@ def below_peak(dtype: DataType) -> tuple[float, float] | None:
     return (-math.inf, 0.0) if dtype is DataType.Float else None
 
 
-def narrow_divisions(fusion: Fusion) -> None:
-    """Note the range of each softmax's divisor. No later rewrite may change what is divided."""
-    for expr in fusion.exprs:
-        if (
-            isinstance(expr, Pointwise)
-            and expr.op is Op.DIV
-            and expr.output.dtype is DataType.Float
-        ):
+def narrow_softmaxes(fusion: Fusion) -> None:
+    """For a GPU. No later rewrite may change what is divided or added."""
+    consumers, outputs = fusion.consumers(), set(fusion.outputs)
+    for tv in fusion.tvs:
+        expr = tv.definition
+        if not (isinstance(expr, Pointwise) and tv.dtype is DataType.Float):
+            continue
+        if expr.op is Op.DIV:
             weights, total = expr.operands
-            peak = next(map(_maximum_taken_off, operands_of(weights, Op.EXP)), None)
-            summed = reduction_behind(total, may_pass=lambda _: False)
-            if peak and summed and summed.op is Op.ADD and summed.operands[0] is weights:
-                axes = zip(peak.output.root, summed.output.root)
-                if all(y.is_reduction for x, y in axes if x.is_reduction):  # so one term is 1
-                    expr.arg = (1.0, math.inf)
+            if _adds_all(reduction_behind(total, may_pass=lambda _: False), weights):
+                expr.arg = (1.0, math.inf)
+        elif tv not in outputs and all(_adds_all(x.definition, tv) for x in consumers[tv]):
+            expr.arg = (LOWEST_NORMAL, 0.0)
+
+
+def _adds_all(summed: TensorExpr | None, weights: Value) -> bool:
+    """Whether `summed` adds a softmax's `weights` along all of their peak's axes, so one is 1."""
+    peak = next(map(_maximum_taken_off, operands_of(weights, Op.EXP)), None)
+    if not (peak and isinstance(summed, Reduce) and summed.op is Op.ADD):
+        return False
+    axes = zip(peak.output.root, summed.output.root)
+    return summed.operands[0] is weights and all(y.is_reduction for x, y in axes if x.is_reduction)
 
 
 def _adds_one_or_more(tv: TensorView) -> bool:

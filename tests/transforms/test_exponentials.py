@@ -137,3 +137,32 @@ def test_a_gpus_softmax_shares_a_reciprocal_and_keeps_its_quotients(axes, is_sha
     expected, is_tiny = weights / total, weights < 2.0**-100
     np.testing.assert_array_equal(actual[~is_tiny], expected[~is_tiny])
     np.testing.assert_array_max_ulp(actual, expected, int(is_shared))
+
+
+@pytest.mark.parametrize(
+    ("function", "flushes"),
+    [
+        (lambda x: x.logsumexp(1), True),
+        (lambda x: x.log_softmax(1), True),
+        (lambda x: x.softmax(1), False),
+        (lambda x: (x - x.amax()).exp().sum(1), False),  # most rows have no term that is 1
+    ],
+)
+@pytest.mark.parametrize("length", [8, 40_000])
+def test_a_gpu_drops_subnormals_only_beside_a_one(function, flushes, length):
+    x = torch.full((2, length), -95.0)
+    x[0, 3] = 0
+    program = fuser.jit(function).compile(x, device="sim")
+    torch.testing.assert_close(
+        program(x)[0], function(x.double()).float(), rtol=1e-3, atol=1e-37 * flushes
+    )
+    assert any("exp_not_positive" in x.source for x in program.kernels) != flushes
+
+
+@pytest.mark.parametrize("length", [5, 40_000])
+def test_logsumexp_of_infinities(length, device):
+    x = torch.zeros(6, length)
+    x[0], x[1, 2], x[2, 1:], x[3, 0], x[4, 1] = -math.inf, math.inf, -math.inf, math.nan, 200
+    x[5, :2] = torch.tensor([math.inf, math.nan])
+    program = fuser.jit(lambda x: x.logsumexp(1)).compile(x, device=device)
+    torch.testing.assert_close(program(x)[0], x.logsumexp(1), equal_nan=True)

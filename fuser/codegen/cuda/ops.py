@@ -207,9 +207,10 @@ def cast_row(source: DataType, dtype: DataType) -> str:
 
 def exp_row(low: float, high: float) -> str:
     """A Float's exponential, for arguments of which only this range matters."""
+    is_normal = low > math.log(2.0**-126)
     if high <= 0:
-        return "exp_not_positive({0})"
-    return "exp_not_small({0})" if low > math.log(2.0**-126) else "expf({0})"
+        return "exp_flushed({0})" if is_normal else "exp_not_positive({0})"
+    return "exp_not_small({0})" if is_normal else "expf({0})"
 
 
 def bitcast_row(source: DataType, dtype: DataType) -> str:
@@ -300,16 +301,19 @@ def _propagating(name: str, ignoring: str, type: str = "double") -> tuple[str, s
 # Over part of its range, an exponential takes half the PTX of `expf`. With t near x / ln(2), it is
 # 2^t * (1 + rest), where rest = x - t * ln(2) is under 2^-15 and takes ln(2) in two pieces. That
 # adds half an ulp to the error of ex2, whatever the size of x.
-_EXP_NOT_POSITIVE = _helper(
-    "float",
-    "exp_not_positive",
-    "float x",
-    "// The factor is just over 1/ln(2), so the rest is not negative, and .sat only clears a NaN.",
-    "float t = __fmul_rn(x, 1.4426951f), rest = fmaf(t, -0.6931472f, x), power;",
-    'asm("fma.rn.sat.f32 %0, %1, %2, %0;" : "+f"(rest) : "f"(t), "f"(1.9046542e-9f));',
-    'asm("ex2.approx.f32 %0, %1;" : "=f"(power) : "f"(t));',
-    "return fmaf(power, rest, power);",
-)
+def _exp_not_positive(name: str, flush: str) -> tuple[str, str]:
+    return _helper(
+        "float",
+        name,
+        "float x",
+        "// The factor is just over 1/ln(2), so the rest is not negative: .sat only clears a NaN.",
+        "float t = __fmul_rn(x, 1.4426951f), rest = fmaf(t, -0.6931472f, x), power;",
+        'asm("fma.rn.sat.f32 %0, %1, %2, %0;" : "+f"(rest) : "f"(t), "f"(1.9046542e-9f));',
+        f'asm("ex2.approx{flush}.f32 %0, %1;" : "=f"(power) : "f"(t));',
+        "return fmaf(power, rest, power);",
+    )
+
+
 _EXP_NOT_SMALL = _helper(
     "float",
     "exp_not_small",
@@ -356,7 +360,7 @@ _POST = """\
 // one before. Only in a loop do the readers need a barrier of their own.
 template <typename T, int warps, int set, int place>
 static __device__ __forceinline__ const T* post(T x, unsigned t) {
-  __shared__ T cells[warps];
+  alignas(16) __shared__ T cells[warps];
   if (t % 32 == 0) cells[t / 32] = x;
   return cells;
 }
@@ -398,7 +402,8 @@ HELPERS = dict(
         ("euclid", _EUCLID),
         _POWER,
         ("shuffle_xor", _SHUFFLE),
-        _EXP_NOT_POSITIVE,
+        _exp_not_positive("exp_not_positive", ""),
+        _exp_not_positive("exp_flushed", ".ftz"),  # a subnormal result is 0, in half the time
         _EXP_NOT_SMALL,
         _ptx("float", "from_f16", "cvt.f32.f16 %0, %1", "unsigned short", "x"),
         _helper(

@@ -54,7 +54,7 @@ from fuser.stages import report
 from fuser.target import Target
 from fuser.transforms.algebra.automatic import use_integer_sums
 from fuser.transforms.contractions import find_contraction, mark_products, share_operands
-from fuser.transforms.exponentials import narrow_divisions, narrow_exponentials
+from fuser.transforms.exponentials import narrow_exponentials, narrow_softmaxes
 from fuser.transforms.online.cascades import find_cascades
 
 Step = ScheduledKernel | LibraryCall
@@ -96,7 +96,7 @@ def partition(
     if algebra:
         segments.rewrites += fuse_cascades(fusion, target)
     if target.simt:
-        narrow_divisions(fusion)
+        narrow_softmaxes(fusion)
     report("algebra", fusion)
     calls = plan_calls(fusion)
     segmenter = _Segmenter(fusion, target, segments, params, limits, algebra)

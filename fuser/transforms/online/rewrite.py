@@ -28,7 +28,16 @@ from fuser.symbolic import (
     walk,
     where,
 )
-from fuser.symbolic.combiners import Combiner, Extreme, Moments, Places, identity, safe_scale
+from fuser.symbolic.combiners import (
+    Combiner,
+    Exponentials,
+    Extreme,
+    Moments,
+    Places,
+    identity,
+    safe_scale,
+)
+from fuser.transforms.exponentials import LOWEST_NORMAL
 from fuser.transforms.online.laws import Chain, Follower
 
 
@@ -41,7 +50,7 @@ def reduce_online(chain: Chain, for_gpu: bool) -> TensorView:
     if expr.op is Op.ADD:
         _from_moments(chain, state, expr.operands[0], for_gpu)
     else:
-        _from_extreme(chain, state, expr)
+        _from_extreme(chain, state, expr, for_gpu)
     return state
 
 
@@ -50,9 +59,11 @@ def member(state: TensorView, number: int, dtype: DataType) -> TensorView:
     return define(Member("member", tv, (state,), number))
 
 
-def _from_extreme(chain: Chain, state: TensorView, leader: Reduce) -> None:
+def _from_extreme(chain: Chain, state: TensorView, leader: Reduce, for_gpu: bool) -> None:
     assert isinstance(leader.op, Op)
     laws = tuple(x.law for x in chain.followers if not isinstance(x.law, int))
+    if for_gpu:
+        laws = tuple(Exponentials(LOWEST_NORMAL) if x == Exponentials() else x for x in laws)
     terms = [  # the law has made sure that places fit 32 bits
         cast_of(x.terms, f"{x.tv.name}_places", DataType.Int32)
         if isinstance(x.law, Places)

@@ -299,10 +299,10 @@ def logsumexp(
 ) -> Typed:
     input = _real(fusion, "logsumexp", input, None if input.dtype.is_float else DEFAULT_FLOAT.get())
     peak = _fold("max", fusion, input, dim, keepdim=True)
-    # Taking off an infinite maximum would give NaN, where the answer is that infinity.
-    shift = arithmetic.where(fusion, pointwise("isinf", fusion, peak), 0.0, peak)
-    rest = _log_total(fusion, pointwise("sub", fusion, input, shift), dim, keepdim=True)
-    result = pointwise("add", fusion, rest, shift)
+    rest = _log_total(fusion, pointwise("sub", fusion, input, peak), dim, keepdim=True)
+    # Taking off an infinite maximum has given NaN, where the answer is that infinity.
+    is_infinite = pointwise("isinf", fusion, peak)
+    result = arithmetic.where(fusion, is_infinite, peak, pointwise("add", fusion, rest, peak))
     if keepdim or not input.tv.ndim:
         return result
     return result.moved(ops.squeeze(fusion, result.tv, _axes(fusion, "logsumexp", input, dim)))
