@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import groupby
 
 from fuser.ir import BLOCK, GRID, ParallelType
 from fuser.lower.kernel import (
@@ -128,13 +129,17 @@ class _Binder:
 
         `live` is false for the spare threads.
         """
-        return tuple(new for stmt in body for new in self._visit(stmt, unused, live))
+        first, bound = unused.get(_Z, ZERO), list[Stmt]()
+        others = {parallel: x for parallel, x in unused.items() if parallel is not _Z}
+        # Neighbours share one branch, and so what they fold.
+        for by_one, run in groupby(
+            body, lambda x: first is not ZERO and self._only_stores_folds(x)
+        ):
+            inner = [new for x in run for new in self._visit(x, others if by_one else unused, live)]
+            bound += [If(first < 1, tuple(inner))] if by_one else inner
+        return tuple(bound)
 
     def _visit(self, stmt: Stmt, unused: dict[ParallelType, Node], live: Node) -> Block:
-        first = unused.get(_Z, ZERO)
-        if first is not ZERO and self._only_stores_folds(stmt):
-            others = {parallel: x for parallel, x in unused.items() if parallel is not _Z}
-            return (If(first < 1, self._visit(stmt, others, live)),)
         match stmt:
             case For(index, inner, parallel) if parallel in GRID + BLOCK:
                 others = {other: x for other, x in unused.items() if other is not parallel}

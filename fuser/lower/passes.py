@@ -29,13 +29,13 @@ from fuser.lower.dump import dump
 from fuser.lower.gpu.coalesce import coalesce
 from fuser.lower.gpu.dependent_launch import launch_dependently
 from fuser.lower.gpu.divisions import carry_divisions
+from fuser.lower.gpu.early_loads import load_early
 from fuser.lower.gpu.exchanges import join_exchanges
 from fuser.lower.gpu.grid import fold_grid
 from fuser.lower.gpu.length import unroll_within_bounds
 from fuser.lower.gpu.narrow import narrow_indices
 from fuser.lower.gpu.pieces import branch_by_piece
 from fuser.lower.gpu.products.dots import group_products
-from fuser.lower.gpu.products.early_loads import load_early
 from fuser.lower.gpu.products.fetch_ahead import fetch_ahead
 from fuser.lower.gpu.products.unpack import unpack_weights
 from fuser.lower.gpu.registers import spend_registers
@@ -112,7 +112,7 @@ def _passes(target: Target, fusion: Fusion, write_in_place: Pass | None) -> dict
         ("fetch ahead", gpu, partial(fetch_ahead, sizes=sizes, target=target)),
         ("linearize", always, partial(_linearize, fusion=fusion, legalize=legalize)),
         ("join exchanges", gpu, join_exchanges),
-        ("load early", gpu, load_early),
+        ("load early", gpu, partial(load_early, target=target)),
         ("launch dependently", gpu, partial(launch_dependently, sizes=sizes, target=target)),
         ("prefetch", cpu, partial(prefetch, target=target, has_windows=has_windows)),
         ("prefetch strided", cpu, partial(prefetch_strided, target=target, legalize=legalize)),

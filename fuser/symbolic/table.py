@@ -156,7 +156,8 @@ class Op(Enum):
 
     # Threads trade values. Every thread of the block must reach these together.
     BUTTERFLY = ("butterfly", Kind.SPECIAL, 1, None)  # that of the lane whose number is own ^ arg
-    # In a group of `arg` neighbouring warps, thread t gets that of warp t % arg's first thread.
+    # With `arg` = (warps, at): in a group of so many neighbouring warps, that of the first thread
+    # of warp `at`. If that is None, thread t gets warp t % warps's.
     EXCHANGE = ("exchange", Kind.SPECIAL, 1, None)
     # (four Floats, four words of A, two of B): a warp's `mma.sync.m16n8k16`; arg: the half type.
     MMA = ("mma", Kind.SPECIAL, 7, None)

@@ -124,5 +124,5 @@ def test_a_gpu_is_timed_by_events_on_copies_of_what_it_overwrites(cuda):
 
     assert kernel.seconds > 0 and kernel.bytes_moved == 3 * 256
     timings = sum(n for name, n in cuda.calls.items() if name.startswith("cuEventElapsedTime"))
-    assert timings == cuda.calls["cuLaunchKernel"] > 1
+    assert timings == len(cuda.launches) > 1
     np.testing.assert_array_equal(x.numpy(), values)

@@ -184,19 +184,20 @@ class _Printer:
     def exchange(self, nodes: list[Node], cell_set: int) -> None:
         """Neighbouring exchanges share a barrier: a butterfly lies between any that cannot."""
         thread, warps = _thread_number(self.kernel.block), math.prod(self.kernel.block) // WARP
-        posted = [self.names.numbered("cells") for _ in nodes]
-        for place, (x, cells) in enumerate(zip(nodes, posted)):
-            post = f"post<{self.type(x)}, {warps}, {cell_set}, {place}>"
-            self.line(
-                f"const {self.type(x)}* {cells} = {post}({self.value(*x.operands)}, {thread});"
-            )
+        posted = {x.operands[0]: "" for x in nodes}
+        for place, value in enumerate(posted):
+            cells = posted[value] = self.names.numbered("cells")
+            post = f"post<{self.type(value)}, {warps}, {cell_set}, {place}>"
+            self.line(f"const {self.type(value)}* {cells} = {post}({self.value(value)}, {thread});")
         self.barrier()
-        for x, cells in zip(nodes, posted):
-            cell = f"{{0}} % {x.arg}"
-            if x.arg < warps:  # the block has several rows
-                cell = f"{{0}} / {WARP * x.arg} * {x.arg} + {cell}"
+        for x in nodes:
+            group, at = x.arg
+            cell = f"{{0}} % {group}" if at is None else str(at)
+            if group < warps:  # the block has several rows
+                cell = f"{{0}} / {WARP * group} * {group} + {cell}"
+            cell = fill(cell, thread)
             self.values[x] = self.names.numbered("v")
-            self.line(f"{self.type(x)} {self.values[x]} = {cells}[{fill(cell, thread)}];")
+            self.line(f"{self.type(x)} {self.values[x]} = {posted[x.operands[0]]}[{cell}];")
         if self.loops:
             self.barrier()
 

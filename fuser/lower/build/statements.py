@@ -284,7 +284,8 @@ class _Builder:
         ordered = sorted(inner_first, key=lambda x: folding.index(x.parallel))
         folds = [(x.index, x.parallel) for x in ordered]
         # A thread's arithmetic is scalar, so there a guard that many terms share selects their sum.
-        late = conjuncts(guard) if self.target.simt and value.dtype is not DataType.Int32 else []
+        may_be_dot = op is Op.ADD and value.dtype is DataType.Int32
+        late = conjuncts(guard) if self.target.simt and not may_be_dot else []
         if not late:
             value = where(guard, value, nothing)
         if op is Op.ADD:

@@ -10,7 +10,7 @@ import math
 from dataclasses import replace
 
 from fuser.integers import ceil_div
-from fuser.ir import Sizes
+from fuser.ir import BLOCK, Sizes
 from fuser.lower.kernel import Kernel, loops_in, roots
 from fuser.symbolic import Op, walk
 from fuser.target import Target
@@ -34,4 +34,7 @@ def spend_registers(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
         return replace(kernel, resident=int(are_long and threads == target.max_threads))
     # Each thread must be left as many registers as in one block of the largest size.
     has_room = blocks * threads <= target.max_threads and blocks <= target.resident_blocks
+    if not has_room and any(x in BLOCK for x in kernel.folded.values()):
+        # As many as can have that, so that one loads while another waits for its sum.
+        return replace(kernel, resident=min(target.max_threads // threads, target.resident_blocks))
     return replace(kernel, resident=max(blocks, 1) if are_long and has_room else 1)

@@ -32,6 +32,7 @@ from fuser.symbolic.combiners import Combiner, combine, joined, members, takes_t
 from fuser.target import WARP
 
 _add = partial(combine, Op.ADD)
+FEW_WARPS = 8  # a thread loads all their results in the time of one shuffle
 
 
 def fold_copies(root: Node, simt: bool) -> Node:
@@ -40,10 +41,14 @@ def fold_copies(root: Node, simt: bool) -> Node:
     values = [substitute(term, {index: const(trip)}) for trip in range(index.operands[0].arg)]
     if root.arg is Op.ADD and takes_total(term):
         return _chain(initial, values) if simt else reduce(_add, values, initial)
+    return combine(root.arg, initial, _tree(root.arg, values))
+
+
+def _tree(op: Op, values: list[Node]) -> Node:
     while len(values) > 1:
-        pairs = [apply(root.arg, *pair) for pair in zip(values[0::2], values[1::2])]
+        pairs = [apply(op, *pair) for pair in zip(values[0::2], values[1::2])]
         values = pairs + values[2 * len(pairs) :]
-    return combine(root.arg, initial, values[0])
+    return values[0]
 
 
 def _chain(total: Node, terms: Iterable[Node]) -> Node:
@@ -80,7 +85,9 @@ def fold_threads(root: Node, thread: Node, apart: int) -> Node:
 
     value = butterfly(value, min(threads, WARP))
     if (warps := threads // WARP) > 1:
-        value = butterfly(node(Op.EXCHANGE, value.dtype, (value,), warps), warps)
+        sources = range(warps) if warps <= FEW_WARPS else [None]
+        cells = [node(Op.EXCHANGE, value.dtype, (value,), (warps, x)) for x in sources]
+        value = butterfly(_tree(root.arg, cells), warps // len(cells))
     return combine(root.arg, initial, value)
 
 

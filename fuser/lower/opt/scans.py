@@ -138,7 +138,7 @@ def _over_threads(value: Node, thread: Node, how: Running, apart: int) -> Result
 
 def _over_warps(value: Node, warp: Node, thread: Node, warps: int, how: Running) -> Results:
     """All threads of a warp have one `value`. Each reads another warp's, and they fold those."""
-    total = node(Op.EXCHANGE, value.dtype, (value,), warps)
+    total = node(Op.EXCHANGE, value.dtype, (value,), (warps, None))
     before = where(_precedes(thread % warps, warp, how), total, nothing_like(how.op, value))
     for distance in _distances(warps):
         before, total = (combine(how.op, x, _partner(x, distance)) for x in (before, total))

@@ -165,7 +165,12 @@ def variance_and_mean(
     mean, squares = _moments(fusion, arg, axes)
     excess = elementwise.pointwise("sub", fusion, _count(arg, axes), correction)
     freedom = elementwise.pointwise("maximum", fusion, excess, 0)
-    variance = tensor_op("truediv", fusion, squares, freedom)
+    if mean.dtype is DataType.Double:
+        variance = tensor_op("truediv", fusion, squares, freedom)
+    else:  # the reciprocal's rounding is far below a Float's, and a Double is slow to divide
+        variance = tensor_op(
+            "mul", fusion, squares, elementwise.pointwise("truediv", fusion, 1.0, freedom)
+        )
     if take_root:
         variance = tensor_op("sqrt", fusion, variance)
     variance = tensor_cast(fusion, variance, mean.dtype)

@@ -19,6 +19,7 @@ from fuser.ir import (
 )
 from fuser.scheduler.heuristics.analysis import Reduction, describe_reduction
 from fuser.scheduler.heuristics.axes import volume
+from fuser.scheduler.heuristics.gpu.columns import are_held
 from fuser.scheduler.heuristics.gpu.rows import longest_row
 from fuser.scheduler.heuristics.tiling import MIN_CHUNK
 from fuser.scheduler.segmenter.limits import Limits
@@ -65,7 +66,9 @@ def _is_read_again(
     length = volume(reduction.reduced)
     if target.simt:
         is_stored = any(graph.group(x.id) in stored for x in reduction.reduced)
-        return not reduction.is_inner or length > longest_row(target, is_stored)
+        if not reduction.is_inner:
+            return not are_held(reduction, target)
+        return length > longest_row(target, is_stored)
     step = 1 if reduction.is_inner else abs(reduction.reduced[-1].stride or 1)
     return length * step * reduction.itemsize > target.l2_bytes
 

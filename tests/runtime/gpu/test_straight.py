@@ -34,7 +34,7 @@ def test_one_kernel_asks_the_driver_for_its_context_and_launches(cuda, gpu, libr
         cuda.clear()
         (result,) = program(x, y)
         del cuda.calls["cuCtxGetCurrent"]  # which the mocks call too
-        assert dict(cuda.calls) == {"cuLaunchKernel": 1}
+        assert dict(cuda.calls) == {"cuLaunchKernelEx": 1}
         with pytest.raises(InputError, match="takes 2 arguments"):
             program(x)
     assert_array_equal(gpu.read(result), X * 2 + Y)

@@ -14,6 +14,7 @@ from fuser.runtime.gpu.simulator import SimDevice
 from fuser.scheduler.params import Loop, Params, Split, Tiling
 from fuser.symbolic import Op, walk
 from fuser.target import A100, H100, RTX_4090, T4
+from tests.scheduler.limited import compile_within
 from tools.sweep import judge
 
 BF16, F32, F64, I8 = torch.bfloat16, torch.float32, torch.float64, torch.int8
@@ -226,12 +227,12 @@ def test_a_kernel_is_of_bounded_length(axes):
 
 def test_many_lanes_of_states_are_of_bounded_length():
     x, function = noise(2, 40, 64, dtype=F64), lambda x: x[0].var(0) + x[1].var(0)
-    (kernel,) = fuser.jit(function).compile(x, device="sim").kernels
+    (kernel,) = compile_within(function, [x], "sim", two_passes=0).kernels
     (nest,) = kernel.params.nests
     loops = Loop(1, fuser.ParallelType.grid_x), Loop(2, fuser.ParallelType.vectorize)
     plans = [replace(y, alone=Tiling((), (Loop(0),)), together=None) for y in nest.reductions]
     nest = replace(nest, tiling=Tiling((Split(0, 64),), loops), reductions=tuple(plans))
-    program = fuser.jit(function, params=Params((1, 1, 1), (nest,))).compile(x, device="sim")
+    program = compile_within(function, [x], "sim", (Params((1, 1, 1), (nest,)),), two_passes=0)
     assert "in one pass" in program.explain() and program.kernels[0].source.count("\n") < 500
     torch.testing.assert_close(program(x)[0], function(x))
 

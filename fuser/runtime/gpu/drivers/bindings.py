@@ -72,19 +72,14 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return result[-1]
 
 
-def _launch_dependent(handle: Any, *rest: Any) -> Any:
-    """As `cuLaunchKernel`, for a kernel that itself waits for the one before it in the stream."""
-    return _api().cuLaunchKernelEx(_dependent_config(*rest[:-2]), handle, rest[-2], rest[-1])
-
-
 @functools.lru_cache(1024)
-def _dependent_config(*launch: Any) -> Any:
-    """It is never changed afterwards, so threads may share it."""
+def _dependent_config(grid: Dim3, block: Dim3, stream: int) -> Any:
+    """For a kernel that itself waits for the one before it. Nothing changes it afterwards."""
     cu = _api()
     config, attribute = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch[3:6]
-    config.sharedMemBytes, config.hStream = launch[6:]
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = block
+    config.hStream = stream
     attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
     config.attrs, config.numAttrs = [attribute], 1
@@ -183,8 +178,7 @@ class BindingsDriver:
                 self._code.after(set(), functools.partial(_call, cu.cuModuleUnload, module))
                 raise
         is_early = binary.is_dependent and self.properties.driver_version >= _DEPENDENT_GRAPHS
-        launch = _launch_dependent if is_early else cu.cuLaunchKernel
-        return _Function(self, module, handle, launch, name, signature, block)
+        return _Function(self, module, handle, is_early, name, signature, block)
 
     def allocate(self, nbytes: int, stream: int) -> int:
         cu, nbytes, capturing = self._cu, max(nbytes, 1), self.is_capturing(stream)
@@ -325,7 +319,7 @@ class _Function:
         driver: BindingsDriver,
         module: Any,
         handle: Any,
-        launch: Callable[..., Any],
+        is_early: bool,
         name: str,
         codes: str,
         block: Dim3,
@@ -340,7 +334,8 @@ class _Function:
         self._settled: dict[
             int, Any
         ] = {}  # the legacy stream's handles, once `_note` has seen them
-        self._awaited, self._launch = driver._code.awaited, launch
+        self._awaited, self._is_early = driver._code.awaited, is_early
+        self._launch = driver._cu.cuLaunchKernelEx if is_early else driver._cu.cuLaunchKernel
         unload = functools.partial(_call, driver._cu.cuModuleUnload, module)
         self._unload = weakref.finalize(self, driver._code.after, self._streams, unload)
 
@@ -372,16 +367,20 @@ class _Function:
         queue = self._settled.get(stream)
         if queue is None or stream in self._awaited:
             queue = self._note(stream)
-        (x, y, z), (width, height, depth) = grid, self._block
         try:
             parameters = self._spare.pop()
         except IndexError:
             parameters = self._parameters()
         try:
             self._layout.pack_into(parameters[0], 0, *values)
-            (status,) = self._launch(
-                self._handle, x, y, z, width, height, depth, 0, queue, parameters[2], 0
-            )
+            if self._is_early:
+                config = _dependent_config(grid, self._block, stream)
+                (status,) = self._launch(config, self._handle, parameters[2], 0)
+            else:
+                (x, y, z), (width, height, depth) = grid, self._block
+                (status,) = self._launch(
+                    self._handle, x, y, z, width, height, depth, 0, queue, parameters[2], 0
+                )
         except (struct.error, OverflowError) as error:
             raise bad_values(self._name, grid, values, error) from error
         finally:
@@ -398,15 +397,19 @@ class _Function:
         """
         settled, awaited = refer(self._settled, "settled"), refer(self._awaited, "awaited")
         function, spare = refer(self, "function"), refer(self._spare, "spare")
-        sizes = ", ".join(map(str, (*grid, *self._block)))
-        launch = f"{refer(self._launch, 'launch')}({refer(self._handle, 'handle')}, {sizes}"
+        handle = refer(self._handle, "handle")
+        if self._is_early:
+            config = functools.lru_cache(functools.partial(_dependent_config, grid, self._block))
+            shape = f"{refer(config, 'config')}(stream), {handle}"
+        else:
+            shape = ", ".join(map(str, (handle, *grid, *self._block, 0, "queue")))
         return [
             f"queue = {settled}.get(stream)",
             f"if queue is None or stream in {awaited}: queue = {function}._note(stream)",
             f"try: room = {spare}.pop()",
             f"except IndexError: room = {function}._parameters()",
             f"{refer(self._layout.pack_into, 'pack')}(room[0], 0, {', '.join(addresses)})",
-            f"(status,) = {launch}, 0, queue, room[2], 0)",
+            f"(status,) = {refer(self._launch, 'launch')}({shape}, room[2], 0)",
             f"{spare}.append(room)",
             f"if status: raise {function}._failure(status, {grid})",
         ]

@@ -26,6 +26,7 @@ ROW_THREADS = 2 * THREADS  # past this, a row's further threads cost more in shu
 BLOCK_BYTES = 4096  # twice what memory moves while a block starts
 LINE_THREADS = 8  # whose vectors fill a line of the L1; on an H100, 4 are 3% slower and 2 are 20%
 LOADS_IN_FLIGHT = 2  # vectors of a row that each thread has at least, to hide latency
+NARROW_LOADS = 24  # of a thread: ptxas issues more than these a few at a time, to save registers
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def threads_for_a_row(nest: NestFacts, kernel: Sequence[NestFacts], target: Targ
     if is_read_once and holding > ROW_THREADS:
         # Smaller blocks share the work out more evenly, and all get registers at once.
         return min(max(filling, ROW_THREADS), threads, target.max_threads)
-    if filling <= holding <= 2 and len(kernel) == 1 and _are_staged_whole(nest, holding, target):
+    if filling <= holding <= 4 and len(kernel) == 1 and _are_staged_whole(nest, holding, target):
         return holding
 
     accesses = max(_accesses(*each) for each in passes)
@@ -122,7 +123,11 @@ def threads_for_a_row(nest: NestFacts, kernel: Sequence[NestFacts], target: Targ
     # The stores of a symbolic row cannot go through shared memory, so they must lie closer still.
     is_direct = len(stored) == 1 and not stored[0].is_constant and accesses > vectors
     each = LOADS_IN_FLIGHT if is_direct else MAX_UNROLL
-    narrow = min(next_power_of_two(ceil_div(accesses, each)), WARP if is_one_run else ROW_THREADS)
+    if is_one_run:
+        most = max(WARP, next_power_of_two(accesses // NARROW_LOADS))
+    else:
+        most = max(ROW_THREADS, min(filling, 2 * ROW_THREADS))
+    narrow = min(next_power_of_two(ceil_div(accesses, each)), most)
     # Through shared memory no sector is wasted, and half a warp does fewer shuffles for each row.
     is_halved = narrow == WARP and accesses <= MAX_UNROLL * WARP and filling < WARP
     if is_halved and len(kernel) == 1 and _are_staged_whole(nest, WARP // 2, target):
@@ -133,7 +138,7 @@ def threads_for_a_row(nest: NestFacts, kernel: Sequence[NestFacts], target: Targ
 def finishes_in_each_block(nest: NestFacts, target: Target) -> bool:
     """Whether a launch costs more than each block's adding up its row's few partial results.
 
-    It does for one wave of blocks, unless the results have the many members of a variance.
+    It does for one wave of blocks.
     """
     exprs = [tv.definition for tv in nest.reductions]
     return (
@@ -141,7 +146,7 @@ def finishes_in_each_block(nest: NestFacts, target: Target) -> bool:
         and not nest.scans
         and {axis.level for axis in nest.row} == {nest.row_level}
         and volume(nest.axes) <= target.processors * target.registers
-        and all(isinstance(x, Reduce) and x.is_divided and len(x.operands) <= 2 for x in exprs)
+        and all(isinstance(x, Reduce) and x.is_divided for x in exprs)
         and all(volume(x.reduced) <= ROW_THREADS for x in nest.reductions.values())
         and all(x.is_inner or volume(x.reduced) <= SHORT_AXIS for x in nest.reductions.values())
     )

@@ -30,8 +30,7 @@ from fuser.symbolic import const_factor
 from fuser.target import ACCESS_BYTES, LINE_BYTES, SECTOR_BYTES, WARP, Target
 
 BYTES_IN_FLIGHT = ACCUMULATORS * ACCESS_BYTES  # of one thread
-STATE_WORDS = 24  # of a thread's accumulators: a tile's own statistics take as many again
-STORE_COST = 4  # of part of a sector, in loads
+STATE_LANES = 2  # with more, a thread has fewer rows to merge for each costly update of a state
 MAX_WARPS = 8  # that each read the results of all the others
 
 
@@ -48,24 +47,19 @@ def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape
     if length <= MAX_UNROLL or not run:
         return None
 
-    # Each accumulator of a state takes registers, and an exchange of its own.
     members = max(len(tv.definition.operands) for tv in nest.reductions if tv.definition)
-    widest = min(vector_width(nest, target), max(2, STATE_WORDS // members))
-    lanes = math.gcd(const_factor(run[0].extent), power_of_two_within(widest))
+    widest = vector_width(nest, target)
+    lanes = math.gcd(const_factor(run[0].extent), widest, STATE_LANES if members > 1 else widest)
     vectors = next_power_of_two(run[0].size // lanes)
     # A strip is a line wide. One of a single sector is a fifth slower.
     x = min(WARP, vectors, max(1, LINE_BYTES // (lanes * reduction.itemsize)))
     # Narrower strips spread a small tensor over more multiprocessors. Under a sector, each asks
-    # the L2 for the same ones again, and a store costs it several times as much.
+    # the L2 for the same ones again, which pays only while very few have work.
     is_small = results * length * reduction.itemsize < target.processors * block_bytes(target) // 2
-    requests = volume(nest.independent) * length * (len(nest.large) + STORE_COST * bool(nest.row))
-    narrowest = min(
-        SECTOR_BYTES // reduction.itemsize,
-        power_of_two_within(requests // (2 * target.parallel_work)),
-    )
     wanted = target.processors // 2 if is_small else _enough(reduction, target)
-    while results // (x * lanes) < wanted and x * lanes // 2 >= narrowest:
-        if lanes == 1 and length <= WARP:
+    while x * lanes > 1 and not (lanes == 1 and length <= WARP):
+        splits_sectors = x * lanes * reduction.itemsize <= SECTOR_BYTES
+        if results // (x * lanes) >= (target.processors // 5 if splits_sectors else wanted):
             break
         lanes, x = (lanes // 2, x) if lanes > 1 else (lanes, x // 2)
 
@@ -114,6 +108,13 @@ def tile_column(launch: Launch, tiler: Tiler, nest: NestFacts) -> list[Axis]:
     tiler.outer, tiler.max_unroll = [trips], loads * max(1, volume(tiler.unrolled) // 2)
     tiler.unroll_last(loads)
     return threads + short_runs(tiler.outer)
+
+
+def are_held(reduction: Reduction, target: Target) -> bool:
+    """Whether a tensor is so small that the threads of one wave can keep all of it in registers."""
+    length = volume(reduction.reduced)
+    fits = length <= RUN * THREADS
+    return fits and length * volume(reduction.kept) <= RUN * target.busy_threads
 
 
 def need_no_lanes(tiler: Tiler, target: Target) -> bool:

@@ -1,11 +1,13 @@
-"""A product's loads start before the barriers that they need not wait for.
+"""In a small kernel, loads start before the barriers and stores that they need not wait for.
 
-ptxas leaves a load behind a barrier. Weights would then wait for the norm of the rows, and a bias
-or a residual for the sum of the warps. In a small kernel each such wait is a tenth of the time.
+ptxas leaves a load behind a barrier, and in a dependent launch behind a store. A product's weights
+would then wait for the norm of its rows, and a bias for the sum of the warps. Each such wait is a
+tenth of the time.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeGuard
@@ -23,19 +25,27 @@ from fuser.lower.kernel import (
     postorder,
 )
 from fuser.symbolic import DataType, Node, Op, walk
-from fuser.target import WORD_BYTES
+from fuser.target import WORD_BYTES, Target
 
-WORDS_THROUGH_A_LOOP = 4  # that a thread can keep for later without spilling
+WORDS_THROUGH_A_LOOP = 4  # that a product's thread can keep for later without spilling
 
-_WAITS = (Op.VERSION, Op.EXCHANGE)
+_WAITS = (Op.VERSION, Op.EXCHANGE, Op.STORE)
 
 
-def load_early(kernel: Kernel) -> Kernel:
-    """For a linearized kernel whose schedule has set registers aside for its loads."""
-    if not (kernel.has_products and kernel.params and kernel.params.registers):
+def load_early(kernel: Kernel, target: Target) -> Kernel:
+    """For a linearized kernel whose blocks are so few that it has registers for its loads."""
+    if kernel.has_products:
+        room, carried = (
+            kernel.params.registers * 2 // 3 if kernel.params else 0,
+            WORDS_THROUGH_A_LOOP,
+        )
+    else:  # no registers are set aside, so a loop may need them all
+        threads, carried = kernel.resident * math.prod(kernel.block), 0
+        room = min(target.registers // threads // 3, target.row_registers) if threads else 0
+    if not (room and kernel.params):
         return kernel
     inputs = {x.node for x in kernel.buffers if not x.written}
-    room, is_cascade = kernel.params.registers * 2 // 3, bool(kernel.params.cascade)
+    is_cascade = bool(kernel.params.cascade)
 
     def visit(body: Block) -> Block:
         wait = next((at for at, x in enumerate(body) if _waits(x)), None)
@@ -43,7 +53,7 @@ def load_early(kernel: Kernel) -> Kernel:
             return tuple(map_bodies(x, visit) for x in body)
         loads = (at + 1 for at, x in enumerate(body[:wait]) if _loads(x, inputs))
         start = max(loads, default=wait)
-        early = _early(body[start:], inputs, room)
+        early = _early(body[start:], inputs, room, carried)
         body = (*body[:start], *early, *_without(body[start:], early))
         # A cascade's values would wait for each chunk's peak.
         return tuple(map_bodies(x, visit) for x in body) if is_cascade else body
@@ -51,15 +61,18 @@ def load_early(kernel: Kernel) -> Kernel:
     return replace(kernel, body=visit(kernel.body))
 
 
-def _early(body: Block, inputs: Collection[Node], room: int) -> dict[Node, None]:
-    """The first loads that fill so many words, each after the indices that it needs."""
+def _early(body: Block, inputs: Collection[Node], room: int, carried: int) -> dict[Node, None]:
+    """The first loads that fill `room` words, each after the indices that it needs.
+
+    Only `carried` of those words may come from behind a loop or a branch.
+    """
     stmts = [y for x in body for y in (x.body if _picks_a_warp(x) else (x,))]
     later = {x for x in stmts if isinstance(x, Node)}
     early: dict[Node, None] = {}
     for stmt in stmts:
         if isinstance(stmt, For | If):
-            room = min(room, WORDS_THROUGH_A_LOOP)
-        elif _loads(stmt, inputs) and _needs_only_indices(stmt):
+            room = min(room, carried)
+        elif room > 0 and _loads(stmt, inputs) and _needs_only_indices(stmt):
             # Other warps may load what one of them would, unless that depends on the warp.
             is_safe = stmt in body or not any(map(_is_warp, stmt.free))
             room -= max(1, stmt.lanes * stmt.dtype.itemsize // WORD_BYTES)
