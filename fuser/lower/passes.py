@@ -32,6 +32,7 @@ from fuser.lower.gpu.divisions import carry_divisions
 from fuser.lower.gpu.early_loads import load_early
 from fuser.lower.gpu.exchanges import join_exchanges
 from fuser.lower.gpu.grid import fold_grid
+from fuser.lower.gpu.guarded_gathers import gate_gathers
 from fuser.lower.gpu.length import unroll_within_bounds
 from fuser.lower.gpu.narrow import narrow_indices
 from fuser.lower.gpu.pieces import branch_by_piece
@@ -76,6 +77,7 @@ def _passes(target: Target, fusion: Fusion, write_in_place: Pass | None) -> dict
     clear_of_seams = partial(unswitch_loads, sizes=sizes, target=target)
     table: list[tuple[str, bool, Pass]] = [
         ("simplify", always, _on_nodes(simplify)),
+        ("gate gathers", gpu, gate_gathers),
         ("reread backwards", gpu, reread_backwards),
         ("fill overhangs", cpu, fill_overhangs),
         ("peel tails", always, partial(peel_tails, target=target)),

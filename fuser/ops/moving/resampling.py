@@ -47,6 +47,7 @@ _FUNCTION = 16  # and to go through a function such as exp
 
 # With more taps in all, or more that are tested everywhere, it pays to store each line's result.
 _MOST_TAPS, _MOST_TESTED = 36, 9
+_MOST_PADDED = 64  # their loads are vectors
 
 _NAME = "resample"
 BLEND = "blend"  # a multiply-add that may round its product, where the machine cannot fuse them
@@ -57,6 +58,7 @@ class Resample(Gather):
     """A gather whose index adds up one formula of the position along each of its axes."""
 
     steps: tuple[Fraction | None, ...] = ()  # for each axis, that of its `Line`
+    is_padded: bool = False  # as all those are
 
 
 class Tap(NamedTuple):
@@ -70,6 +72,8 @@ class Line(NamedTuple):
     taps: Sequence[Tap]
     # From one element's taps to the next's, if lowering can tell which of them are the same.
     step: Fraction | None = None
+    # Whether `when` says just that a tap lies inside. Its index then needs no clamp.
+    is_padded: bool = False
 
 
 def index_type(fusion: Fusion, *sizes: Node) -> DataType:
@@ -87,7 +91,8 @@ def resample(fusion: Fusion, arg: TensorView, lines: Mapping[int, Line]) -> Tens
     def blend(tv: TensorView, order: list[int]) -> TensorView:
         are_tested = any(x.taps[0].when is not None and not x.step for x in lines.values())
         count = math.prod(len(x.taps) for x in lines.values())
-        is_few = count <= (_MOST_TESTED if are_tested else _MOST_TAPS)
+        most = _MOST_PADDED if all(x.is_padded for x in lines.values()) else _MOST_TAPS
+        is_few = count <= (_MOST_TESTED if are_tested else most)
         for axes in [sorted(lines)] if is_few else zip(_in_turn(fusion, arg, shape, lines)):
             tv = _Resampler(fusion, tv, {order.index(at): lines[at] for at in axes}).result()
         return tv
@@ -150,6 +155,7 @@ class _Resampler:
         self.shape = [lines[at].size if at in lines else x for at, x in enumerate(arg.shape)]
         self.places = {at: var(f"{at}:", DataType.Int, low=0) for at in lines}
         self.steps: dict[int | None, Fraction | None] = {at: x.step for at, x in lines.items()}
+        self.is_padded = all(x.is_padded for x in lines.values())
         self.frame: Frame = tuple(range(arg.ndim))
         self.sites = sites_above(arg, lines, lines)
         counts = (len({tap.at for tap in line.taps}) for line in lines.values())
@@ -165,13 +171,13 @@ class _Resampler:
     def result(self) -> TensorView:
         return views.expand(self.fusion, self._blended(()), self.shape)
 
-    def _blended(self, indices: tuple[Node, ...]) -> TensorView:
+    def _blended(self, indices: tuple[Node, ...], inside: Node | None = None) -> TensorView:
         """The sum over the taps of the lines that have no index yet."""
         fusion = self.fusion
         if len(indices) == len(self.lines):
             if indices not in self._gathered:
-                read = functools.partial(self._read, dict(zip(self.lines, indices)))
-                self._gathered[indices] = moved(fusion, self.sites, read)
+                read = functools.partial(self._read, dict(zip(self.lines, indices)), inside)
+                self._gathered[indices] = self._only(inside, moved(fusion, self.sites, read))
             return self._gathered[indices]
         axis, total = list(self.lines)[len(indices)], None
         for tap in self.lines[axis].taps:
@@ -179,7 +185,11 @@ class _Resampler:
                 None if x is None else substitute(x, {PLACE: self.places[axis]}) for x in tap
             )
             assert index is not None
-            term = self._blended((*indices, index))
+            if self.is_padded and when is not None:
+                term = self._blended((*indices, index), when if inside is None else inside & when)
+                when = None
+            else:
+                term = self._blended((*indices, index))
             if weight is not None and total is not None:
                 operands = self._only(when, term), self._value(weight, self.frame), total
                 total = emit(fusion, BLEND, Op.FMA, total.dtype, operands)
@@ -206,25 +216,29 @@ class _Resampler:
             }
         return build(self.fusion, _NAME, formula, self._built[frame])
 
-    def _read(self, indices: Mapping[int | None, Node], tv: TensorView, frame: Frame) -> TensorView:
+    def _read(
+        self, indices: Mapping[int | None, Node], inside: Node | None, tv: TensorView, frame: Frame
+    ) -> TensorView:
         fusion = self.fusion
         if (tv, frame) not in self._tables:
             self._tables[tv, frame] = _flattened(fusion, tv, [*map(frame.index, self.lines)])
         table, axes = self._tables[tv, frame]
         if not axes:
             return table
-        dtype = index_type(fusion, table.shape[axes[-1]])
+        dtype = index_type(fusion, table.shape[axes[-1]]) if inside is None else DataType.Int
         joint = const(0, dtype)
         for at in axes:
-            own = clamped(indices[frame[at]], tv.shape[at])
+            own = indices[frame[at]]
+            own = clamped(own, tv.shape[at]) if inside is None else own
             joint = joint * cast(tv.shape[at], dtype) + cast(own, dtype)
+        joint = joint if inside is None else apply(Op.WHERE, inside, joint, joint.like(0))
         index = self._value(simplify(cast(joint, DataType.Int)), frame)
         if isinstance(index, Node):
             index = views.filled(fusion, "full", [ONE] * tv.ndim, index)
         root = common_root(fusion, _NAME, [table, index], indexed=axes[-1])
         steps = tuple(self.steps.get(at) for at in frame)
         result = fusion.tensor(tv.dtype, root)
-        return define(Resample(_NAME, result, (table, index), axes[-1], steps))
+        return define(Resample(_NAME, result, (table, index), axes[-1], steps, self.is_padded))
 
 
 def clamped(index: Node, size: Node) -> Node:

@@ -170,7 +170,18 @@ class _Period(NamedTuple):
                 hits = ((beyond >= 0) | is_first) & ((beyond <= 0) | is_last)
                 taps.append(Tap(reader, tap.weight, is_inside & hits))
             readers.append(_joined(taps))
-        return Line(axis.old, readers, Fraction(self.new, self.old))
+        line = Line(axis.old, readers, Fraction(self.new, self.old))
+        is_whole = self.old == 1 and axis.new is simplify(axis.old * self.new)
+        return self._padded(line, int(simplify(first).arg)) if is_whole and ON_GPU.get() else line
+
+    def _padded(self, line: Line, first: int) -> Line:
+        """At a whole scale every reader has a tap here, and a period's lie inside together."""
+        taps = []
+        for at, tap in enumerate(line.taps, first):
+            number = PLACE + at // self.new
+            is_inside = (number >= 0) & (number < cast(line.size, PLACE.dtype))
+            taps.append(Tap(PLACE * self.new + at, tap.weight, is_inside))
+        return line._replace(taps=taps, is_padded=True)
 
 
 def _digits(period: int, whole: DataType) -> tuple[Node, Node]:

@@ -22,7 +22,7 @@ from fuser.scheduler.heuristics.tiling import Tiler
 from fuser.target import ACCESS_BYTES, WARP
 
 MAX_RESULTS = 32  # of a thread
-MAX_TERMS = 450  # that it adds up for those
+MAX_TERMS = 400  # that it adds up for those
 
 
 def place_images(
@@ -54,7 +54,7 @@ def _is_dense(tv: TensorView) -> bool:
 def _count(launch: Launch, images: list[Axis], rows: list[Axis], nest: NestFacts) -> int:
     """The images of a block: whole vectors of each tensor, for threads that fill their warps."""
     target, total, height = launch.target, volume(images), volume(rows)
-    tiled = {*nest.large, *nest.outputs}
+    tiled = {x.name: x for x in nest.large + nest.outputs}.values()  # views of one count once
     sizes = (math.prod(map(launch.sizes.typical, x.shape)) * x.dtype.itemsize for x in tiled)
     each = [x // total for x in sizes if x % total == 0]
     unit = ACCESS_BYTES // math.gcd(ACCESS_BYTES, *each)

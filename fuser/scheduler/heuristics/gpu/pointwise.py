@@ -49,6 +49,8 @@ def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: boo
             return loops
     if not nest.reductions:
         _flatten_odd_rows(tiler, nest, width)
+    if len(taps_of(nest)) > 1:  # a warp's threads go on through a pixel's few channels
+        tiler.short_axis = 1
     tiler.take_repeats()
     if not tiler.outer or (nest.reductions and need_no_lanes(tiler, launch.target)):
         return spread(tiler.outer, counts)

@@ -19,7 +19,7 @@ from fuser.scheduler.heuristics.tiling import ACCUMULATORS, Tiler
 from fuser.symbolic import const_factor
 from fuser.target import WARP
 
-MAX_LOADS = 128  # in a thread's code
+MAX_LOADS = 192  # in a thread's code
 MAX_RESULTS = 24  # words of them, for which a thread needs about four times as many registers
 FEW_TAPS = 4  # with more, the loads cost more than stores that fill only parts of sectors
 
@@ -39,10 +39,12 @@ def share_taps(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> int
 
     word = in_a_word(width)
     spare = to_spare(launch, nest, tiler.outer)
-    lanes = _lanes(last, steps.get(last), width, word)
-    lanes = min(lanes, power_of_two_within(spare)) if len(taps) > FEW_TAPS else lanes
+    is_dense = bool(last.seam) and all(x.is_padded for x in taps)  # so its loads are vectors
+    lanes = _lanes(last, steps.get(last), width, width // 2 if is_dense else word)
+    if len(taps) > FEW_TAPS:
+        lanes = min(lanes, power_of_two_within(spare // ACCUMULATORS))
     loads = len(taps) * (reach(last, lanes) if last.seam else ceil_div(lanes, 4))
-    room = MAX_LOADS / (loads * volume(tiler.unrolled))
+    room = MAX_LOADS * (ACCUMULATORS if is_dense else 1) / (loads * volume(tiler.unrolled))
     copies = min(spare // lanes, MAX_RESULTS // ceil_div(lanes, word) // volume(tiler.unrolled))
     if not all(x.is_constant for x in tiler.outer):  # each copy has guards of its own
         copies = min(copies, MAX_UNROLL)
