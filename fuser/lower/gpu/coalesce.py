@@ -23,7 +23,17 @@ from numpy.typing import NDArray
 
 from fuser.ir import BLOCK
 from fuser.lower.gpu.whole_blocks import assuming, store_guards
-from fuser.lower.kernel import Block, Buffer, If, Kernel, gate_of, map_bodies, reads_memory, roots
+from fuser.lower.kernel import (
+    Block,
+    Buffer,
+    If,
+    Kernel,
+    gate_of,
+    map_bodies,
+    map_nodes,
+    reads_memory,
+    roots,
+)
 from fuser.symbolic import (
     ZERO,
     DataType,
@@ -50,6 +60,7 @@ CHUNKS_ACROSS_BANKS = BANKS * BANK_BYTES // ACCESS_BYTES
 WASTEFUL = 1.15  # from here on a tile is staged, if that brings no bank conflicts
 DEAR_STORE, MILD = 1.5, 2  # from here on an output's is, even if it needs so many passes
 RUINOUS = 4  # and from here on any tile, whatever its conflicts
+TABLE = 16  # accesses of a thread: with more, that holds also for a tile of a warp's chunks
 DENSE = 0.75  # the least share of an input's tile that is used; an output's is all stored
 SPANNED = 0.8  # with this share of the chunks between its ends, an input's tile takes them all
 TILE_BYTES = SHARED_BYTES - 8 * 1024  # in all; reductions exchange through the rest
@@ -145,21 +156,21 @@ class _Stager:
             case _ if all(isinstance(x, Node) and x.op is Op.STORE for x in body):
                 guards = [x for x in store_guards(body) if not x.free <= self.indices.keys()]
                 if all(map(reads_memory, guards)):  # such as that of a bad index's flag
-                    return self._stage(list(roots(body)))
+                    return self._stage(body, list(walk(roots(body))))
             case _:
                 return body
         test, whole = assuming(body, guards)
         if test.is_const or whole == body or (staged := self.visit(whole)) == whole:
-            return body
+            return self._stage(body, _in_both_arms(body))
         return (If(test, staged, body),)
 
-    def _stage(self, stores: list[Node]) -> Block:
+    def _stage(self, body: Block, nodes: list[Node]) -> Block:
         """Copy in, wait, compute, wait, copy out. Each wait is a VERSION of a shared array."""
         before: list[Node] = []
         after: list[Node] = []
         versions: list[Node] = []
         places: dict[Node, tuple[Node, Node]] = {}
-        tiles = sorted(self._tiles(stores), key=lambda x: -x.size // x.width)
+        tiles = sorted(self._tiles(nodes), key=lambda x: -x.size // x.width)
         for number, tile in enumerate(tiles):
             if (array := self._allocate(tile, number)) is None:
                 continue
@@ -175,9 +186,9 @@ class _Stager:
                     before.append(store(array, cell, load(tile.memory, address, gate, lanes), gate))
             versions.append(full)
         if not places:
-            return tuple(stores)
+            return body
         new: dict[Node, Node] = {}
-        for x in walk(stores):
+        for x in walk(roots(body)):
             operands = [new[y] for y in x.operands]
             if x in places:
                 operands[:2] = places[x]
@@ -185,7 +196,7 @@ class _Stager:
         filled = {x.operands[0] for x in before}
         inputs = [x for x in versions if x.operands[0] in filled]
         outputs = [x for x in versions if x not in inputs]
-        return (*before, *inputs, *(new[x] for x in stores), *outputs, *after)
+        return (*before, *inputs, *map_nodes(body, lambda x: new.get(x, x)), *outputs, *after)
 
     def _allocate(self, tile: _Tile, number: int) -> Node | None:
         dtype = tile.memory.dtype
@@ -206,10 +217,10 @@ class _Stager:
                 gate = simplify(self.thread < (stop - first) // lanes)
                 yield simplify(self.thread * lanes + first), gate, lanes
 
-    def _tiles(self, stores: list[Node]) -> Iterator[_Tile]:
+    def _tiles(self, candidates: list[Node]) -> Iterator[_Tile]:
         """The tiles that are worth staging."""
         groups: dict[tuple[Node, Node | None], list[Node]] = defaultdict(list)
-        for x in walk(stores):
+        for x in candidates:
             if x.op in (Op.LOAD, Op.STORE) and (memory := x.operands[0]) in self.buffers:
                 # All stores of an output move or none does, and none of one that is also read.
                 if not self.buffers[memory].written:
@@ -227,7 +238,8 @@ class _Stager:
             # The L1 makes up for much of a load's waste, and for none of a store's.
             is_dear = self.buffers[memory].written and waste >= DEAR_STORE
             slack = MILD if is_dear else 1
-            if tile is None or tile.size // tile.width * slack < self.count // 2:
+            fewest = WARP if waste >= RUINOUS and len(accesses) > TABLE else self.count // 2
+            if tile is None or tile.size // tile.width * slack < fewest:
                 continue  # with fewer chunks, most threads would only wait
             if waste >= RUINOUS or all(self._passes(tile, x) <= slack for x in accesses):
                 yield tile
@@ -262,6 +274,16 @@ class _Stager:
         groups = access.threads // (BANKS * BANK_BYTES // max(access.nbytes, BANK_BYTES))
         wanted = set(zip(groups.tolist(), words.tolist()))
         return max(Counter((group, word % BANKS) for group, word in wanted).values(), default=1)
+
+
+def _in_both_arms(body: Block) -> list[Node]:
+    """The loads that every thread makes, whichever way it branches."""
+    match body:
+        case (If(_, whole, tail),):
+            first, second = (walk(x for x in arm if isinstance(x, Node)) for arm in (whole, tail))
+            shared = set(second)
+            return [x for x in first if x.op is Op.LOAD and x in shared]
+    return []
 
 
 def _distinct(groups: Numbers, values: Numbers) -> int:

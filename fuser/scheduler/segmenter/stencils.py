@@ -27,8 +27,7 @@ from fuser.ir import (
 )
 from fuser.ops.boundary import output_order
 from fuser.scheduler.heuristics.analysis import CHEAP
-from fuser.scheduler.heuristics.gpu.blocks import THREADS
-from fuser.scheduler.heuristics.gpu.windows import FEW_TAPS, MAX_WEIGHTS
+from fuser.scheduler.heuristics.gpu.windows import FEW_TAPS
 from fuser.scheduler.heuristics.windows import Form, Windows, is_elementwise
 from fuser.symbolic import APPROXIMATE, Op
 from fuser.target import WARP, Target
@@ -101,13 +100,7 @@ class _Cutter:
         runs = [self.graph.group(x) for x in axes if not x.is_broadcast][-1:]
         if not runs or runs[0] in windows.places:
             return
-        # A GPU's L1 takes a cycle for each thread's vector of weights that lie across memory,
-        # unless all blocks have the same channels and so copy those through shared memory.
-        typical = self.fusion.sizes.typical
-        taps = math.prod(typical(x.extent) for x in total.logical if x.is_reduction)
-        lanes = max(1, MAX_WEIGHTS // taps)
-        is_scattered = self.target.simt and THREADS * 2 % typical(runs[0].members[0].extent)
-        if not self._pays_for_a_copy(total, max(1, 4 * taps // lanes) if is_scattered else 1):
+        if not self._pays_for_a_copy(total):
             return
         for reader, operand in self._beside_windows(total):
             groups = [self.graph.group(x) if x in self.graph else None for x in operand.axes]
@@ -144,11 +137,11 @@ class _Cutter:
                 order = sorted(order, key=lambda at: group(images.axes[at]) in slid)
                 self._turn(reader, images, order, "its windows would be read across memory")
 
-    def _pays_for_a_copy(self, tv: TensorView, times: int = 1) -> bool:
+    def _pays_for_a_copy(self, tv: TensorView) -> bool:
         """On a GPU that takes a launch, in which each multiprocessor does about this much."""
         target = self.target
         least = target.processors * target.parallel_work // 4
-        return times * self._count(tv) >= (least if target.simt else target.negligible_work)
+        return self._count(tv) >= (least if target.simt else target.negligible_work)
 
     def _turn(self, reader: TensorView, tv: TensorView, order: list[int], reason: str) -> None:
         turned = copy_of(tv, f"{tv.name}_turned")

@@ -1,5 +1,6 @@
 """A GPU's threads for windows, resamplings and shifted slices."""
 
+from contextvars import ContextVar
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import fuser
+from fuser.frontend.translation.moving import interpolation
+from fuser.pytorch.aten import resampling
 from fuser.runtime.gpu.simulator import SimDevice
 from fuser.target import H100
 from tools.sweep import judge
@@ -180,3 +183,34 @@ def test_small_images_go_whole_through_shared_memory(function, layout, shape, dt
 
     torch.testing.assert_close(program(x)[0], function(x), rtol=1e-5, atol=1e-4)
     assert "_tile" in program.kernels[-1].source
+
+
+def test_a_strips_weights_are_copied_before_its_threads_branch():
+    """The last rows of each image are a tail, and the last strip is partial."""
+    x, w = last(torch.randn(1, 19, 13, 62)), torch.randn(62, 1, 5, 5)
+    program = fuser.jit(lambda x, w: depthwise(x, w, 1)).compile(x, w, device=SMALL)
+
+    torch.testing.assert_close(program(x, w)[0], depthwise(x, w, 1), rtol=1e-5, atol=1e-4)
+    assert ["T1_tile" in kernel.source for kernel in program.kernels] == [True]
+
+
+@pytest.mark.parametrize(
+    ("mode", "scale", "layout", "shape"),
+    [
+        ("bicubic", 2, torch.clone, (2, 3, 22, 40)),
+        ("bilinear", 4, last, (1, 12, 20, 5)),
+        ("bilinear", 3, torch.clone, (1, 2, 3, 15)),
+    ],
+)
+def test_a_gradient_at_a_whole_scale_needs_no_clamps(mode, scale, layout, shape, monkeypatch):
+    def function(grad):
+        size = [n // scale for n in grad.shape[2:]]
+        return resampling._BACKWARD(grad, size, None, mode, False)
+
+    monkeypatch.setattr(interpolation, "ON_GPU", ContextVar("on a GPU", default=True))
+    grad = layout(torch.randn(shape, generator=torch.Generator().manual_seed(0)))
+    grad[0, 0, -1, -1] = torch.nan
+    program = fuser.jit(function).compile(grad, device=SMALL)
+
+    torch.testing.assert_close(program(grad)[0], function(grad), equal_nan=True)
+    assert ["min(" in kernel.source for kernel in program.kernels] == [False]

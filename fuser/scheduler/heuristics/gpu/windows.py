@@ -91,8 +91,28 @@ def fill_threads(
     most = min(MAX_UNROLL, most // volume(tiler.unrolled))
     if images := next((x for x in tiler.outer[:-1] if x.size >= most), None):
         tiler.unroll_share(images, most)
-    if len(shared) == 2 and copies > 1:
+    if _has_scattered_weights(tiler, windows, taps):
+        _share_weights(tiler)
+    elif len(shared) == 2 and copies > 1:
         take_strip(tiler, width)
+
+
+def _has_scattered_weights(tiler: Tiler, windows: Windows, taps: list[Axis]) -> bool:
+    """Whether threads go along many channels, of which each has its weights together."""
+    *pixels, last = tiler.outer
+    if not (pixels and taps and last.is_constant) or windows.slide(last) or last.size < MAX_UNROLL:
+        return False
+    steps = zip(last.input_strides, taps[-1].input_strides)
+    return any(near == 1 and abs(far or 0) > volume(tiler.lanes) for far, near in steps)
+
+
+def _share_weights(tiler: Tiler) -> None:
+    """A block has one strip of channels, whose weights `lower.gpu.coalesce` can then copy."""
+    *pixels, channels = tiler.outer
+    is_ragged = -channels.size % (WARP // 2) * MAX_UNROLL > channels.size
+    strips, inner = channels.split(WARP // (4 if is_ragged else 2))
+    groups, few = merge_axes(pixels).split(THREADS // inner.size)
+    tiler.outer = [groups, strips, few, inner]
 
 
 def take_strip(tiler: Tiler, width: int) -> None:
