@@ -18,6 +18,7 @@ from fuser.errors import ScheduleError
 from fuser.idmodel import IdModel, ValGraph, build_graph
 from fuser.idmodel.promotion import promote_along_edge
 from fuser.ir import (
+    BLOCK,
     GRID,
     TILE,
     Fusion,
@@ -302,8 +303,13 @@ class _Sweep:
         outer, tile = outer_and_tile([x for x in tv.loop if not x.is_reduction], self.promoted)
         placed, column = [x for x in tv.logical if x.is_reduction], list[IterDomain]()
         tiling = plan.together
-        is_across = tiling is not None and any(x.parallel in ACROSS for x in tiling.loops)
-        tiling = tiling if leaves_free(outer + tile, is_across) else None
+        own = {x.parallel for x in tiling.loops} if tiling else set()
+        is_across = not own.isdisjoint(ACROSS)
+        # A product may have its columns on threads y, between the threads x and z that add.
+        is_between = own.intersection(BLOCK) == {ParallelType.block_x, ParallelType.block_z}
+        is_between &= all(x.parallel is not ParallelType.block_z for x in outer + tile)
+        is_free = leaves_free(outer + tile, is_across)
+        tiling = tiling if is_free or (is_between and leaves_free(outer + tile, False)) else None
         if not tiling and plan.into_array and outer and outer[-1].parallel is ParallelType.serial:
             column.append(outer.pop())
         if tiling := tiling or plan.alone:

@@ -36,7 +36,7 @@ from fuser.scheduler.heuristics.tiling import Division, in_parts
 from fuser.scheduler.heuristics.windows import windowed_reductions
 from fuser.symbolic import DataType, Op
 from fuser.symbolic.combiners import Combiner
-from fuser.target import Target
+from fuser.target import WARP, Target
 from fuser.transforms.online.rewrite import member
 from fuser.transforms.rfactor import rfactor
 
@@ -61,6 +61,8 @@ def divide_long_reductions(fusion: Fusion, target: Target) -> dict[TensorView, s
             reduction, (apart, together) = divide_windows(*windowed[tv], target)
         elif product := products.get(tv):
             apart, together = in_parts(reduction.reduced, parts_for(product, fusion.sizes, target))
+            # A block's many results would each fill only part of a sector, were the parts a row.
+            reduction = replace(reduction, is_inner=reduction.is_inner and results < 8 * WARP)
         else:
             apart, together = division(reduction, described.values(), graph, target, pointwise)
         if apart:

@@ -361,6 +361,34 @@ def test_a_thread_takes_whole_columns_of_bytes_where_they_are_short(rows):
     assert_exact(program, function, inputs)
 
 
+@pytest.mark.parametrize("rows", [3, 11])
+def test_threads_y_share_the_rows_of_long_columns_of_bytes(rows):
+    def function(x, pairs, scale):
+        return F.linear(x, ((halves(pairs) - 8.0) * scale).flatten(1))
+
+    inputs = [small(rows, 1120, dtype=F32), random_bytes(75, 35, 16), small(75, 35, 1, dtype=F32)]
+    program = compiled(function, inputs, SimDevice(replace(A100, processors=2)))
+    x, _, z = program.kernels[0].ir.block
+    assert x == 8 and z > 1
+    assert_exact(program, function, inputs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "k", "n", "is_transposed", "block"),
+    [
+        (F32, 5, 37, 1101, True, (1, 128, 1)),  # whole columns
+        (BF16, 9, 259, 131, True, (4, 8, 8)),
+        (BF16, 9, 259, 131, False, (4, 8, 8)),
+    ],
+)
+def test_odd_sides_of_a_product_that_fills_the_machine(dtype, m, k, n, is_transposed, block):
+    w = small(n, k, dtype=dtype) if is_transposed else small(k, n, dtype=dtype).T
+    inputs = [small(m, k, dtype=dtype), w]
+    program = compiled(F.linear, inputs, SimDevice(replace(A100, processors=2)))
+    assert program.kernels[0].ir.block == block
+    assert_exact(program, F.linear, inputs)
+
+
 @pytest.mark.parametrize(
     ("dtype", "m", "k", "n", "is_transposed"),
     [
@@ -369,6 +397,8 @@ def test_a_thread_takes_whole_columns_of_bytes_where_they_are_short(rows):
         (F16, 8, 3245, 229, False),  # narrow loads divide k
         (BF16, 3, 8076, 6, False),
         (BF16, 2, 3222, 36, True),  # and do without tensor cores
+        (BF16, 4, 8192, 12, False),
+        (BF16, 16, 4888, 2, False),
     ],
 )
 def test_few_columns_are_right_and_take_little_longer_than_their_launches(

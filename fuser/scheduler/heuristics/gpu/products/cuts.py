@@ -12,7 +12,7 @@ from fuser.integers import ceil_div
 from fuser.ir import Cat, Fusion, Pointwise, Reduce, TensorView, ancestors, producers, typical_count
 from fuser.scheduler.heuristics.analysis import CHEAP, Cut, Facts
 from fuser.scheduler.heuristics.axes import volume
-from fuser.scheduler.heuristics.gpu.products.tiles import MAX_ROWS, Form, Shape, Tile
+from fuser.scheduler.heuristics.gpu.products.tiles import MAX_ROWS, SHORT_BYTES, Form, Shape, Tile
 from fuser.scheduler.heuristics.gpu.products.weights import Product, Weights, find_products
 from fuser.symbolic import Op
 from fuser.target import Target
@@ -86,6 +86,7 @@ def unsuited(
         each = weights.prologue * volume(weights.pieces) * tile.height / tile.width
         loaded = shape.columns * shape.k * ceil_div(shape.m, MAX_ROWS)
         is_dear = each > SPARE_OPERATIONS * weights.itemsize or shape.m > MAX_ROWS
+        is_dear |= weights.has_statistics and shape.k * weights.itemsize <= 4 * SHORT_BYTES
         is_much = each * loaded > target.processors * target.parallel_work
         computed = [tv for tv in map(_narrowest, contraction.rows) if tv.definition]
         if is_dear and is_much and computed:

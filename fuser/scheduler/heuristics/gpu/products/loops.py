@@ -1,6 +1,6 @@
 """A GPU's loops for products of few rows. Each weight is loaded once, and meets every row.
 
-    x @ w.T         [blocks, n as threads y, runs along k, k as threads x, unrolled k, n, m, lanes]
+    x @ w.T         [blocks, n as threads y, runs along k, k as threads z and x, unrolled k, n, m]
     x @ w           [blocks, n as threads x, runs along k, k as threads z and y, unrolled k, m, n]
     tensor cores    [blocks, m as threads x, n as threads y, runs along k, k as warps z, mma, ...]
 
@@ -160,10 +160,12 @@ def _plan_product(product: Product, tile: Tile, facts: Facts) -> ReductionPlan:
     if tile.form is Form.mma:
         taken = _take(rest, (x, ParallelType.mma), runs, (1 if tile.is_short else z, Z))
     elif tile.form is Form.rows:
-        taken = _take(rest, (x, X), runs)
+        taken = _take(rest, (x, X), (z, Z), runs)
     else:
         taken = _take(rest, (y, Y), (z, Z), runs)
     pieces = [axis.on(_UNROLL) for axis in weights.pieces]
+    if tile.form is Form.rows and pieces:  # one chain of multiply-adds, and so fewer plain adds
+        pieces, lanes = [], [merge_axes(pieces + lanes).on(_UNROLL)]
     tiling = _tiling(total, [*short_runs(rest, 4 * RUN), *taken, *pieces, *lanes])
     # A tensor core's threads each have results of their own, and so leave none free.
     together, alone = (None, tiling) if tile.form is Form.mma else (tiling, None)

@@ -12,6 +12,7 @@ from enum import Enum, auto
 from fuser.integers import ceil_div, next_power_of_two, power_of_two_within
 from fuser.ir import Sizes
 from fuser.scheduler.heuristics.axes import volume
+from fuser.scheduler.heuristics.gpu.blocks import BLOCK_BYTES, LINE_THREADS
 from fuser.scheduler.heuristics.gpu.columns import block_bytes
 from fuser.scheduler.heuristics.gpu.products.weights import Product, Weights
 from fuser.target import (
@@ -33,13 +34,15 @@ FEW_TOTALS = 8  # that leave most of a thread's usual registers to its loads
 SCHEDULERS = 4  # of a multiprocessor; a block has a warp for each
 LONG_RUNS = 8  # so many for each warp make its start and its end cheap, and waves of blocks even
 SHORT_BYTES = 256  # of a column; with fewer, warps that divided it would mostly add their results
+TERMS_FOR_A_ROW = 16  # that a thread adds into each total, for every row, before it shuffles
+SHARING_COLUMNS = 16  # of a block, for its loads of long rows to be few beside the weights
 STATISTIC_COLUMNS = 8  # that a block must have, for a norm of its own to be cheap beside them
 
 
 class Form(Enum):
     """What the threads x, y and z go along."""
 
-    rows = auto()  # k, n: multiply-adds for `x @ w.T`
+    rows = auto()  # k, n, k: multiply-adds for `x @ w.T`
     columns = auto()  # n, k, k: multiply-adds for `x @ w`
     mma = auto()  # m, n, k
 
@@ -56,6 +59,7 @@ class Shape:
     siblings: int  # the products that share a nest, such as gate and up
     sums: int  # all that the kernel computes, with a copy for each piece of a seam
     total_bytes: int
+    has_long_rows: bool = False  # many, which outgrow the L1, so each block asks the L2 for them
 
     @property
     def pieces(self) -> int:
@@ -82,7 +86,7 @@ class _Run:
         weights = self.shape.weights
         own = self.factors // self.shape.pieces * weights.itemsize
         rows = self.lanes * self.shape.pieces * weights.row_itemsize
-        word = min(WORD_BYTES, weights.lanes * weights.itemsize)  # a narrow load takes a whole one
+        word = min(WORD_BYTES, weights.access)  # a narrow load takes a whole one
         each = self.rows + bool(weights.prologue)
         return ceil_div(own, word) + each * ceil_div(rows, WORD_BYTES)
 
@@ -111,15 +115,25 @@ class Tile:
 
 
 def choose_tile(shape: Shape, target: Target) -> Tile:
-    weights = shape.weights
-    # With one row of plain weights, multiply-adds have time to spare, and read whole lines.
-    is_wide = weights.lanes * weights.itemsize >= ACCESS_BYTES // 2
-    # Each request of a tensor core's threads is for eight lines, however few bytes it takes.
-    most = max(1, 4 // weights.lanes) if weights.is_along_k else 1
-    if weights.has_halves and (shape.m > most or (is_wide and not weights.is_plain)):
+    form = _form(shape.weights, shape.m, shape.columns, target)
+    if form is Form.mma:
         return _for_mma(shape, target)
-    shape = _one_pass(shape, target)
-    return _for_rows(shape, target) if weights.is_along_k else _for_columns(shape, target)
+    return (_for_rows if form is Form.rows else _for_columns)(_one_pass(shape, target), target)
+
+
+def _form(weights: Weights, m: int, columns: int, target: Target) -> Form:
+    if not weights.is_along_k and columns <= 2:
+        return Form.rows  # k is nearly dense too
+    # With one row of plain weights, multiply-adds have time to spare, and read whole lines.
+    needs_time = m > 1 + weights.is_narrow or not (weights.is_narrow or weights.is_plain)
+    # A few long sums can each have a block, where a tensor core would leave them all to one.
+    k, narrowness = volume(weights.reduced + weights.pieces), ACCESS_BYTES // weights.access
+    are_few = m * columns <= 2 * target.processors * narrowness and weights.is_along_k
+    are_few &= narrowness == 1 or m * columns * k <= target.processors * target.parallel_work // 3
+    are_few &= k * min(narrowness, 4) >= 2 * target.max_threads
+    if weights.has_halves and needs_time and not are_few:
+        return Form.mma
+    return Form.rows if weights.is_along_k else Form.columns
 
 
 def _for_mma(shape: Shape, target: Target) -> Tile:
@@ -132,14 +146,18 @@ def _for_mma(shape: Shape, target: Target) -> Tile:
         are_close = any((piece.stride or 0) < x * weights.lanes for piece in weights.pieces)
         packed = 8 if are_close and rows == 2 else 4
         columns = 8 if shape.m > MAX_ROWS else packed if shape.pieces > 1 and shape.m > x else 2
-        if is_short:  # the stores are much of the work, and should be vectors too
+        # Each request is for eight lines, however few bytes it takes. But of eight neighbouring
+        # columns of odd length each has a known alignment, so that most loads of a run join.
+        # With a short k the stores are much of the work, and should be vectors too.
+        if is_short or weights.is_narrow:
             columns = max(columns, 8 // shape.pieces)
         columns = _narrowed(max(2, columns // shape.siblings), 1, y, shape, target)
-        lanes = max(min(weights.lanes, next_power_of_two(ceil_div(shape.k, x))), 4 // shape.pieces)
+        lanes = min(max(weights.lanes, columns), next_power_of_two(ceil_div(shape.k, x)))
+        lanes = max(lanes if weights.is_narrow else min(lanes, weights.lanes), 4 // shape.pieces)
     else:
         fewest = max(2, SECTOR_BYTES // (y * weights.itemsize))
-        columns = _narrowed(min(max(4, weights.lanes), 8), fewest, y, shape, target)
-        is_wide = weights.lanes > 1 and shape.k > 4 * x
+        columns = _narrowed(8, fewest, y, shape, target)
+        is_wide = (weights.lanes > 1 or columns == 8) and shape.k > 4 * x
         lanes = max(1, (8 if is_wide else 4) // shape.pieces)
     run = _Run(shape, rows * columns, columns, ceil_div(rows, 2), lanes)
     warps = _room(WARP * run.totals, shape, target)
@@ -154,33 +172,83 @@ def _for_mma(shape: Shape, target: Target) -> Tile:
 
 def _for_rows(shape: Shape, target: Target) -> Tile:
     weights, rows = shape.weights, shape.m
-    if weights.itemsize == 1 and FEW_TOTALS // 2 <= rows <= MAX_ROWS // shape.pieces:
-        # Instructions are the limit, and a short k would spend many of them on shuffles. A thread
-        # with whole columns needs none, and a warp's load of the rows is then one request.
-        threads = SCHEDULERS * WARP
-        columns = max(1, MAX_TOTALS * 3 // 4 // (max(rows, FEW_TOTALS) * shape.siblings))
-        if _is_short(shape, 4 * threads * columns, target):
-            registers = 3 * target.registers // target.max_threads
-            return Tile(Form.rows, (1, threads, 1), rows, columns, weights.lanes, 1, registers)
+    if tile := _for_whole_columns(shape, target):
+        return tile
     # Wider runs would spread each request for the rows over more lines.
     lanes = min(weights.lanes, max(ACCESS_BYTES // weights.row_itemsize, 4 // weights.itemsize))
     reuse = rows * shape.pieces * weights.row_itemsize // weights.itemsize
-    columns = min(next_power_of_two(reuse), 2 if weights.is_plain else 4 if rows > 1 else 8)
+    is_light = weights.is_plain and rows <= (2 if weights.is_narrow else FEW_TOTALS)
+    columns = min(next_power_of_two(reuse), 2 if is_light else 4 if rows > 1 else 8)
+    # With less to load, blocks would end faster than others start.
+    columns = max(columns, min(4, BLOCK_BYTES // SCHEDULERS // (shape.k * weights.itemsize)) & ~1)
     columns = _narrowed(max(1, columns // shape.siblings), 1, 1, shape, target)
-    columns = max(columns, 2 if weights.prologue else 1)
+    columns = max(columns, 2 if weights.prologue and shape.n > target.processors else 1)
     run, steps = _Run(shape, rows * columns, columns, rows, lanes), ceil_div(shape.k, lanes)
+    if run.totals > MAX_TOTALS:  # the rows' loads give way, as in `_for_columns`
+        run = replace(run, rows=ceil_div(rows * lanes * weights.itemsize, ACCESS_BYTES))
+    if tile := _for_bytes(run, target):
+        return tile
     # Each result costs every thread a shuffle for each halving, so many of them want long runs.
     least = max(2, rows // 2)
     x = min(WARP, next_power_of_two(ceil_div(steps, least)))
-    limits = 1, min(MAX_WARPS // 2, steps // (x * least))
+    fewest, most, sharing = 1, min(MAX_WARPS // 2, steps // (x * least)), 1
+    filling = ceil_div(target.processors * target.max_threads // 2, _blocks(shape, columns))
+    if rows > 2:  # and longer still, if columns are so many that the machine stays full
+        enough = shape.k * shape.pieces // (TERMS_FOR_A_ROW * rows)
+        widest = next_power_of_two(max(filling, enough, SECTOR_BYTES // (lanes * weights.itemsize)))
+        x, most = min(x, widest), min(most, widest // x)
+    if shape.has_long_rows:  # which the warps y then share
+        sharing = _narrowed(SHARING_COLUMNS // max(2, columns), 1, columns, shape, target)
+        most = min(most, MAX_WARPS // sharing, ceil_div(filling, x))
     if weights.has_statistics:  # each y computes one
-        limits = 2, min(limits[1], MAX_WARPS * columns // STATISTIC_COLUMNS)
+        sharing = _narrowed(max(1, STATISTIC_COLUMNS // columns), 1, columns, shape, target)
+        fewest, most = 2, min(most, MAX_WARPS // sharing)
     threads = _blocks(shape, columns) * x
-    warps, runs, registers = _divide(run, ceil_div(steps, x), threads, limits, target)
-    y = max(1, SCHEDULERS * WARP // (x * warps))
-    if weights.has_statistics:
-        y = max(y, STATISTIC_COLUMNS // columns)
+    warps, runs, registers = _divide(run, ceil_div(steps, x), threads, (fewest, most), target)
+    y = max(sharing, SCHEDULERS * WARP // (x * warps))
     return Tile(Form.rows, (x * warps, y, 1), rows, columns, lanes, runs, registers)
+
+
+def _for_bytes(run: _Run, target: Target) -> Tile | None:
+    """Beside bytes the rows are most of the loads, so a warp's threads y share them.
+
+    Its threads x take one sector of each column, and warps z divide k.
+    """
+    shape, weights = run.shape, run.shape.weights
+    if shape.m == 1 or weights.itemsize > 1 or weights.has_statistics:
+        return None
+    x = min(
+        max(LINE_THREADS, SECTOR_BYTES // run.lanes),
+        next_power_of_two(ceil_div(shape.k, run.lanes)),
+    )
+    y, steps, threads = WARP // x, ceil_div(shape.k, x * run.lanes), _blocks(shape, run.columns) * x
+    most = max(1, min(_room(y * run.totals, shape, target), steps // 4))
+    enough = target.processors * target.max_threads // 2
+    if 2 * threads * most < enough or _narrowed(y, 1, run.columns, shape, target) < y:
+        return None
+    most = min(most, max(SCHEDULERS, enough // threads))
+    run = replace(run, rows=ceil_div(run.rows, 2))  # whose loads hit the L1, and so give way
+    z, runs, registers = _divide(run, steps, threads, (1, most), target)
+    block = x, max(y, SCHEDULERS * y // z), z
+    return Tile(Form.rows, block, shape.m, run.columns, run.lanes, runs, registers)
+
+
+def _for_whole_columns(shape: Shape, target: Target) -> Tile | None:
+    """Where instructions are the limit, a short k would spend many of them on shuffles.
+
+    A thread with whole columns needs none, and a warp's load of the rows is then one request.
+    """
+    weights, rows, threads = shape.weights, shape.m, SCHEDULERS * WARP
+    if weights.itemsize == 1 and FEW_TOTALS // 2 <= rows <= MAX_ROWS // shape.pieces:
+        columns = max(1, MAX_TOTALS * 3 // 4 // (max(rows, FEW_TOTALS) * shape.siblings))
+        lanes = weights.lanes
+    elif weights.is_plain and weights.access < ACCESS_BYTES:
+        columns, lanes = 1, shape.k  # with no loop, `lower.gpu.coalesce` can move the weights
+    else:
+        return None
+    registers = 3 * target.registers // target.max_threads
+    tile = Tile(Form.rows, (1, threads, 1), rows, columns, lanes, 1, registers)
+    return tile if _is_short(shape, 4 * threads * columns, target) else None
 
 
 def _for_columns(shape: Shape, target: Target) -> Tile:
@@ -198,7 +266,7 @@ def _for_columns(shape: Shape, target: Target) -> Tile:
     warps = _room(x * run.totals, shape, target) if x <= WARP else 1
     threads, steps = _blocks(shape, x * columns) * WARP, ceil_div(shape.k, y * lanes)
     z, runs, registers = _divide(run, steps, threads, (SCHEDULERS, warps), target)
-    is_narrow = weights.lanes * weights.itemsize < ACCESS_BYTES
+    is_narrow = weights.access < ACCESS_BYTES
     if is_narrow and run.totals > 2 * FEW_TOTALS and z == MAX_WARPS and runs == 1:
         z, runs, registers = z // 2, 2, 2 * registers  # or the totals would spill
     return Tile(Form.columns, (x, y, z), rows, columns, lanes, runs, registers)
@@ -244,19 +312,41 @@ def fetches_ahead(shape: Shape, tile: Tile, target: Target) -> bool:
 
 def parts_for(product: Product, sizes: Sizes, target: Target) -> int:
     """How many blocks share k, where so few go along n that another launch pays."""
-    weights, k = product.weights, volume(product.weights.reduced)
+    weights = product.weights
+    k, pieces = volume(weights.reduced), volume(weights.pieces)
     batch, m, n = (product.contraction.size(x, sizes) for x in (Role.batch, Role.m, Role.n))
-    width = SECTOR_BYTES // weights.itemsize if not weights.is_along_k else min(m, MMA_THREADS[1])
-    blocks = batch * ceil_div(n, width) * ceil_div(m, MAX_ROWS)
-    # As long as so many bytes of plain weights in wide loads would take. A tensor core spends as
-    # many instructions on columns that do not exist.
-    columns = max(min(n, width), MMA_THREADS[1] * (weights.has_halves and m > 1))
-    narrowness = ceil_div(ACCESS_BYTES // 2, weights.lanes * weights.itemsize)
-    each = max(weights.itemsize * narrowness, 2 * volume(weights.pieces))
-    nbytes = k * (columns * each + min(m, MAX_ROWS) * weights.row_itemsize)
-    if 2 * blocks > target.processors or nbytes <= 2 * block_bytes(target):
+    form, passes = _form(weights, m, batch * n, target), batch * ceil_div(m, MAX_ROWS)
+    # A block's fewest columns, and those with which it wastes no request.
+    width, full = SECTOR_BYTES // weights.itemsize, LINE_BYTES // weights.itemsize
+    if weights.is_along_k:
+        width, warp = (
+            min(m, MMA_THREADS[1]),
+            MMA_THREADS[1] * (8 if weights.is_narrow else 2 * pieces),
+        )
+        full = warp if form is Form.mma else SHARING_COLUMNS if m > FEW_TOTALS // 2 else 2
+    blocks, wide = (passes * ceil_div(n, x) for x in (width, full))
+    row_bytes = min(m, MAX_ROWS) * pieces * weights.row_itemsize  # which each block loads again
+    loaded = batch * n * weights.itemsize * (1 + weights.is_narrow)
+    loaded += min(blocks, target.processors) * row_bytes
+    if k * loaded > target.l2_bytes // 3 and wide < target.processors * 2 // 3:
+        return 4 * target.processors // wide
+
+    # A block takes as long as so many bytes in wide loads would, for each step along k.
+    each = max(weights.itemsize * ceil_div(ACCESS_BYTES // 2, weights.access), 2 * pieces)
+    step, most = min(n, width) * each + row_bytes, 4 * target.processors
+    if form is Form.rows and weights.has_halves:  # it has one column, and two rows at most
+        blocks, step = batch * n * ceil_div(m, 2), 3 * each
+    elif form is Form.mma and not weights.is_along_k:  # each step is another line
+        step = max(LINE_BYTES // 2, max(min(n, width), MMA_THREADS[1]) * each) + row_bytes
+    elif form is Form.mma and weights.is_narrow:  # and so are its loads of the rows
+        step = (MMA_THREADS[1] * weights.itemsize + row_bytes) * ACCESS_BYTES // weights.access
+        if k * step > 3 * block_bytes(target):
+            blocks, most = wide, target.processors
+    elif form is Form.mma:  # which spends as many instructions on columns that do not exist
+        step = MMA_THREADS[1] * each + row_bytes
+    if 2 * blocks > target.processors or k * step <= 2 * block_bytes(target):
         return 1
-    return min(4 * target.processors // blocks, 4 * nbytes // block_bytes(target))
+    return min(most // blocks, 4 * k * step // block_bytes(target))
 
 
 def _is_short(shape: Shape, width: int, target: Target) -> bool:
@@ -270,12 +360,18 @@ def _one_pass(shape: Shape, target: Target) -> Shape:
 
     Where columns are too few to give each multiprocessor a block, rows are shared out too.
     """
-    passes = ceil_div(shape.m, MAX_ROWS)
+    nbytes = shape.m * shape.k * shape.pieces * shape.weights.row_itemsize
+    are_long = shape.m > FEW_TOTALS // 2 and nbytes > block_bytes(target) * 3 // 2
+    # Along k, four columns of eight rows leave registers for loads, and need the fewest of those.
+    are_bytes = shape.weights.itemsize == 1 and (shape.k > SHORT_BYTES or shape.pieces > 1)
+    is_halved = shape.weights.is_along_k and (are_bytes or are_long)
+    passes = ceil_div(shape.m, MAX_ROWS // 2 if is_halved else MAX_ROWS)
     threads = shape.columns * min(WARP, ceil_div(shape.k, ACCESS_BYTES))
     while 2 * passes < shape.m and passes * threads < target.processors * target.max_threads // 2:
         passes *= 2
     rows = ceil_div(shape.m, passes)
-    return replace(shape, m=rows, columns=shape.columns * ceil_div(shape.m, rows))
+    columns = shape.columns * ceil_div(shape.m, rows)
+    return replace(shape, m=rows, columns=columns, has_long_rows=are_long)
 
 
 def _blocks(shape: Shape, width: int) -> int:

@@ -61,6 +61,16 @@ class Weights:
     def itemsize(self) -> int:
         return self.tensor.dtype.itemsize
 
+    @property
+    def access(self) -> int:
+        """The bytes of the widest aligned load."""
+        return self.lanes * self.itemsize
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether aligned loads take under half of what they could, as where rows are odd."""
+        return self.access < ACCESS_BYTES // 2
+
 
 class Product(NamedTuple):
     contraction: Contraction
