@@ -88,12 +88,15 @@ def torch_current_stream(torch: Any) -> Callable[[int], int]:
     return _find(torch, "_C._cuda_getCurrentRawStream") or through_stream_object
 
 
-def torch_storage_users(torch: Any) -> Callable[[Any], int] | None:
-    """A function that counts the C++ references to a storage. Without one, none is reused."""
+def torch_storage_users(torch: Any, storage: Any) -> Callable[[], int] | None:
+    """A function that counts the C++ references to `storage`, which the caller keeps alive.
+
+    Without one, no storage is reused.
+    """
     count = _find(torch, "_C._storage_Use_Count")
-    if count is None or not hasattr(torch.UntypedStorage, "_cdata"):
+    if count is None or not hasattr(storage, "_cdata"):
         return None
-    return lambda storage: count(storage._cdata)
+    return functools.partial(count, storage._cdata)
 
 
 class OpenMP(NamedTuple):

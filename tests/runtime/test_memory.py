@@ -23,7 +23,7 @@ def pool():
 
 
 def take(pool, kind, length=256):
-    return pool.allocate(kind, (length,), (1,), DataType.Float, 64)
+    return pool.allocate(kind, DataType.Float, 64, 4 * length, (length,), (1,))
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
@@ -43,7 +43,7 @@ def test_arrays_have_the_layout_that_was_asked_for(library, alignment, rows):
 def test_a_dropped_block_is_reused_under_any_shape_and_type(pool, kind):
     _, first = take(pool, kind)
     del _
-    array, second = pool.allocate(kind, (8, 16), (16, 1), DataType.Double, 64)
+    array, second = pool.allocate(kind, DataType.Double, 64, 8 * 128, (8, 16), (16, 1))
     assert (second, len(pool.blocks), describe(array).dtype) == (first, 1, DataType.Double)
 
 
@@ -127,7 +127,7 @@ def test_a_pooled_tensor_owes_nothing_to_the_one_before(pool, modes):
 
 
 def test_without_a_use_count_no_storage_is_reused(pool, monkeypatch):
-    monkeypatch.setattr(memory, "_storage_users", lambda torch: None)
+    monkeypatch.setattr(memory.private, "torch_storage_users", lambda *_: None)
     kept = take(pool, TorchBlock)[0].fill_(7)
     take(pool, TorchBlock)[0].zero_()
     assert (kept == 7).all()

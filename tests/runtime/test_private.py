@@ -30,12 +30,12 @@ def test_fresh_tensors_are_on_the_cpu_whatever_the_default_device(module):
 
 
 def test_storage_users_counts_tensors():
-    count, storage = private.torch_storage_users(torch), torch.UntypedStorage(8)
+    count = private.torch_storage_users(torch, storage := torch.UntypedStorage(8))
     tensor = torch.empty(0).set_(storage)
-    assert count(storage) == 2
+    assert count() == 2
     del tensor
-    assert count(storage) == 1
-    assert private.torch_storage_users(PUBLIC_TORCH) is None
+    assert count() == 1
+    assert private.torch_storage_users(PUBLIC_TORCH, storage) is None
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="PyTorch uses libgomp on Linux")

@@ -14,7 +14,6 @@ import mmap
 import sys
 import threading
 from collections.abc import Callable
-from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -33,12 +32,6 @@ _HUGE_PAGE = 2 << 20
 _BYTE = np.dtype(np.uint8)
 
 
-class State(Enum):
-    idle = auto()
-    busy = auto()
-    lost = auto()  # its user changed it, so it can never be handed out again
-
-
 def _aligned_bytes(nbytes: int, alignment: int) -> tuple[Any, int, int]:
     """A new ndarray with room for them, where in it they start, and their address."""
     owner = np.empty(nbytes + alignment, _BYTE)
@@ -51,13 +44,15 @@ class NumpyBlock:
 
     def __init__(self, nbytes: int, alignment: int) -> None:
         self.nbytes, self.alignment = nbytes, alignment
+        self.is_lost = False  # its user changed it, so it can never be handed out again
         self._owner, self._offset, self.address = _aligned_bytes(nbytes, alignment)
         self._idle_references = sys.getrefcount(self._owner)
 
-    def state(self) -> State:
+    def is_idle(self) -> bool:
         if sys.getrefcount(self._owner) != self._idle_references:
-            return State.busy
-        return State.idle if self._owner.flags.writeable else State.lost
+            return False
+        self.is_lost = not self._owner.flags.writeable
+        return not self.is_lost
 
     def view(self, shape: Ints, strides: Ints, dtype: DataType) -> Any:
         steps = _in_bytes(strides, dtype.itemsize)
@@ -75,9 +70,11 @@ class TorchBlock:
     def __init__(self, nbytes: int, alignment: int) -> None:
         self.nbytes, self.alignment = nbytes, alignment
         self._torch = torch = sys.modules["torch"]
-        self._count_users, self._reinterpret = _storage_users(torch), _torch_reinterpret(torch)
+        self._reinterpret = _torch_reinterpret(torch)
+        self.is_lost = False
         self._size = nbytes + alignment - CACHE_LINE
         self._storage = self._torch.UntypedStorage(self._size, device="cpu")
+        self._count_users = private.torch_storage_users(torch, self._storage)
         self._start = self._storage.data_ptr()
         self._offset = -self._start % alignment
         self.address = self._start + self._offset
@@ -91,20 +88,20 @@ class TorchBlock:
             first.set_(self._storage, self._offset // dtype.itemsize, (0,), (1,))
         self._first, self._dtype = first, dtype
 
-    def state(self) -> State:
+    def is_idle(self) -> bool:
         if self._count_users is None:
-            return State.lost
+            self.is_lost = True
+            return False
         # Tensors are counted in C++, and a held `untyped_storage()` only in Python.
-        if self._count_users(self._storage) != 2:  # the storage, and `_first`
-            return State.busy
+        if self._count_users() != 2:  # the storage, and `_first`
+            return False
         if sys.getrefcount(self._storage) != self._idle_references:
-            return State.busy
+            return False
         storage = self._storage
         unchanged = storage.nbytes() == self._size and storage.data_ptr() == self._start
         # `.numpy()` pins a storage's size for good, and another process may map a shared one.
-        if unchanged and storage.resizable() and not storage.is_shared():
-            return State.idle
-        return State.lost
+        self.is_lost = not (unchanged and storage.resizable()) or storage.is_shared()
+        return not self.is_lost
 
     def view(self, shape: Ints, strides: Ints, dtype: DataType) -> Any:
         if dtype is not self._dtype:
@@ -114,7 +111,6 @@ class TorchBlock:
 
 Block = NumpyBlock | TorchBlock
 
-_storage_users = functools.cache(private.torch_storage_users)
 _torch_reinterpret = functools.cache(private.torch_reinterpret)
 _torch_empty = functools.cache(private.torch_empty)
 
@@ -131,30 +127,34 @@ class Pool:
         self._lock = threading.Lock()  # not reentrant, or two callers could get one block
 
     def allocate(
-        self, kind: type[Block], shape: Ints, strides: Ints, dtype: DataType, alignment: int
+        self,
+        kind: type[Block],
+        dtype: DataType,
+        alignment: int,
+        nbytes: int,
+        shape: Ints,
+        strides: Ints,
     ) -> Allocation:
-        nbytes = math.prod(shape) * dtype.itemsize
+        """This runs just after a kernel has emptied the caches, so each call in it counts."""
         # Until it has a view a block looks idle, so that is made before the lock is released.
         with self._lock:
-            block = self._take_idle(kind, nbytes, alignment) or self._add(kind, nbytes, alignment)
+            for block in self.blocks:
+                fits = block.nbytes == nbytes and block.alignment == alignment
+                if fits and type(block) is kind and block.is_idle():
+                    if block is not self.blocks[0]:
+                        self.blocks.remove(block)
+                        self.blocks.insert(0, block)
+                    break
+            else:
+                block = self._add(kind, nbytes, alignment)
             return block.view(shape, strides, dtype), block.address
 
     def clear(self) -> None:
         with self._lock:
             self.blocks.clear()
 
-    def _take_idle(self, kind: type[Block], nbytes: int, alignment: int) -> Block | None:
-        for block in self.blocks.copy():
-            if block.nbytes == nbytes and block.alignment == alignment and type(block) is kind:
-                state = block.state()
-                if state is not State.busy:
-                    self.blocks.remove(block)
-                if state is State.idle:
-                    self.blocks.insert(0, block)
-                    return block
-        return None
-
     def _add(self, kind: type[Block], nbytes: int, alignment: int) -> Block:
+        self.blocks[:] = (x for x in self.blocks if not x.is_lost)
         try:
             block = kind(nbytes, alignment)
         except (MemoryError, RuntimeError):
@@ -182,20 +182,28 @@ def small_tensor_maker(
     return _torch_empty(sys.modules["torch"]), torch_dtype(dtype)
 
 
+def large_tensor_maker(dtype: DataType, alignment: int, elements: int) -> Allocator:
+    """The pool's own function, if `host_allocator` would only call that."""
+    nbytes = elements * dtype.itemsize
+    return functools.partial(pool.allocate, TorchBlock, dtype, max(alignment, CACHE_LINE), nbytes)
+
+
 def host_allocator(
     library: Library, dtype: DataType, alignment: int, pooled_bytes: int = POOLED_BYTES
 ) -> Allocator:
     """A maker of uninitialised arrays, which start on a cache line at least."""
     alignment = max(alignment, CACHE_LINE)
-    pooled_elements = pooled_bytes // dtype.itemsize
+    itemsize, pooled_elements = dtype.itemsize, pooled_bytes // dtype.itemsize
 
     if library == "numpy":
-        itemsize, numpy_type = dtype.itemsize, np.dtype(dtype.numpy)
+        numpy_type = np.dtype(dtype.numpy)
 
         def allocate_array(shape: Ints, strides: Ints) -> Allocation:
             elements = math.prod(shape)
             if elements >= pooled_elements:
-                return pool.allocate(NumpyBlock, shape, strides, dtype, alignment)
+                return pool.allocate(
+                    NumpyBlock, dtype, alignment, elements * itemsize, shape, strides
+                )
             # Making a NumpyBlock would take twice as long.
             owner, offset, address = _aligned_bytes(elements * itemsize, alignment)
             steps = _in_bytes(strides, itemsize)
@@ -205,8 +213,8 @@ def host_allocator(
     empty, element_type = _torch_empty(sys.modules["torch"]), torch_dtype(dtype)
 
     def allocate_tensor(shape: Ints, strides: Ints) -> Allocation:
-        if math.prod(shape) >= pooled_elements or alignment > CACHE_LINE:
-            return pool.allocate(TorchBlock, shape, strides, dtype, alignment)
+        if (elements := math.prod(shape)) >= pooled_elements or alignment > CACHE_LINE:
+            return pool.allocate(TorchBlock, dtype, alignment, elements * itemsize, shape, strides)
         tensor = empty(shape, strides, element_type)
         return tensor, tensor.data_ptr()
 

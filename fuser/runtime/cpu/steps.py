@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from fuser.ir import FLAG_BYTES
 from fuser.lower.kernel import FLAG
+from fuser.runtime import private
 from fuser.runtime.call.arguments import filled, separate_arguments
 from fuser.runtime.call.mismatches import cannot_allocate, flagged
 from fuser.runtime.call.script import Script, tuple_of
 from fuser.runtime.call.sharing import host_snapshot
 from fuser.runtime.cpu.builtin import Kind, builtin_launch
 from fuser.runtime.cpu.device import CpuExecutable, work_in_bytes
-from fuser.runtime.cpu.memory import POOLED_BYTES, host_allocator, small_tensor_maker
+from fuser.runtime.cpu.memory import (
+    POOLED_BYTES,
+    host_allocator,
+    large_tensor_maker,
+    small_tensor_maker,
+)
 from fuser.runtime.libraries.arrays import Array, Library, numpy_window
-from fuser.runtime.libraries.host import VIEWERS, host_libraries, host_routine
+from fuser.runtime.libraries.host import host_libraries, host_routine
 from fuser.runtime.plan import CompiledKernel, Plan, TensorSpec, accesses
 from fuser.scheduler.segmenter.delegation import LibraryCall, Window
 
@@ -50,15 +57,15 @@ def _allocate(
     script: Script, name: str, spec: TensorSpec, library: Library, pooled_bytes: int = POOLED_BYTES
 ) -> None:
     shape, strides = script.values(spec.shape), script.values(spec.strides)
-    maker = None
-    if library == "torch" and all(size.is_const for size in spec.shape):
+    maker, allocator = None, host_allocator(library, spec.dtype, spec.alignment, pooled_bytes)
+    if library == "torch" and all(size.is_const for size in spec.shape):  # each Python call counts
         elements = math.prod(size.arg for size in spec.shape)
         maker = small_tensor_maker(spec.dtype, spec.alignment, elements, pooled_bytes)
-    if maker:  # so small that each Python call counts
+        allocator = large_tensor_maker(spec.dtype, spec.alignment, elements)
+    if maker:
         empty, dtype = script.refer(maker[0], "empty"), script.refer(maker[1], "dtype")
         allocation = f"{name} = {empty}({shape}, {strides}, {dtype}); {name}_at = {name}.data_ptr()"
     else:
-        allocator = host_allocator(library, spec.dtype, spec.alignment, pooled_bytes)
         allocation = (
             f"{name}, {name}_at = {script.refer(allocator, 'allocate')}({shape}, {strides})"
         )
@@ -102,7 +109,8 @@ def _call_library(
         name, offset = names[window.name], script.value(window.offset)
         layout = f"{script.values(window.shape)}, {script.values(window.strides)}"
         if library == "torch":
-            return f"{script.refer(VIEWERS[library], 'view')}({name}, {layout}, {offset})"
+            view = private.torch_reinterpret(sys.modules["torch"])  # it needs no dispatcher
+            return f"{script.refer(view, 'view')}({name}, {layout}, {offset})"
         address = f"{name}_at + {offset} * {window.dtype.itemsize}"
         dtype = script.refer(window.dtype.numpy, "dtype")
         return f"{script.refer(numpy_window, 'window')}({address}, {dtype}, {layout})"
