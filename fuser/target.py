@@ -59,6 +59,7 @@ class Target:
     has_half_casts: bool = True  # between Half and Float
     has_extremes: bool = True  # a minimum and maximum that keep NaN, and order the zeros
     has_streaming_stores: bool = True  # that bypass the caches. Other cores do that unasked
+    has_string_stores: bool = False  # that fill lines in the caches without reading them
     triple: str = ""
     features: str = ""
     dot: str = ""  # a CPU's best instruction for sums of products of bytes; "" if it has none

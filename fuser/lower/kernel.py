@@ -112,6 +112,9 @@ class Bypass:
     reach: int = 512
 
 
+FILL = "fill"  # the argument of a STORE of one constant, in far more lanes than a register has
+
+
 class Hint(IntEnum):
     """The argument of a PREFETCH, or of a GPU's LOAD whose neighbours will soon be wanted."""
 

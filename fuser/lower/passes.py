@@ -13,6 +13,7 @@ from fuser.idmodel import IdModel
 from fuser.ir import Fusion, TensorView
 from fuser.lower.build.statements import build_statements
 from fuser.lower.cpu.choices import branch_on_choices, merge_chosen_loads
+from fuser.lower.cpu.fills import fill_runs
 from fuser.lower.cpu.fission import find_statistics_first
 from fuser.lower.cpu.gathers import pick_near_lanes
 from fuser.lower.cpu.interior import mask_gates, unswitch_interior
@@ -121,6 +122,7 @@ def _passes(target: Target, fusion: Fusion, write_in_place: Pass | None) -> dict
         ("prefetch tiles", cpu, partial(prefetch_tiles, target=target, legalize=legalize)),
         ("prefetch chunks", cpu, partial(prefetch_chunks, target=target, legalize=legalize)),
         ("stream stores", cpu, partial(stream_stores, sizes=sizes, target=target)),
+        ("fill runs", cpu, partial(fill_runs, target=target)),
     ]
     return {name: run for name, applies, run in table if applies}
 

@@ -171,6 +171,7 @@ class Op(Enum):
     # each lane by itself. A gate is one Bool or a mask; memory behind a false one is untouched.
     LOAD = ("load", Kind.SPECIAL, 4, None)  # (buffer or version, offset, gate, fallback)
     # A lower.Bypass as arg makes it stream; it is then ungated, and aligned to its size.
+    # With lower.FILL it is one instruction, however many lanes it has.
     STORE = ("store", Kind.SPECIAL, 4, None)  # (buffer or version, offset, value, gate)
     PREFETCH = ("prefetch", Kind.SPECIAL, 2, None)  # (buffer, any offset); arg: a lower.Hint
     NOTHING = ("nothing", Kind.SPECIAL, 0, None)  # what a deleted statement becomes

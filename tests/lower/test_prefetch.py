@@ -64,6 +64,31 @@ def test_the_many_rows_of_a_tile_share_the_room_for_hints():
     ("function", "has_hints"), [(torch.neg, False), (torch.ones_like, True), (torch.triu, True)]
 )
 def test_a_light_loop_has_hints_only_if_its_own_loads_cannot_run_ahead(function, has_hints):
-    cpu = CpuDevice(replace(default_target(), processors=2, l2_bytes=1 << 18))
+    cpu = CpuDevice(
+        replace(default_target(), processors=2, l2_bytes=1 << 18, has_string_stores=False)
+    )
     (kernel,) = fuser.jit(function, device=cpu).compile(noise(512, 512).double()).kernels
     assert any(x.op is Op.PREFETCH for x in roots(kernel.ir.body)) == has_hints
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        (torch.bool, True),
+        (torch.int8, -3),
+        (torch.bfloat16, 1.5),
+        (torch.float16, -0.0),
+        (torch.float32, 0.1),
+        (torch.int64, -(2**40)),
+        (torch.float64, 0.1),
+    ],
+)
+@pytest.mark.parametrize("length", [1 << 21, (1 << 21) + 37])
+def test_a_long_run_of_a_constant_is_filled_to_its_end(dtype, value, length):
+    x = torch.empty(length, dtype=dtype)
+    program = fuser.jit(lambda x: torch.full_like(x, value)).compile(x)
+    (kernel,) = program.kernels
+    verify(kernel.ir)
+    assert torch.equal(program(x)[0].view(torch.uint8), torch.full_like(x, value).view(torch.uint8))
+    if length % 2 == 0 and 8 * x.nbytes <= default_target().l3_bytes:
+        assert ("rep stos" in kernel.source) == default_target().has_string_stores

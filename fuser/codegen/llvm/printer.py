@@ -21,6 +21,7 @@ from fuser.codegen.llvm.builder import I32, I64, POINTER, VOID, Builder, Type, V
 from fuser.errors import InternalError
 from fuser.integers import next_power_of_two
 from fuser.lower.kernel import (
+    FILL,
     FLAG,
     Block,
     Bypass,
@@ -146,6 +147,8 @@ class _Printer:
                 self.loop(stmt)
             elif isinstance(stmt, If):
                 self.branch(stmt)
+            elif stmt.op is Op.STORE and stmt.arg == FILL:
+                self.fill(*stmt.operands[:3])
             elif stmt.op is Op.STORE:
                 self.store(*stmt.operands, bypass=stmt.arg)
             elif stmt.op is Op.PREFETCH:
@@ -352,6 +355,14 @@ class _Printer:
             kind = "store" if offset.lanes == 1 else "scatter"
             function = f"llvm.masked.{kind}.{stored.type.mangled}.{address.type.mangled}"
             b.call(VOID, function, stored, address, b.splat(self.value(gate), value.lanes))
+
+    def fill(self, memory: Node, offset: Node, value: Node) -> None:
+        b, address, lanes = self.b, self.address(memory, offset), 8 // memory.dtype.itemsize
+        element = self.to_stored(self.value(value.operands[0]), memory.dtype)
+        word = b.let(I64, f"bitcast {b.splat(element, lanes)} to i64")
+        registers = "={di},={cx},0,1,{ax},~{memory},~{dirflag}"
+        operands = f"{address}, i64 {value.lanes // lanes}, {word}"
+        b.do(f'call {{ptr, i64}} asm sideeffect "rep stosq", "{registers}"({operands})')
 
     def lies_clear(self, memory: Node, bypass: Bypass) -> Value:
         """The same in every trip, so LLVM takes it out of the loops."""

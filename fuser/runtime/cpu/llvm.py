@@ -134,6 +134,8 @@ def cpu_target(name: str, features: str = "", triple: str = "") -> Target:
         has_half_casts=is_arm or "f16c" in enabled,
         has_extremes=not triple.startswith("x86"),
         has_streaming_stores=not is_arm,
+        # Older cores have slow ones, and LLVM assembles them only for the host.
+        has_string_stores=enabled >= _V4 and triple == llvm.get_process_triple(),
         triple=triple,
         features=features,
         dot=next((dot for dot, needs in _DOTS.items() if needs <= enabled), ""),
@@ -267,6 +269,7 @@ def _architecture(triple: str) -> Any:
     if triple == host_target().triple:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()

@@ -26,6 +26,7 @@ from fuser.lower.kernel import (
     If,
     Kernel,
     Stmt,
+    buffer_of,
     inputs_of,
     is_leaf,
     loops_in,
@@ -50,7 +51,7 @@ Seen = dict[Node, Node | None]
 def prefetch(kernel: Kernel, target: Target, has_windows: bool = False) -> Kernel:
     """Windows move on through memory, whichever way their taps go, and many lie at a border."""
     large = worth_prefetching(kernel, target)
-    if all(x.op is not Op.LOAD for x in roots(kernel.body)):
+    if not any(x.op is Op.LOAD and buffer_of(x.operands[0]) in large for x in roots(kernel.body)):
         room = ABSORBED * target.processors * target.l2_bytes
         large = worth_prefetching(kernel, replace(target, l2_bytes=room))
     if kernel.has_tiles:  # a block's results leave in one burst, which hints only hold up
