@@ -10,7 +10,7 @@ It sees only the PTX that NVRTC made, so it is a witness independent of the comp
 `ptx/` turns the text into steps, which update many threads at once. `execute` decides which
 threads, or `lanes`, take which steps, and holds them at `barriers`. The meaning of an instruction
 is in `arithmetic/` or `memory/`. A failed check raises one of the `faults`, to which `reports` adds
-the thread and the source line.
+the thread and the source line. `undefined` follows values from unwritten local memory to their use.
 
 A launch returns `counts`, to which `profiler` adds sectors and bank conflicts if asked. `queues/`
 orders launches as a driver does.

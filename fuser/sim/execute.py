@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fuser.sim import undefined
 from fuser.sim.barriers import Collective
 from fuser.sim.counts import Counts, Traffic
 from fuser.sim.faults import Fault, SimulatorError
@@ -27,7 +28,7 @@ from fuser.sim.memory.spaces import GenericSpace, HostSpace, SharedSpace, Space,
 from fuser.sim.profiler import Profiler
 from fuser.sim.ptx.decode import BasicBlock, Call, Jump, Module, Routine
 from fuser.sim.ptx.state import Batch, Dim3, Frame
-from fuser.sim.ptx.syntax import Function, Layout
+from fuser.sim.ptx.syntax import Function, Instruction, Layout
 from fuser.sim.ptx.types import Value
 from fuser.sim.reports import report, report_deadlock
 
@@ -154,14 +155,27 @@ def _run(module: Module, routine: Routine, frame: Frame, depth: int) -> None:
 def _run_steps(
     module: Module, routine: Routine, block: BasicBlock, frame: Frame, may_free: bool
 ) -> None:
+    stack = frame.batch.stack
     for instruction, step, dead in block.steps:
+        if frame.undefined:
+            _follow(module, frame, instruction)
         try:
             step(frame)
         except Fault as fault:
             raise report(fault, instruction, module, frame.batch) from None
+        if stack.unwritten:
+            undefined.note_load(frame, instruction)
         # Only a parked lane can stand at a lower counter. With none, what is dead is dead for all.
         for number in dead if may_free else ():
             frame.registers[number] = routine.unset_registers[number]
+            frame.undefined.pop(number, None)
+
+
+def _follow(module: Module, frame: Frame, instruction: Instruction) -> None:
+    try:
+        undefined.follow(frame, instruction)
+    except undefined.UndefinedUse as fault:
+        raise report(fault, fault.load, module, frame.batch) from None
 
 
 def _leave(
@@ -176,6 +190,8 @@ def _leave(
     if block.ending is None:
         return [(block.end, lanes)]
     instruction, guard, action = block.ending
+    if frame.undefined:
+        _follow(module, frame, instruction)
     if guard is not None:
         taken = lanes.where(guard(frame))
     if not taken:

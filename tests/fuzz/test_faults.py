@@ -279,3 +279,25 @@ def test_a_shared_sum_is_stored_after_the_shared_peak_that_it_needs():
     device, x = CpuDevice(replace(host_target(), processors=4, **tiny)), counting(1, 48, 3) % 7
     for result, expected in zip(jit(function, device=device)(x), function(x), strict=True):
         np.testing.assert_allclose(result, expected, rtol=1e-5)
+
+
+def test_a_local_load_may_be_lifted_out_of_its_guard():
+    """NVRTC does so here, for the threads y that only the cat needs."""
+    x, pieces = counting(5, 3, 3), [counting(3, 3, n, dtype=np.float64) for n in (1, 2, 2)]
+    with FusionDefinition() as fd:
+        rows = fd.ops.reshape(fd.define_tensor([5, 3, 3]), new_shape=[5, -1, 9, 1])
+        tvs = [fd.define_tensor(list(each.shape), dtype=DataType.Double) for each in pieces]
+        fd.add_output(moved := fd.ops.stride_order(rows, stride_order=[2, 0, 1, 3]))
+        fd.add_output(joined := fd.ops.cat(tvs, dim=2))
+    fd.sched.merge(joined, 0)
+    fd.sched.parallelize(joined, 1, ParallelType.block_y)
+    for factor in (3, 2):
+        fd.sched.split(moved, 2, factor)
+    for axis, parallel in {0: "block_x", 2: "unroll", 4: "block_y"}.items():
+        fd.sched.parallelize(moved, axis, getattr(ParallelType, parallel))
+    fd.sched.propagate_to_inputs()
+
+    results = fd.compile([x, *pieces], "sim", symbolic_axes=[])(x, *pieces)
+
+    np.testing.assert_array_equal(results[0], x.reshape(5, 1, 9, 1))
+    np.testing.assert_array_equal(results[1], np.concatenate(pieces, 2))

@@ -206,6 +206,56 @@ def test_reading_an_unwritten_element_of_a_local_array_is_caught():
     assert caught("local load .* never written", lines, n=50) == [((0, 50), lines[2])]
 
 
+LIFTED = """
+.version 8.0
+.target sm_90
+.address_size 64
+.visible .entry k(.param .u64 out) {{
+  .local .align 8 .b8 depot[8];
+  .reg .pred %p<3>;
+  .reg .b32 %r<5>;
+  .reg .b64 %rd<4>;
+  ld.param.u64 %rd1, [out];
+  mov.u32 %r1, %tid.x;
+  mul.wide.u32 %rd2, %r1, 4;
+  add.s64 %rd1, %rd1, %rd2;
+  mov.u64 %rd3, depot;
+  setp.lt.u32 %p1, %r1, 2;
+  st.local.u32 [%rd3+4], %r1;
+  @%p1 st.local.u32 [%rd3], %r1;
+  ld.local.v2.u32 {{%r2, %r4}}, [%rd3];
+  add.s32 %r3, %r2, 5;
+  {}
+  st.global.u32 [%rd1], %r3;
+END:
+  ret;
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        ("@!%p1 bra END;", [5, 6, 0, 0]),
+        ("selp.b32 %r3, %r3, %r4, %p1;", [5, 6, 2, 3]),
+        ("@!%p1 mov.u32 %r3, 9;", [5, 6, 9, 9]),
+        ("", None),
+        ("selp.b32 %r3, %r4, %r3, %p1;", None),
+        ("setp.eq.u32 %p2, %r3, 0; mov.u32 %r3, 9; @%p2 bra END;", None),
+        ("setp.eq.u32 %p2, %r3, 0; selp.b32 %r3, 1, 2, %p2;", None),
+    ],
+)
+def test_an_unwritten_local_value_is_a_fault_only_if_it_is_used(use, expected):
+    module, out = parse(LIFTED.format(use)), aligned(np.zeros(4, np.int32))
+    if expected:
+        run(module, 1, 4, out=out)
+        assert out.tolist() == expected
+    else:
+        with pytest.raises(
+            SimulatorError, match=r"(?s)thread \(2, 0, 0\).*never written.*ld.local"
+        ):
+            run(module, 1, 4, out=out)
+
+
 def test_a_call_does_not_inherit_the_local_memory_of_the_last():
     source = f"""
     __device__ __noinline__ int f(int n, int at) {{

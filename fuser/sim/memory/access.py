@@ -1,7 +1,8 @@
 """One load or store by many lanes, and the rules that hold in every space.
 
 An access is legal if it is aligned to its own width and the bytes that it uses lie within one
-range. A store's range must be writable, and a load's bytes must have been written.
+range. A store's range must be writable, and a load's bytes must have been written, unless
+they are local and their value is ignored.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from fuser.sim.memory.regions import Range
 from fuser.sim.ptx.types import Value
 
 WIDEST = 64  # bytes in one access: eight elements of eight
+NEVER_WRITTEN = "is of memory that was never written"
 _EVERY_LANE = np.ones(1, bool)
 
 
@@ -85,7 +87,7 @@ class Access:
         elif not (flags := windows[starts].view(bool)).all():
             used = flags.reshape(-1, span)[:, np.array(self.footprint.used) - first]
             if not used.all():
-                self._fault(~used.all(axis=1), "is of memory that was never written")
+                self._fault(~used.all(axis=1), NEVER_WRITTEN)
 
     def overlaps(self, start: int, end: int) -> bool:
         return start < self.high and self.low < end

@@ -166,6 +166,17 @@ class Stack(Rows):
     def __init__(self, lanes: int) -> None:
         super().__init__("local", lanes, sharers=1)
         self.top = 0
+        # The last load with bytes that nothing wrote, and which those were in each of its lanes.
+        self.unwritten: tuple[Access, Value] | None = None
+
+    def load(self, addresses: Value, lanes: Lanes, footprint: Footprint) -> Value:
+        """Such a load is no fault yet: see `sim.undefined`."""
+        access, offsets = self._locate(addresses, lanes, footprint)
+        positions = access.positions(offsets)
+        flags = self.written.ravel().view(f"V{access.width}").take(positions).view(bool)
+        if not flags.all():
+            self.unwritten = access, ~flags.reshape(-1, access.width)
+        return lanes.spread(self._items(access).take(positions))
 
     def push(self, frame: Layout) -> int:
         """Make room for a frame, and return its address."""

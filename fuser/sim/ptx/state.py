@@ -10,10 +10,12 @@ import numpy as np
 
 from fuser.sim.counts import Counts
 from fuser.sim.lanes import WARP_SIZE, Lanes
+from fuser.sim.memory.access import Access
 from fuser.sim.memory.dependence import Dependence
 from fuser.sim.memory.races import Clock
 from fuser.sim.memory.spaces import Space, Stack
 from fuser.sim.profiler import Profiler
+from fuser.sim.ptx.syntax import Instruction
 from fuser.sim.ptx.types import POISON, TYPES, UNSIGNED, Value, uniform
 
 Dim3 = tuple[int, int, int]
@@ -93,3 +95,7 @@ class Frame:
     # Whether other lanes will still run in this call. If none will, a write need not spare
     # their part of a register.
     divergent: bool = False
+    # Its loads of unwritten local memory. A register with a value from those has, for each lane,
+    # the number of the load, from 1.
+    stray_loads: list[tuple[Instruction, Access]] = field(default_factory=list)
+    undefined: dict[int, Value] = field(default_factory=dict)
