@@ -37,7 +37,7 @@ from fuser.scheduler.heuristics.cpu.loops import BLOCKS_PER_CORE, costly
 from fuser.scheduler.heuristics.gpu import transposes
 from fuser.scheduler.heuristics.gpu import windows as gpu
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape, vector_width
-from fuser.scheduler.heuristics.gpu.images import place_images
+from fuser.scheduler.heuristics.gpu.images import block_of_images, correlate_images, place_images
 from fuser.scheduler.heuristics.gpu.launch import Launch, X, spread
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
@@ -63,8 +63,9 @@ def divide_windows(
     """A correlation is divided until it fills the machine, and on a CPU until L2 holds a part."""
     is_inner = windows.run_of(reduction) in reduction.reduced
     results = volume(x for x in reduction.kept if not windows.is_tap(x))
-    length, parts = volume(reduction.reduced), 1
+    length, parts, block = volume(reduction.reduced), 1, None
     if form is Form.correlation and target.simt:
+        block = block_of_images(windows, reduction, target)
         reduction, parts = gpu.divide(windows, reduction, target)
     elif form is Form.correlation and results * length >= target.parallel_work:
         streams, each = (results, length) if is_inner else (1, results * length)
@@ -72,7 +73,11 @@ def divide_windows(
         parts = min(max(cached, ceil_div(2 * target.processors, streams)), length // MIN_CHUNK)
     reduced = windows.unmerged(reduction.reduced)
     rows = [x for x in reduced[:-1] if target.simt and windows.slide(x)]
-    return replace(reduction, is_inner=is_inner), in_parts(reduced, parts, MAX_UNROLL, rows)
+    division = in_parts(reduced, 1 if block else parts, MAX_UNROLL, rows)
+    if block and not (reduced[0].is_constant and reduced[0].size <= block.x):
+        chunks, own = reduced[0].split(block.x)
+        division = [chunks], [own, *reduced[1:]]
+    return replace(reduction, is_inner=is_inner), division
 
 
 def choose_for_windows(facts: Facts, target: Target) -> Params | Cut | None:
@@ -201,6 +206,10 @@ class _Placer:
             tiler.outer.sort(key=lambda x: x is along[0])
         if target.simt:
             self._unroll_taps(MAX_TERMS)
+            block = block_of_images(windows, reduction, target) if self.has_own_block else None
+            if block and correlate_images(tiler, terms, block, self.nest):
+                self.block = block
+                return tiler, {tv: terms}
             width = ACCESS_BYTES // reduction.itemsize if along else self.width
             self.block = gpu.correlate(tiler, terms, windows, bool(along), width, target)
             return tiler, {tv: terms}

@@ -172,6 +172,8 @@ def filtered(x):
         (lambda x: F.avg_pool2d(x, 3, 2), torch.clone, (9, 7, 10, 22), torch.float32),
         (filtered, torch.clone, (7, 8, 13, 7), torch.float32),
         (blur, last, (51, 9, 7, 3), torch.float32),
+        (filter_gradient, torch.clone, (21, 8, 7, 5), torch.float32),
+        (filter_gradient, torch.clone, (70, 3, 5, 5), torch.float32),
         (doubled, torch.clone, (7, 5, 9, 13), torch.float32),
         (wrapped, torch.clone, (7, 5, 9, 9), torch.float16),
     ],
@@ -182,7 +184,7 @@ def test_small_images_go_whole_through_shared_memory(function, layout, shape, dt
     program = fuser.jit(function).compile(x, device=SMALL)
 
     torch.testing.assert_close(program(x)[0], function(x), rtol=1e-5, atol=1e-4)
-    assert "_tile" in program.kernels[-1].source
+    assert "_tile" in program.kernels[0].source
 
 
 def test_a_strips_weights_are_copied_before_its_threads_branch():

@@ -12,17 +12,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from fuser.integers import rounded_up
+from fuser.integers import power_of_two_within, rounded_up
 from fuser.ir import Layout, ParallelType, TensorView
-from fuser.scheduler.heuristics.analysis import NestFacts
-from fuser.scheduler.heuristics.axes import Axis, merge_axes, volume
-from fuser.scheduler.heuristics.gpu.blocks import THREADS
-from fuser.scheduler.heuristics.gpu.launch import Launch, X
+from fuser.scheduler.heuristics.analysis import NestFacts, Reduction
+from fuser.scheduler.heuristics.axes import (
+    MAX_UNROLL,
+    SHORT_AXIS,
+    Axis,
+    as_blocks,
+    merge_axes,
+    volume,
+)
+from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape
+from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y
 from fuser.scheduler.heuristics.tiling import Tiler
-from fuser.target import ACCESS_BYTES, WARP
+from fuser.scheduler.heuristics.windows import Windows
+from fuser.target import ACCESS_BYTES, WARP, Target
 
 MAX_RESULTS = 32  # of a thread
 MAX_TERMS = 400  # that it adds up for those
+MAX_AREA, MAX_PRODUCTS = 100, 1600  # of an image that one thread of a correlation takes
 
 
 def place_images(
@@ -69,3 +78,40 @@ def _count(launch: Launch, images: list[Axis], rows: list[Axis], nest: NestFacts
         return math.gcd(count, channels) in (count, channels), filled
 
     return max((n for n in range(unit, most + 1, unit) if n * height >= WARP), key=merit, default=0)
+
+
+def block_of_images(windows: Windows, sums: Reduction, target: Target) -> BlockShape | None:
+    """For a correlation whose threads can each take an image: x for the batch, y for channels.
+
+    It has no serial loop, so that its loads can go through shared memory too.
+    """
+    batch, *places = sums.reduced
+    kept = [x for x in sums.kept if not windows.is_tap(x)]
+    if not (kept and places and all(map(windows.slide, places))) or windows.slide(batch):
+        return None
+    channels, area, taps = kept[-1], volume(places), volume(sums.kept) // volume(kept)
+    steps = [(a or 0, b) for a, b in zip(channels.input_strides, batch.input_strides) if a != 0]
+    if not steps or any(a < area or b != a * channels.size for a, b in steps):
+        return None
+    sizes = [a * sums.itemsize for a, _ in steps]
+    y = math.gcd(channels.size, MAX_UNROLL)
+    if y < max(SHORT_AXIS, ACCESS_BYTES // math.gcd(ACCESS_BYTES, *sizes)):
+        y = channels.size  # the whole tile is then one run
+    threads = min(THREADS, power_of_two_within(target.shared_bytes * 5 // 6 // sum(sizes)))
+    x = min(WARP, power_of_two_within(threads // y))
+    is_known = all(axis.is_constant for axis in [channels, *places])
+    is_short = area <= min(MAX_AREA, MAX_PRODUCTS // taps)
+    are_many = volume([batch, *kept]) >= THREADS * target.processors
+    fills_warps = x >= MAX_UNROLL and x * y % WARP == 0 and threads > WARP
+    return BlockShape(x, y) if is_known and is_short and are_many and fills_warps else None
+
+
+def correlate_images(tiler: Tiler, terms: Tiler, block: BlockShape, nest: NestFacts) -> bool:
+    """Place the loops for `block_of_images`, if the batch was divided for it."""
+    (batch, *places), (channels, *parts) = terms.outer, tiler.outer
+    if not (batch.is_constant and batch.size <= block.x and all(map(_is_dense, nest.large))):
+        return False
+    (once, images), (groups, few) = batch.split(block.x), channels.split(block.y)
+    terms.outer, terms.unrolled = [images.on(X)], [once, *places]
+    tiler.outer = [as_blocks([*parts, groups]), few.on(Y)]
+    return True
