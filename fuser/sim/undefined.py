@@ -38,9 +38,9 @@ def note_load(frame: Frame, load: Instruction) -> None:
     assert stack.unwritten
     (access, is_unwritten), stack.unwritten = stack.unwritten, None
     frame.stray_loads.append((load, access))
-    for part, marks in zip(parts, is_unwritten.reshape(len(is_unwritten), len(parts), -1).any(2).T):
+    for part, flags in zip(parts, np.hsplit(is_unwritten, len(parts))):
         origins = np.zeros(len(frame.lanes.mask), np.int32)
-        origins[access.lanes.indices[marks]] = len(frame.stray_loads)
+        origins[access.lanes.indices[flags.any(axis=1)]] = len(frame.stray_loads)
         for number in _registers(load, part):
             _mark(frame, number, access.lanes.mask, origins)
 
