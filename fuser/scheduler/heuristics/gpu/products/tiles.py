@@ -126,14 +126,24 @@ def _form(weights: Weights, m: int, columns: int, target: Target) -> Form:
         return Form.rows  # k is nearly dense too
     # With one row of plain weights, multiply-adds have time to spare, and read whole lines.
     needs_time = m > 1 + weights.is_narrow or not (weights.is_narrow or weights.is_plain)
-    # A few long sums can each have a block, where a tensor core would leave them all to one.
-    k, narrowness = volume(weights.reduced + weights.pieces), ACCESS_BYTES // weights.access
-    are_few = m * columns <= 2 * target.processors * narrowness and weights.is_along_k
-    are_few &= narrowness == 1 or m * columns * k <= target.processors * target.parallel_work // 3
-    are_few &= k * min(narrowness, 4) >= 2 * target.max_threads
-    if weights.has_halves and needs_time and not are_few:
+    if weights.has_halves and needs_time and not _are_few_and_long(weights, m, columns, target):
         return Form.mma
     return Form.rows if weights.is_along_k else Form.columns
+
+
+def _are_few_and_long(weights: Weights, m: int, columns: int, target: Target) -> bool:
+    """Whether each sum should have a block, where a tensor core would leave them all to a few.
+
+    Narrow loads slow a tensor core most. The longest sums are better divided between two kernels.
+    """
+    k, narrowness = volume(weights.reduced + weights.pieces), ACCESS_BYTES // weights.access
+    return (
+        weights.is_along_k
+        and m * columns <= 2 * target.processors * narrowness
+        and (narrowness == 1 or m * columns * k <= target.processors * target.parallel_work // 3)
+        and k * min(narrowness, 4) >= 2 * target.max_threads
+        and k * volume(weights.pieces) * min(m, 2) <= target.parallel_work * 3 // 4
+    )
 
 
 def _for_mma(shape: Shape, target: Target) -> Tile:
@@ -242,7 +252,9 @@ def _for_whole_columns(shape: Shape, target: Target) -> Tile | None:
     if weights.itemsize == 1 and FEW_TOTALS // 2 <= rows <= MAX_ROWS // shape.pieces:
         columns = max(1, MAX_TOTALS * 3 // 4 // (max(rows, FEW_TOTALS) * shape.siblings))
         lanes = weights.lanes
-    elif weights.is_plain and weights.access < ACCESS_BYTES:
+    elif weights.is_plain and weights.is_dense and weights.access < ACCESS_BYTES:
+        if shape.k * weights.itemsize * shape.siblings > SHORT_BYTES:
+            return None
         columns, lanes = 1, shape.k  # with no loop, `lower.gpu.coalesce` can move the weights
     else:
         return None
@@ -294,6 +306,8 @@ def _divide(
     is_light &= 2 * warps * threads > resident
     words = usual // 2 if is_light else (usual * 3 // 2 if weights.is_along_k else usual) - totals
     runs = power_of_two_within(min(words // run.words, MAX_FACTORS // run.factors))
+    if weights.itemsize == 1 and weights.is_along_k and not weights.has_halves and run.shape.m > 1:
+        runs = min(runs, 2)  # unpacked weights wait in registers for each row, and more would spill
     each = ceil_div(steps, warps)
     registers = usual if is_light else 2 * usual if totals <= MAX_TOTALS else 3 * usual
     return warps, ceil_div(each, ceil_div(each, runs)), registers

@@ -67,6 +67,18 @@ class Weights:
         return self.lanes * self.itemsize
 
     @property
+    def is_dense(self) -> bool:
+        """Whether columns of a constant length lie end to end, from an aligned start."""
+        (k, *others), layout = self.reduced, self.tensor.layout
+        assert layout
+        is_run = not others and k.is_constant and k.stride == 1
+        return (
+            is_run
+            and any(x is k.extent for x in layout.strides)
+            and layout.alignment % ACCESS_BYTES == 0
+        )
+
+    @property
     def is_narrow(self) -> bool:
         """Whether aligned loads take under half of what they could, as where rows are odd."""
         return self.access < ACCESS_BYTES // 2
