@@ -264,7 +264,8 @@ def in_parts(
     # A round length keeps every chunk aligned, and all but the last free of tails.
     least = ceil_div(axes[0].size, parts)
     grain = ceil_div(next_power_of_two(least), steps)
-    chunk = rounded_up(least, math.lcm(grain, ACCUMULATORS if axes[0] in rows else 1))
+    together = ACCUMULATORS if least > 2 else 2
+    chunk = rounded_up(least, math.lcm(grain, together if axes[0] in rows else 1))
     if chunk < axes[0].size:
         chunks, axes[0] = axes[0].split(chunk)
         apart.append(chunks)

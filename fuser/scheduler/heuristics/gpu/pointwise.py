@@ -130,6 +130,8 @@ def _threads_for_whole_rows(launch: Launch, tiler: Tiler, nest: NestFacts) -> in
     fits = threads <= min(launch.target.max_threads, launch.target.resident_threads // 2)
     each = volume(tiler.unrolled + tiler.lanes) * sum(tv.dtype.itemsize for tv in nest.outputs)
     most = min(THREADS, launch.target.shared_bytes // 2 // each)
+    if threads > THREADS and volume(tiler.outer) // threads < launch.target.processors // 4:
+        return THREADS  # so few blocks would leave most multiprocessors idle
     return threads * max(1, most // threads) if fits else THREADS
 
 

@@ -137,6 +137,8 @@ def place_transposed(launch: Launch, found: Transpose, nest: NestFacts) -> Tiler
     trips = math.prod(lengths.values()) // min(read, written)
     threads = 2 * THREADS if trips > MAX_TRIPS * THREADS else THREADS
     threads = min(threads, WARP * ceil_div(trips, WARP))
+    if nest.reductions and (each := lengths[across] // read) <= threads:
+        threads -= threads % each  # a thread then keeps its channels, and their weights
     placed = _in_order(list(sides.values()), threads, written)
     placed.outer.insert(0, blocks)
     placed.staged = made or list(dict.fromkeys(nest.inputs[at] for at in turned))

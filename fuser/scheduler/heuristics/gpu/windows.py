@@ -205,7 +205,12 @@ def registers_for(sums: int, target: Target) -> int:
 
 def _resident(sums: int, target: Target) -> int:
     """How many blocks of a correlation a multiprocessor has the registers for."""
-    return target.max_threads // THREADS * (8 if sums <= FEW_SUMS else 3) // 8
+    return (
+        target.max_threads
+        // THREADS
+        * (8 if sums <= FEW_SUMS else 6 if sums <= 2 * FEW_TAPS else 3)
+        // 8
+    )
 
 
 def _strip(channels: Axis, places: int, taps: int, width: int, target: Target) -> BlockShape:
@@ -213,7 +218,10 @@ def _strip(channels: Axis, places: int, taps: int, width: int, target: Target) -
     most = max(in_a_word(width), power_of_two_within(MAX_SUMS // taps))
     lanes = math.gcd(const_factor(channels.extent), width, most)
     line = LINE_BYTES // ACCESS_BYTES * width
-    x = min(next_power_of_two(ceil_div(channels.size, lanes)), line // lanes, WARP // 2)
+    x = min(next_power_of_two(ceil_div(channels.size, lanes)), line // lanes, WARP)
+    # Half a warp's strips make more blocks with fewer partial sums, but should have two sectors.
+    if lanes >= in_a_word(width) or -channels.size % WARP >= WARP // 2:
+        x = min(x, WARP // 2)
     spare = channels.size * places // (target.processors * THREADS * ACCUMULATORS)
     lanes, x = min(lanes, power_of_two_within(spare)), x if spare else min(x, ACCUMULATORS)
     return BlockShape(x, WARP // x, THREADS // WARP, column_lanes=lanes)
