@@ -117,6 +117,7 @@ class Plan:
     checks: tuple[tuple[Node, tuple[str, str]], ...] = ()  # as in `Sizes.checks`
     derived: tuple[tuple[Node, Node], ...] = ()  # as in `Sizes.derived`
     draws: bool = True  # a plan that is only timed takes seeds of 0, and leaves generators alone
+    takes_snapshots: bool = True  # of arguments that overlap an overwritten one, or refuses those
 
     @property
     def kernels(self) -> list[CompiledKernel]:

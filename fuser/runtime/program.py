@@ -92,6 +92,10 @@ class Program:
             raise DeviceError(f'{self.device.name} has no streams: compile for "cuda" or "sim"')
         return self._stream_plan
 
+    def refuse_overlaps(self) -> None:
+        """Before its first call. An argument that overlaps an overwritten one becomes an error."""
+        self._plan = replace(self._plan, takes_snapshots=False)
+
     def explain(self) -> str:
         """Kernels with their schedules, library calls, views, and why cuts and copies are made.
 

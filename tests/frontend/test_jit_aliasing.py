@@ -232,3 +232,19 @@ def test_a_reshape_of_symbolic_sizes_is_a_view_wherever_pytorchs_is():
         got, wanted = jitted(x), function(x)
         assert torch.equal(got, wanted)
         assert (got.data_ptr() == x.data_ptr()) == (wanted.data_ptr() == x.data_ptr())
+
+
+@pytest.mark.parametrize("as_array", [torch.as_tensor, np.asarray])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_warm_call_refuses_an_overlap_and_changes_nothing(as_array, symbolic, device):
+    def update(x, y):
+        x += 1
+        return y * 2
+
+    function, memory = fuser.jit(update, device=device), as_array(np.zeros(64, np.float32))
+    for length in (6, 7, 8) if symbolic else (8, 8):
+        function(memory[:length], memory[32 : 32 + length])
+    before = memory.tolist()
+    with pytest.raises(InputError, match="argument 0 is changed in place"):
+        function(memory[:8], memory[4:12])
+    assert memory.tolist() == before

@@ -20,7 +20,7 @@ import numpy as np
 
 from fuser import ops, pipeline
 from fuser.cache import Axes, ProgramCache
-from fuser.errors import DefinitionError, InputError
+from fuser.errors import DefinitionError
 from fuser.frontend.binding import SymbolicAxes, number_type
 from fuser.frontend.jit import trees
 from fuser.frontend.jit.attempts import Job, Run, settled_run
@@ -43,7 +43,7 @@ from fuser.runtime import CompiledKernel, Program, describe, private, resolve_de
 from fuser.runtime.call.caller import Caller
 from fuser.runtime.call.gradients import GradientError
 from fuser.runtime.call.mismatches import Mismatch
-from fuser.runtime.call.sharing import find_clashes, share_memory
+from fuser.runtime.call.sharing import find_clashes, overlap_error, share_memory
 from fuser.runtime.libraries.arrays import library_of
 from fuser.symbolic import DataType
 from fuser.tuning import compile_for
@@ -105,7 +105,7 @@ class Jitted:
         if signature is None or keywords:
             return self._with_leaves(args, keywords, functools.partial(self._run, args, keywords))
         try:
-            outputs = None if signature.written else signature.try_call(args, self._device)
+            outputs = None if signature.writes else signature.try_call(args, self._device)
         except GradientError:
             outputs = None
         return self._run(args, keywords, signature, args) if outputs is None else outputs[0]
@@ -289,14 +289,13 @@ class _Signature:
         self._programs = ProgramCache(options)
         self.try_call = self._programs.try_call
         self._changes = 0
-        self.written: frozenset[int] = frozenset()  # by any of the programs
+        self.writes = False  # whether any of the programs overwrites an argument
         for kind in set(map(type, filter(_is_tensor, leaves))):
             pytorch.check_subclass(kind)
 
     def run(self, leaves: Sequence[Any], reads: ReadSet | None = None) -> Any:
-        if self.written:
+        if self.writes:  # a program could only refuse to overwrite what autograd follows
             gradients.require_none(leaves)
-            _check_apart(leaves, self.written)
         outputs = self.try_call(leaves, self._device)
         if outputs is None:
             compile = functools.partial(self._compile, leaves, reads)
@@ -318,6 +317,7 @@ class _Signature:
             return fusion
 
         program = self._programs.compile(leaves, self._device, bind)
+        program.refuse_overlaps()
         return cast(Program, _Traced(program, *hooks))
 
     def _count_change(self) -> None:
@@ -346,7 +346,7 @@ class _Signature:
         run = settled_run(job, reads, self._pinned)
         written = _write_back(run.trace.fusion, run.arguments)
         _check_apart(job.leaves, written)
-        self.written |= written
+        self.writes |= bool(written)
         leaves, structure = trees.flatten(run.returned, _is_result, {})
         for form, kind, _ in trees.parts(structure):
             if form == "object":
@@ -381,10 +381,7 @@ def _check_apart(leaves: Sequence[Any], written: Collection[int]) -> None:
     spans = [(x.span[0], sum(x.span), at) for at, x in arrays.items()]
     for target, other in find_clashes(spans, written):
         if share_memory(arrays[target], arrays[other]):
-            raise InputError(
-                f"argument {target} is changed in place, and shares memory with argument {other}: "
-                "pass a clone of one of them"
-            )
+            raise overlap_error(target, other)
 
 
 @overload

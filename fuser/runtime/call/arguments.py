@@ -298,6 +298,7 @@ def separate_arguments(script: Script, plan: Plan, snapshot: str) -> None:
     """Replace the arguments that overlap a written one. Comparing spans mostly rules that out."""
     if (clashes := clashes_among(script, plan)) is None:
         return
+    snapshot = snapshot if plan.takes_snapshots else "None"
     targets = script.refer(frozenset(plan.overwritten.values()), "written")
     pairs = {position: f"(in{position}, in{position}_at)" for position in plan.tensors}
     arguments = ", ".join(f"{position}: {pair}" for position, pair in pairs.items())

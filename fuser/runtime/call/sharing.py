@@ -1,7 +1,8 @@
 """Arguments that share memory with one that the program overwrites.
 
 Kernels are compiled as if nothing else reached the memory of an input that they overwrite. An
-argument that does reach it is replaced, for that call, by a snapshot of its old values.
+argument that does reach it is replaced, for that call, by a snapshot of its old values. `jit`
+refuses it instead, since its function would have seen the new ones.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ def separate(
     arguments: dict[int, Allocation],
     clashes: Sequence[Ints],
     written: Container[int],
-    snapshot: Callable[[Any, Array], Allocation],
+    snapshot: Callable[[Any, Array], Allocation] | None,
 ) -> list[Allocation]:
     """`arguments`, with a snapshot for each that shares an element with a written one."""
     snapshots: dict[int, Allocation] = {}
@@ -54,6 +55,8 @@ def separate(
         assert a and b
         if other in snapshots or not share_memory(a, b):
             continue
+        if snapshot is None:
+            raise overlap_error(target, other)
         if other in written:
             raise InputError(
                 f"arguments {min(target, other)} and {max(target, other)} share memory, and the "
@@ -61,6 +64,13 @@ def separate(
             )
         snapshots[other] = snapshot(arguments[other][0], b)
     return list((arguments | snapshots).values())
+
+
+def overlap_error(target: int, other: int) -> InputError:
+    return InputError(
+        f"argument {target} is changed in place, and shares memory with argument {other}: pass a "
+        "clone of one of them"
+    )
 
 
 def share_memory(*arrays: Array) -> bool:

@@ -30,9 +30,10 @@ class Untraceable(DefinitionError):
 
 def require_none(leaves: Sequence[Any]) -> None:
     """Raise what a program would, if autograd must follow one of `leaves`."""
-    for leaf in _tensors(leaves):
-        if leaf.requires_grad and sys.modules["torch"].is_grad_enabled():
-            raise GradientError("an argument requires grad")
+    if (torch := sys.modules.get("torch")) and torch.is_grad_enabled():
+        for leaf in leaves:
+            if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
+                raise GradientError("an argument requires grad")
 
 
 class Differentiable:
