@@ -18,6 +18,7 @@ STACK_BYTES = 256 << 10  # for a kernel's local arrays: half of a macOS thread's
 
 # GPUs.
 WARP = 32  # threads that run in step
+MAX_CELLS = 64  # of shared memory that a thread folds with no loop; more would spill
 MMA_THREADS = 4, 8  # of a warp, along the columns and the rows of a tensor core's results
 ACCESS_BYTES = 16  # the widest load or store of one thread
 SECTOR_BYTES = 32  # the unit in which global memory serves a warp

@@ -81,9 +81,7 @@ from fuser.symbolic.combiners import (
     members,
     nothing_like,
 )
-from fuser.target import Target
-
-MAX_CELLS = 64  # of shared memory that a thread folds with no loop; more would spill
+from fuser.target import MAX_CELLS, Target
 
 # Within one tensor, the cheapest kind of reduction loop is folded first.
 _FOLDING = (*IN_TURN, ParallelType.vectorize, *BLOCK)

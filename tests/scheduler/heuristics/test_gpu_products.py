@@ -377,8 +377,8 @@ def test_threads_y_share_the_rows_of_long_columns_of_bytes(rows):
     ("dtype", "m", "k", "n", "is_transposed", "block"),
     [
         (F32, 5, 37, 1101, True, (1, 128, 1)),  # whole columns
-        (BF16, 9, 259, 131, True, (4, 8, 8)),
-        (BF16, 9, 259, 131, False, (4, 8, 8)),
+        (BF16, 9, 259, 131, True, (4, 8, 2)),
+        (BF16, 9, 259, 131, False, (4, 8, 2)),
     ],
 )
 def test_odd_sides_of_a_product_that_fills_the_machine(dtype, m, k, n, is_transposed, block):
@@ -410,3 +410,14 @@ def test_few_columns_are_right_and_take_little_longer_than_their_launches(
 
     assert_exact(result.program, F.linear, inputs)
     assert result.ratio < 1.5
+
+
+def test_very_long_columns_of_nibbles_do_not_spill():
+    def function(x, pairs, scale):
+        return F.linear(x, ((halves(pairs) - 8.0) * scale).flatten(1))
+
+    pairs = torch.empty(6738, 654, 16, dtype=torch.uint8)
+    (kernel,) = compiled(
+        function, [torch.empty(8, 20928), pairs, torch.empty(6738, 654, 1)]
+    ).kernels
+    assert kernel.executable.binary.spill_bytes < 200  # a second set of totals makes it 1,024

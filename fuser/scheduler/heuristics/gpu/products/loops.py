@@ -22,6 +22,7 @@ from fuser.scheduler.heuristics.axes import Axis, as_blocks, merge_axes, volume
 from fuser.scheduler.heuristics.gpu.launch import X, Y, Z, spread, take_threads
 from fuser.scheduler.heuristics.gpu.products.cuts import reason_to_cut, unsuited
 from fuser.scheduler.heuristics.gpu.products.tiles import (
+    LONGEST_LOOP,
     MAX_ROWS,
     Form,
     Shape,
@@ -30,7 +31,7 @@ from fuser.scheduler.heuristics.gpu.products.tiles import (
     fetches_ahead,
 )
 from fuser.scheduler.heuristics.gpu.products.weights import Product, find_products
-from fuser.scheduler.heuristics.tiling import ACCUMULATORS, RUN, Tiler, short_runs
+from fuser.scheduler.heuristics.tiling import ACCUMULATORS, Tiler, short_runs
 from fuser.scheduler.params import NestParams, Params, ReductionPlan, Tiling
 from fuser.symbolic import ONE, const_factor, simplify
 from fuser.target import ACCESS_BYTES, Target
@@ -166,7 +167,7 @@ def _plan_product(product: Product, tile: Tile, facts: Facts) -> ReductionPlan:
     pieces = [axis.on(_UNROLL) for axis in weights.pieces]
     if tile.form is Form.rows and pieces:  # one chain of multiply-adds, and so fewer plain adds
         pieces, lanes = [], [merge_axes(pieces + lanes).on(_UNROLL)]
-    tiling = _tiling(total, [*short_runs(rest, 4 * RUN), *taken, *pieces, *lanes])
+    tiling = _tiling(total, [*short_runs(rest, LONGEST_LOOP), *taken, *pieces, *lanes])
     # A tensor core's threads each have results of their own, and so leave none free.
     together, alone = (None, tiling) if tile.form is Form.mma else (tiling, None)
     return ReductionPlan(facts.reductions.index(total), together, alone, first=TILE)

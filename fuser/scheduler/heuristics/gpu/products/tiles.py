@@ -15,9 +15,11 @@ from fuser.scheduler.heuristics.axes import volume
 from fuser.scheduler.heuristics.gpu.blocks import BLOCK_BYTES, LINE_THREADS
 from fuser.scheduler.heuristics.gpu.columns import block_bytes
 from fuser.scheduler.heuristics.gpu.products.weights import Product, Weights
+from fuser.scheduler.heuristics.tiling import RUN
 from fuser.target import (
     ACCESS_BYTES,
     LINE_BYTES,
+    MAX_CELLS,
     MMA_THREADS,
     SECTOR_BYTES,
     WARP,
@@ -33,6 +35,7 @@ MAX_FACTORS = 128  # that a thread unpacks in one trip; the time of a compile gr
 FEW_TOTALS = 8  # that leave most of a thread's usual registers to its loads
 SCHEDULERS = 4  # of a multiprocessor; a block has a warp for each
 LONG_RUNS = 8  # so many for each warp make its start and its end cheap, and waves of blocks even
+LONGEST_LOOP = 4 * RUN  # in trips; a longer sum nests two, which keeps its error small
 SHORT_BYTES = 256  # of a column; with fewer, warps that divided it would mostly add their results
 TERMS_FOR_A_ROW = 16  # that a thread adds into each total, for every row, before it shuffles
 SHARING_COLUMNS = 16  # of a block, for its loads of long rows to be few beside the weights
@@ -154,7 +157,8 @@ def _for_mma(shape: Shape, target: Target) -> Tile:
         # Packed weights take so few requests that those for the rows would be most of them. Where
         # a thread's pieces lie side by side in the rows, each of those is for twice the lines.
         are_close = any((piece.stride or 0) < x * weights.lanes for piece in weights.pieces)
-        packed = 8 if are_close and rows == 2 else 4
+        # Guards for a tail of k would make that many too long to unroll.
+        packed = 8 if are_close and rows == 2 and shape.k % (x * weights.lanes) == 0 else 4
         columns = 8 if shape.m > MAX_ROWS else packed if shape.pieces > 1 and shape.m > x else 2
         # Each request is for eight lines, however few bytes it takes. But of eight neighbouring
         # columns of odd length each has a known alignment, so that most loads of a run join.
@@ -165,7 +169,12 @@ def _for_mma(shape: Shape, target: Target) -> Tile:
         lanes = min(max(weights.lanes, columns), next_power_of_two(ceil_div(shape.k, x)))
         lanes = max(lanes if weights.is_narrow else min(lanes, weights.lanes), 4 // shape.pieces)
     else:
-        fewest = max(2, SECTOR_BYTES // (y * weights.itemsize))
+        is_small = shape.columns * shape.k * weights.itemsize < SCHEDULERS * block_bytes(target)
+        fewest = (
+            1
+            if is_small and not weights.prologue
+            else max(2, SECTOR_BYTES // (y * weights.itemsize))
+        )
         columns = _narrowed(8, fewest, y, shape, target)
         is_wide = (weights.lanes > 1 or columns == 8) and shape.k > 4 * x
         lanes = max(1, (8 if is_wide else 4) // shape.pieces)
@@ -176,6 +185,9 @@ def _for_mma(shape: Shape, target: Target) -> Tile:
         _, runs, registers = _divide(run, steps, threads, (1, 1), target)
         z = min(SCHEDULERS, power_of_two_within(shape.n // (y * columns)))
         return Tile(Form.mma, (x, y, z), rows, columns, lanes, runs, registers, is_short=True)
+    # A loop that adds up the warps' results takes as long as several more runs for each would.
+    if shape.pieces == 1 and steps <= (LONG_RUNS + 2) * (few := MAX_CELLS // run.totals):
+        warps = min(warps, few)
     z, runs, registers = _divide(run, steps, threads, (SCHEDULERS, warps), target)
     return Tile(Form.mma, (x, y, z), rows, columns, lanes, runs, registers)
 
@@ -236,9 +248,11 @@ def _for_bytes(run: _Run, target: Target) -> Tile | None:
     enough = target.processors * target.max_threads // 2
     if 2 * threads * most < enough or _narrowed(y, 1, run.columns, shape, target) < y:
         return None
-    most = min(most, max(SCHEDULERS, enough // threads))
+    # Past the longest loop, a second set of totals would spill.
+    least = next_power_of_two(ceil_div(steps, LONGEST_LOOP))
+    most = min(most, max(SCHEDULERS, least, enough // threads))
     run = replace(run, rows=ceil_div(run.rows, 2))  # whose loads hit the L1, and so give way
-    z, runs, registers = _divide(run, steps, threads, (1, most), target)
+    z, runs, registers = _divide(run, steps, threads, (least, most), target)
     block = x, max(y, SCHEDULERS * y // z), z
     return Tile(Form.rows, block, shape.m, run.columns, run.lanes, runs, registers)
 
@@ -350,8 +364,8 @@ def parts_for(product: Product, sizes: Sizes, target: Target) -> int:
     step, most = min(n, width) * each + row_bytes, 4 * target.processors
     if form is Form.rows and weights.has_halves:  # it has one column, and two rows at most
         blocks, step = batch * n * ceil_div(m, 2), 3 * each
-    elif form is Form.mma and not weights.is_along_k:  # each step is another line
-        step = max(LINE_BYTES // 2, max(min(n, width), MMA_THREADS[1]) * each) + row_bytes
+    elif form is not Form.rows and not weights.is_along_k:  # each step is another line
+        step = max(step, LINE_BYTES // 2 + row_bytes)
     elif form is Form.mma and weights.is_narrow:  # and so are its loads of the rows
         step = (MMA_THREADS[1] * weights.itemsize + row_bytes) * ACCESS_BYTES // weights.access
         if k * step > 3 * block_bytes(target):
