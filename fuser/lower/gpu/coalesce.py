@@ -234,11 +234,14 @@ class _Stager:
             accesses = [self._access(x, base) for x in nodes]
             if (waste := _waste(accesses)) < WASTEFUL:
                 continue
-            tile = _find_tile(self.buffers[memory], base, accesses)
+            tile = _find_tile(self.buffers[memory], base, accesses, ACCESS_BYTES)
+            is_table = waste >= RUINOUS and len(accesses) > TABLE
+            if tile is None and is_table:  # then even a copy of single elements pays
+                tile = _find_tile(self.buffers[memory], base, accesses, memory.dtype.itemsize)
             # The L1 makes up for much of a load's waste, and for none of a store's.
             is_dear = self.buffers[memory].written and waste >= DEAR_STORE
             slack = MILD if is_dear else 1
-            fewest = WARP if waste >= RUINOUS and len(accesses) > TABLE else self.count // 2
+            fewest = WARP if is_table else self.count // 2
             if tile is None or tile.size // tile.width * slack < fewest:
                 continue  # with fewer chunks, most threads would only wait
             if waste >= RUINOUS or all(self._passes(tile, x) <= slack for x in accesses):
@@ -300,12 +303,14 @@ def _waste(accesses: Sequence[_Access]) -> float:
     return requested / max(used, 1)
 
 
-def _find_tile(memory: Buffer, base: Node, accesses: Sequence[_Access]) -> _Tile | None:
+def _find_tile(
+    memory: Buffer, base: Node, accesses: Sequence[_Access], nbytes: int
+) -> _Tile | None:
     """The aligned chunks that `accesses` touch, if those are equal runs at equal distances."""
     itemsize = memory.node.dtype.itemsize
-    if memory.node.dtype is DataType.Index or memory.alignment % ACCESS_BYTES:
+    if memory.node.dtype is DataType.Index or memory.alignment % nbytes:
         return None
-    width = ACCESS_BYTES // itemsize
+    width = nbytes // itemsize
     elements = np.unique(
         np.concatenate([x.starts + k for x in accesses for k in range(x.node.lanes)])
     )
@@ -335,5 +340,10 @@ def _with_step(tile: _Tile) -> _Tile:
     starts = max((x.starts for x in tile.accesses), key=len)[:2]
     apart = [tile.packed(const(int(x))).arg for x in starts]
     step, rest = divmod(abs(apart[-1] - apart[0]), tile.width)
-    divides = step and not rest and tile.size // tile.width % step == 0
+    divides = (
+        step
+        and tile.width * tile.memory.dtype.itemsize == ACCESS_BYTES
+        and not rest
+        and tile.size // tile.width % step == 0
+    )
     return replace(tile, step=step) if divides else tile

@@ -40,6 +40,8 @@ def unroll_within_bounds(kernel: Kernel, target: Target) -> Kernel:
             LONGEST, full // 2
         ):
             break
+    if full <= 2 * LONGEST and _loads(shorter.body) > 3 * _loads(whole.body) // 2:
+        return whole  # its copies share their loads, as the rows of a resampling do
     # Where unrolling decides a cat's choices, the loop is hardly shorter.
     return shorter if length <= full // 2 else whole
 
@@ -86,3 +88,12 @@ def _length(body: Block) -> int:
     arms = sum(max(_length(x.body), _length(x.otherwise)) for x in body if isinstance(x, If))
     choices = len(sites) + sum(x.op is Op.WHERE for x in nodes)
     return len(nodes) + CHOICE * choices + loops + arms
+
+
+def _loads(body: Block) -> int:
+    """The most that a thread makes, where loops have constant lengths."""
+    own = sum(x.op is Op.LOAD for x in walk(x for x in body if isinstance(x, Node)))
+    loops = (x for x in body if isinstance(x, For))
+    trips = sum(_loads(x.body) * (int(x.extent.arg) if x.extent.is_const else 1) for x in loops)
+    arms = sum(max(_loads(x.body), _loads(x.otherwise)) for x in body if isinstance(x, If))
+    return own + trips + arms

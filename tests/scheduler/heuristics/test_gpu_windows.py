@@ -174,6 +174,7 @@ def filtered(x):
         (blur, last, (51, 9, 7, 3), torch.float32),
         (filter_gradient, torch.clone, (21, 8, 7, 5), torch.float32),
         (filter_gradient, torch.clone, (70, 3, 5, 5), torch.float32),
+        (filter_gradient, torch.clone, (17, 37, 5, 5), torch.float32),
         (doubled, torch.clone, (7, 5, 9, 13), torch.float32),
         (wrapped, torch.clone, (7, 5, 9, 9), torch.float16),
     ],
@@ -188,8 +189,8 @@ def test_small_images_go_whole_through_shared_memory(function, layout, shape, dt
 
 
 def test_a_strips_weights_are_copied_before_its_threads_branch():
-    """The last rows of each image are a tail, and the last strip is partial."""
-    x, w = last(torch.randn(1, 19, 13, 62)), torch.randn(62, 1, 5, 5)
+    """The last rows of each image are a tail, which some threads of a block take."""
+    x, w = last(torch.randn(2, 19, 13, 32)), torch.randn(32, 1, 5, 5)
     program = fuser.jit(lambda x, w: depthwise(x, w, 1)).compile(x, w, device=SMALL)
 
     torch.testing.assert_close(program(x, w)[0], depthwise(x, w, 1), rtol=1e-5, atol=1e-4)

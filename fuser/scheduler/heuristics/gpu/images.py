@@ -96,7 +96,8 @@ def block_of_images(windows: Windows, sums: Reduction, target: Target) -> BlockS
     sizes = [a * sums.itemsize for a, _ in steps]
     y = math.gcd(channels.size, MAX_UNROLL)
     if y < max(SHORT_AXIS, ACCESS_BYTES // math.gcd(ACCESS_BYTES, *sizes)):
-        y = channels.size  # the whole tile is then one run
+        # A few make one run. Of many, the runs are not aligned, and are copied by elements.
+        y = MAX_UNROLL if channels.size > SHORT_AXIS * MAX_UNROLL else channels.size
     threads = min(THREADS, power_of_two_within(target.shared_bytes * 5 // 6 // sum(sizes)))
     x = min(WARP, power_of_two_within(threads // y))
     is_known = all(axis.is_constant for axis in [channels, *places])

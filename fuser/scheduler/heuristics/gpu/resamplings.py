@@ -41,8 +41,9 @@ def share_taps(launch: Launch, tiler: Tiler, width: int, nest: NestFacts) -> int
     spare = to_spare(launch, nest, tiler.outer)
     is_dense = bool(last.seam) and all(x.is_padded for x in taps)  # so its loads are vectors
     lanes = _lanes(last, steps.get(last), width, width // 2 if is_dense else word)
-    if len(taps) > FEW_TAPS:
-        lanes = min(lanes, power_of_two_within(spare // ACCUMULATORS))
+    if len(taps) > FEW_TAPS:  # lanes with no period share nothing, and spread each load
+        is_apart = last.seam and last not in steps
+        lanes = 1 if is_apart else min(lanes, power_of_two_within(spare // ACCUMULATORS))
     loads = len(taps) * (reach(last, lanes) if last.seam else ceil_div(lanes, 4))
     room = MAX_LOADS * (ACCUMULATORS if is_dense else 1) / (loads * volume(tiler.unrolled))
     copies = min(spare // lanes, MAX_RESULTS // ceil_div(lanes, word) // volume(tiler.unrolled))

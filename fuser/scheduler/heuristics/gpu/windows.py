@@ -118,7 +118,10 @@ def _share_weights(tiler: Tiler) -> None:
 def take_strip(tiler: Tiler, width: int) -> None:
     """Of many channels, a block takes a strip in several pixels, whose loads its L1 then shares."""
     (*outer, pixels, channels), each = tiler.outer, width // volume(tiler.lanes)
-    strip = even_share(channels.size, WARP * in_a_word(each), SECTOR_BYTES // ACCESS_BYTES * each)
+    least, unit = WARP * in_a_word(each), SECTOR_BYTES // ACCESS_BYTES * each
+    strip = even_share(channels.size, least, unit)
+    wider = range(strip, least * 3 // 2 + 1, unit)  # where the last strip would be much emptier
+    strip = min(wider, key=lambda n: -channels.size % n * RUN // channels.size)
     if channels.is_constant and channels.size >= max(THREADS // 2, 2 * strip):
         strips, inner = channels.split(strip)
         tiler.outer = [*outer, strips, pixels, inner]
