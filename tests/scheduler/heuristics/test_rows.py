@@ -226,3 +226,19 @@ def test_threads_share_the_sum_of_a_one_hot_row():
     program = fuser.jit(cross_entropy_backward).compile(*inputs, device="sim")
     copy = fuser.jit(torch.clone).compile(inputs[1], device="sim")
     assert program.estimate().seconds < 1.5 * copy.estimate().seconds
+
+
+def group_norm(x):
+    return F.silu(F.group_norm(x.permute(0, 3, 1, 2), 32))
+
+
+@pytest.mark.parametrize("shape", [(64, 56, 56, 64), (2, 64, 64, 320), (1, 128, 128, 512)])
+def test_a_group_norm_with_channels_last_goes_down_columns(shape):
+    assert judge(group_norm, [torch.empty(shape, dtype=torch.bfloat16)]).ratio < 1.7
+
+
+def test_groups_of_channels_are_added_after_their_columns():
+    x, card = randn(2, 12, 12, 96) + 3, SimDevice(replace(H100, processors=4, parallel_work=1024))
+    program = fuser.jit(group_norm).compile(x, device=card)
+    assert len(program.kernels) > 1
+    torch.testing.assert_close(program(x)[0], group_norm(x.double()).float())

@@ -138,16 +138,16 @@ def threads_for_a_row(nest: NestFacts, kernel: Sequence[NestFacts], target: Targ
 def finishes_in_each_block(nest: NestFacts, target: Target) -> bool:
     """Whether a launch costs more than each block's adding up its row's few partial results.
 
-    It does for one wave of blocks. A row of odd runs gets narrow accesses this way, where a
-    pointwise kernel's vectors would straddle them.
+    It does for one wave of blocks. But a row of short or odd runs gets narrow accesses this way,
+    where a pointwise kernel's vectors would straddle them.
     """
-    exprs = [tv.definition for tv in nest.reductions]
-    is_odd = not _is_one_run(nest.row) and const_factor(nest.row[-1].extent) % 2
+    exprs, runs = [tv.definition for tv in nest.reductions], Tiler.of(nest.row).outer
+    is_narrow = len(runs) > 1 and (runs[-1].size < WARP or const_factor(runs[-1].extent) % 2)
     return (
         nest.has_rows
         and not nest.scans
         and {axis.level for axis in nest.row} == {nest.row_level}
-        and volume(nest.axes) <= target.processors * target.registers // (8 if is_odd else 1)
+        and volume(nest.axes) <= target.processors * target.registers // (8 if is_narrow else 1)
         and all(isinstance(x, Reduce) and x.is_divided for x in exprs)
         and all(volume(x.reduced) <= ROW_THREADS for x in nest.reductions.values())
         and all(x.is_inner or volume(x.reduced) <= SHORT_AXIS for x in nest.reductions.values())

@@ -12,7 +12,7 @@ from fuser.scheduler.heuristics.analysis import Reduction
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, SHORT_AXIS, Axis, merge_axes, volume
 from fuser.scheduler.heuristics.gpu import chunks, columns, rows
 from fuser.scheduler.heuristics.tiling import MIN_CHUNK, Division, Tiler, in_parts
-from fuser.target import ACCESS_BYTES, SECTOR_BYTES, WARP, WORD_BYTES, Target
+from fuser.target import ACCESS_BYTES, LINE_BYTES, WARP, WORD_BYTES, Target
 
 
 def divide(
@@ -60,22 +60,24 @@ def _is_stored_on_the_way(tv: TensorView, sums: Reduction, graph: ValGraph, targ
 
 
 def _across_runs(reduction: Reduction, target: Target) -> Division | None:
-    """Short runs that no vector suits, as a batch norm has in 7 x 7 images, are added last.
+    """Short runs are added last: a batch norm's in 7 x 7 images, or a group norm's channels.
 
     With the kept axis around them they make long rows, and the first stage is a column sum.
     """
     *outer, run = Tiler.of(reduction.reduced, max_unroll=1).outer
     if not (outer and reduction.kept and run.is_constant):
         return None
-    is_held = volume(reduction.reduced) <= rows.longest_row(target)
-    if is_held and volume(reduction.kept) >= target.processors and not reduction.is_light:
-        return None  # one kernel then normalises too, and reads its input once
-    run_bytes = run.size * reduction.itemsize
+    if volume(outer) < MIN_CHUNK or reduction.kept[-1].stride != run.size:
+        return None
+    run_bytes, runs = run.size * reduction.itemsize, volume(outer + reduction.kept)
+    # Each run is a request to the L2, and so many take longer than two more launches.
+    are_many = run_bytes < LINE_BYTES // 2 and runs >= 4 * target.parallel_work
     is_awkward = math.gcd(run_bytes, ACCESS_BYTES) <= WORD_BYTES and run_bytes < WARP * ACCESS_BYTES
-    is_awkward |= run_bytes < SECTOR_BYTES
-    each = run_bytes * volume(outer + reduction.kept) // target.processors
-    is_large = volume(outer) >= MIN_CHUNK and each > columns.block_bytes(target) // 2
-    if not (is_awkward and is_large and reduction.kept[-1].stride == run.size):
+    is_large = run_bytes * runs // target.processors > columns.block_bytes(target) // 2
+    # One kernel that holds its rows normalises them too, and reads its input once.
+    is_held = volume(reduction.reduced) <= rows.longest_row(target) and not reduction.is_light
+    is_held &= volume(reduction.kept) >= target.processors
+    if not (are_many or (is_awkward and is_large and not is_held)):
         return None
     first = replace(reduction, reduced=outer, kept=[*reduction.kept, run], is_inner=False)
     apart, together = columns.divide(first, target)
