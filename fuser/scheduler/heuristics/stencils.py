@@ -63,17 +63,17 @@ def divide_windows(
     """A correlation is divided until it fills the machine, and on a CPU until L2 holds a part."""
     is_inner = windows.run_of(reduction) in reduction.reduced
     results = volume(x for x in reduction.kept if not windows.is_tap(x))
-    length, parts, block = volume(reduction.reduced), 1, None
+    length, parts, fewest, block = volume(reduction.reduced), 1, 1, None
     if form is Form.correlation and target.simt:
         block = block_of_images(windows, reduction, target)
-        reduction, parts = gpu.divide(windows, reduction, target)
+        reduction, parts, fewest = gpu.divide(windows, reduction, target)
     elif form is Form.correlation and results * length >= target.parallel_work:
         streams, each = (results, length) if is_inner else (1, results * length)
         cached = ceil_div(each * reduction.itemsize, max(1, target.cached_row_bytes))
         parts = min(max(cached, ceil_div(2 * target.processors, streams)), length // MIN_CHUNK)
     reduced = windows.unmerged(reduction.reduced)
     rows = [x for x in reduced[:-1] if target.simt and windows.slide(x)]
-    division = in_parts(reduced, 1 if block else parts, MAX_UNROLL, rows)
+    division = in_parts(reduced, 1 if block else parts, MAX_UNROLL, rows, fewest)
     if block and not (reduced[0].is_constant and reduced[0].size <= block.x):
         chunks, own = reduced[0].split(block.x)
         division = [chunks], [own, *reduced[1:]]

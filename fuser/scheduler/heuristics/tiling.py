@@ -248,12 +248,12 @@ def short_runs(axes: list[Axis], longest: int = 2 * RUN) -> list[Axis]:
 
 
 def in_parts(
-    reduced: list[Axis], parts: int, steps: int = 1, rows: Container[Axis] = ()
+    reduced: list[Axis], parts: int, steps: int = 1, rows: Container[Axis] = (), fewest: int = 1
 ) -> Division:
     """Keep the outermost of the `reduced` axes apart, until there are at most `parts`.
 
     A chunk's length is one of so many `steps` up to a power of two. A chunk of `rows` has whole
-    groups of those that are unrolled together.
+    groups of those that are unrolled together, which may shrink to `fewest`.
     """
     if parts <= 1:
         return [], reduced
@@ -264,7 +264,7 @@ def in_parts(
     # A round length keeps every chunk aligned, and all but the last free of tails.
     least = ceil_div(axes[0].size, parts)
     grain = ceil_div(next_power_of_two(least), steps)
-    together = ACCUMULATORS if least > 2 else 2
+    together = min(ACCUMULATORS, max(fewest, least))
     chunk = rounded_up(least, math.lcm(grain, together if axes[0] in rows else 1))
     if chunk < axes[0].size:
         chunks, axes[0] = axes[0].split(chunk)

@@ -30,7 +30,7 @@ from fuser.scheduler.heuristics.windows import Windows
 from fuser.target import ACCESS_BYTES, WARP, Target
 
 MAX_RESULTS = 32  # of a thread
-MAX_TERMS = 400  # that it adds up for those
+MAX_TERMS = 880  # that it adds up for those
 MAX_AREA, MAX_PRODUCTS = 100, 1600  # of an image that one thread of a correlation takes
 
 

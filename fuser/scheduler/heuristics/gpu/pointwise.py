@@ -44,7 +44,7 @@ def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: boo
     width = vector_width(nest, launch.target)
     counts = {X: launch.block.x, Y: launch.block.y, Z: launch.block.z}
     if is_alone and sum(bool(x.seam) for x in tiler.outer) > 1:  # a padding or a resampling
-        taps = max(1, len(taps_of(nest)))
+        taps = max(1, 2 * len(taps_of(nest)))  # they count twice, since rows could share them
         if loops := place_images(launch, tiler, nest, lambda x: x.seam, taps):
             return loops
     if not nest.reductions:

@@ -178,8 +178,8 @@ def _reach(windows: Windows, axis: Axis, count: int) -> float:
     return min(count, 1 + (count - 1) * stride / windows.taps_along(axis))
 
 
-def divide(windows: Windows, sums: Reduction, target: Target) -> tuple[Reduction, int]:
-    """A correlation, and into how many parts to divide it for one wave of blocks."""
+def divide(windows: Windows, sums: Reduction, target: Target) -> tuple[Reduction, int, int]:
+    """A correlation, its parts for one wave of blocks, and the fewest rows that one may have."""
     results, length = volume(x for x in sums.kept if not windows.is_tap(x)), volume(sums.reduced)
     blocks, trips, taps = results, length // THREADS, volume(sums.kept) // results
     lanes = 1
@@ -191,14 +191,14 @@ def divide(windows: Windows, sums: Reduction, target: Target) -> tuple[Reduction
     parts = min(_resident(taps * lanes, target) * target.processors // blocks, trips // 2)
     # A block that shares a multiprocessor must have enough terms to pay for combining its sums.
     parts = min(parts, max(target.processors // blocks, trips // min(taps, RUN)))
-    if trips > max(parts, 1) * LONGEST_RUN // 2:
+    if is_long := trips > max(parts, 1) * LONGEST_RUN // 2:
         # A few more blocks would all be made resident, with too few registers for each.
         several_waves = ceil_div(2 * target.processors * target.max_threads, blocks * THREADS)
         parts = max(several_waves, ceil_div(2 * trips, LONGEST_RUN))
     # The second kernel's threads go along the result, which has its taps innermost.
     in_order = replace(sums, kept=sorted(sums.kept, key=windows.is_tap))
     # Each trip waits for memory, and a few take no longer than another launch.
-    return in_order, parts if trips > MAX_UNROLL else 1
+    return in_order, parts if trips > MAX_UNROLL else 1, ACCUMULATORS if is_long else 2
 
 
 def registers_for(sums: int, target: Target) -> int:
