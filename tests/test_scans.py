@@ -76,7 +76,7 @@ def test_a_scan_of_few_rows_is_divided(function, shape, device):
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "kernels"),
-    [((2, 200, 5), torch.float32, 1), ((1, 4099, 3), torch.bfloat16, 3)],
+    [((2, 200, 5), torch.float32, 1), ((1, 1029, 7), torch.float32, 3)],
 )
 def test_a_gpu_moves_narrow_columns_as_whole_rows(shape, dtype, kernels):
     def function(x):

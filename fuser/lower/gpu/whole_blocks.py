@@ -46,7 +46,8 @@ def unswitch_blocks(kernel: Kernel) -> Kernel:
         return kernel
     body, guards = kernel.body, store_guards(kernel.body)
     tile = (x for x in loops_in(body) if x.parallel in TILE and x.extent.is_const)
-    dear = {x.index for x in tile if x.parallel is _LANES or x.extent.arg >= MANY_GATES}
+    many = 2 if kernel.has_scans else MANY_GATES  # a scan's unrolled rows join into vectors
+    dear = {x.index for x in tile if x.parallel is _LANES or x.extent.arg >= many}
     if all(dear.isdisjoint(x.free) for x in guards):
         return kernel
     test, whole = assuming(body, guards)

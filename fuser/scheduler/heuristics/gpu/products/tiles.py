@@ -140,12 +140,13 @@ def _are_few_and_long(weights: Weights, m: int, columns: int, target: Target) ->
     Narrow loads slow a tensor core most. The longest sums are better divided between two kernels.
     """
     k, narrowness = volume(weights.reduced + weights.pieces), ACCESS_BYTES // weights.access
+    dearness = volume(weights.pieces) + bool(weights.prologue)
     return (
         weights.is_along_k
         and m * columns <= 2 * target.processors * narrowness
         and (narrowness == 1 or m * columns * k <= target.processors * target.parallel_work // 3)
         and k * min(narrowness, 4) >= 2 * target.max_threads
-        and k * volume(weights.pieces) * min(m, 2) <= target.parallel_work * 3 // 4
+        and k * dearness * min(m, 2) <= target.parallel_work * 3 // 4
     )
 
 
@@ -200,6 +201,10 @@ def _for_rows(shape: Shape, target: Target) -> Tile:
     lanes = min(weights.lanes, max(ACCESS_BYTES // weights.row_itemsize, 4 // weights.itemsize))
     reuse = rows * shape.pieces * weights.row_itemsize // weights.itemsize
     is_light = weights.is_plain and rows <= (2 if weights.is_narrow else FEW_TOTALS)
+    if rows > FEW_TOTALS and not weights.is_narrow:  # more totals leave room for few warps
+        is_light |= (
+            weights.has_statistics or _blocks(shape, SHARING_COLUMNS) < 2 * target.processors
+        )
     columns = min(next_power_of_two(reuse), 2 if is_light else 4 if rows > 1 else 8)
     # With less to load, blocks would end faster than others start.
     columns = max(columns, min(4, BLOCK_BYTES // SCHEDULERS // (shape.k * weights.itemsize)) & ~1)
