@@ -20,7 +20,7 @@ from fuser.ir import (
 )
 from fuser.scheduler.heuristics.analysis import LARGE, Cut, Facts, NestFacts, Reduction
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, input_volumes, volume
-from fuser.scheduler.heuristics.tiling import MIN_TRANSPOSED, transposed_inputs
+from fuser.scheduler.heuristics.tiling import MIN_CHUNK, MIN_TRANSPOSED, transposed_inputs
 from fuser.target import Target
 
 
@@ -38,10 +38,22 @@ def part_from_transposes(nest: NestFacts, facts: Facts, target: Target) -> Cut |
         long = (tv for tv, x in nest.reductions.items() if _is_long_column(x, nest, target))
         if columns := [tv for tv in long if tv in beside]:
             return Cut(dict.fromkeys(columns, "it goes down columns, beside reductions of rows"))
+    if target.simt and not nest.has_dots and (found := _behind_columns(rows, nest, target)):
+        return Cut(dict.fromkeys(found, "it takes the threads that a long column needs"))
     normalizers = [tv for tv in nest.normalizers if tv in facts.cuttable]
     if normalizers and not nest.scans and _has_transposed_input(nest.axes, target):
         return Cut(dict.fromkeys(normalizers, "its readers transpose what it reduces"))
     return None
+
+
+def _behind_columns(rows: list[TensorView], nest: NestFacts, target: Target) -> list[TensorView]:
+    """Those of `rows` whose results each serve a whole column, or more, of a large reduction."""
+    found: list[TensorView] = []
+    for tv, column in nest.reductions.items() if rows else ():
+        if _is_long_column(column, nest, target) and volume(column.reduced) > MIN_CHUNK:
+            few = (x for x in rows if volume(nest.reductions[x].kept) <= volume(column.kept))
+            found += filter(set(ancestors([tv])).__contains__, few)
+    return found
 
 
 def _is_long_column(reduction: Reduction, nest: NestFacts, target: Target) -> bool:

@@ -15,7 +15,7 @@ from fuser.ir import IterDomain, Split, TensorView, producers
 from fuser.scheduler.heuristics.analysis import Facts, NestFacts, distinct_groups
 from fuser.scheduler.heuristics.axes import volume
 from fuser.scheduler.heuristics.machine import Machine
-from fuser.scheduler.heuristics.tiling import Chunks
+from fuser.scheduler.heuristics.tiling import MIN_CHUNK, Chunks
 
 
 @dataclass
@@ -82,6 +82,9 @@ def _with_row_results(
     """Results with one value for each row that `leader` normalises can be stored on the way."""
     if leader.chunk or not holds_row_results(nest, leader.facts, facts.graph):
         return None
+    across = (x for x in leader.facts.reductions.values() if not x.is_inner)
+    if facts.simt and any(volume(x.reduced) > MIN_CHUNK for x in across):
+        return None  # its threads are needed down those columns
     joint = facts.joined(leader.facts, *(facts.nests[x] for x in leader.followers), nest)
     rows = distinct_groups([axis.id for axis in joint.independent], facts.graph)
     one_for_each_row = rows == distinct_groups(nest.outputs[0].loop, facts.graph)

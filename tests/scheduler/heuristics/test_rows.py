@@ -242,3 +242,27 @@ def test_groups_of_channels_are_added_after_their_columns():
     program = fuser.jit(group_norm).compile(x, device=card)
     assert len(program.kernels) > 1
     torch.testing.assert_close(program(x)[0], group_norm(x.double()).float())
+
+
+def scaled_columns(s, v):
+    return (v * s.square().mean(1).rsqrt()[:, None, None]).tanh().amax(1)
+
+
+def rows_beside_columns(s, v):
+    return s.sum(1), (v * s[..., None]).tanh().sum(1)
+
+
+@pytest.mark.parametrize("function", [scaled_columns, rows_beside_columns])
+@pytest.mark.parametrize(
+    "shape", [(1200, 1200, 2), (300, 4096, 8), (32, 65536, 3), (256, 197, 384)]
+)
+def test_a_row_sum_leaves_a_long_column_its_threads(function, shape):
+    assert judge(function, [torch.empty(shape[:2]), torch.empty(shape)]).ratio < 1.6
+
+
+@pytest.mark.parametrize("function", [scaled_columns, rows_beside_columns])
+def test_the_values_of_row_sums_and_long_columns(function):
+    inputs = randn(40, 600), randn(40, 600, 3)
+    ours = fuser.jit(function, device="sim")(*inputs)
+    expected = function(*(x.double() for x in inputs))
+    torch.testing.assert_close(ours, expected, check_dtype=False, rtol=1e-5, atol=1e-4)
