@@ -25,6 +25,7 @@ from fuser.scheduler.heuristics.axes import (
 )
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape
 from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y
+from fuser.scheduler.heuristics.gpu.windows import FEW_TAPS
 from fuser.scheduler.heuristics.tiling import Tiler
 from fuser.scheduler.heuristics.windows import Windows
 from fuser.target import ACCESS_BYTES, WARP, Target
@@ -68,6 +69,8 @@ def _count(launch: Launch, images: list[Axis], rows: list[Axis], nest: NestFacts
     each = [x // total for x in sizes if x % total == 0]
     unit = ACCESS_BYTES // math.gcd(ACCESS_BYTES, *each)
     most = min(2 * THREADS // height, target.shared_bytes * 3 // 4 // max(1, sum(each)))
+    if unit > most and nest.work > FEW_TAPS:
+        unit = 1  # so many loads are worth a copy by elements
     most = min(most, max(unit, total // (2 * target.processors)))
     channels = images[-1].size if len(images) > 1 else 1
 

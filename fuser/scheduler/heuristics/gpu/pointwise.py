@@ -28,7 +28,7 @@ from fuser.scheduler.heuristics.gpu.launch import (
     spread,
     take_lanes,
 )
-from fuser.scheduler.heuristics.gpu.resamplings import share_pixels, share_taps, taps_of
+from fuser.scheduler.heuristics.gpu.resamplings import FEW_TAPS, share_pixels, share_taps, taps_of
 from fuser.scheduler.heuristics.gpu.seams import share_choices
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
@@ -128,6 +128,7 @@ def _threads_for_whole_rows(launch: Launch, tiler: Tiler, nest: NestFacts) -> in
     threads = math.lcm(tiler.outer[-1].size, WARP)
     # Another block must be resident, to load while this one waits at its barrier.
     fits = threads <= min(launch.target.max_threads, launch.target.resident_threads // 2)
+    fits &= threads <= 2 * THREADS or len(taps_of(nest)) <= FEW_TAPS  # those need many registers
     each = volume(tiler.unrolled + tiler.lanes) * sum(tv.dtype.itemsize for tv in nest.outputs)
     most = min(THREADS, launch.target.shared_bytes // 2 // each)
     if threads > THREADS and volume(tiler.outer) // threads < launch.target.processors // 4:
