@@ -14,7 +14,7 @@ from fuser.ir import Sizes
 from fuser.scheduler.heuristics.axes import volume
 from fuser.scheduler.heuristics.gpu.blocks import BLOCK_BYTES, LINE_THREADS
 from fuser.scheduler.heuristics.gpu.columns import block_bytes
-from fuser.scheduler.heuristics.gpu.products.weights import Product, Weights
+from fuser.scheduler.heuristics.gpu.products.weights import SHORTEST, Product, Weights
 from fuser.scheduler.heuristics.tiling import RUN
 from fuser.target import (
     ACCESS_BYTES,
@@ -288,7 +288,9 @@ def _for_columns(shape: Shape, target: Target) -> Tile:
     access = columns * weights.itemsize
     x = min(WARP, LINE_BYTES // access, next_power_of_two(ceil_div(shape.n, columns)))
     x = _narrowed(x, max(1, SECTOR_BYTES // access), columns, shape, target)
-    if _is_short(shape, columns * target.max_threads, target):
+    # With so few totals ptxas would issue a thread's loads one by one, so warps still divide k.
+    has_few_totals = rows * columns**2 <= FEW_TOTALS // 2 and shape.k >= SHORTEST
+    if _is_short(shape, columns * target.max_threads, target) and not has_few_totals:
         x = min(SCHEDULERS * WARP, next_power_of_two(ceil_div(shape.n, columns)))
     y = max(1, WARP // x)
     lanes = max(1, min(4, ACCESS_BYTES // weights.row_itemsize) // shape.pieces)
