@@ -177,6 +177,7 @@ def filtered(x):
         (filter_gradient, torch.clone, (17, 37, 5, 5), torch.float32),
         (doubled, torch.clone, (7, 5, 9, 13), torch.float32),
         (wrapped, torch.clone, (7, 5, 9, 9), torch.float16),
+        (lambda x: F.pad(x, [3] * 4), torch.clone, (7, 5, 15, 15), torch.float32),
     ],
 )
 def test_small_images_go_whole_through_shared_memory(function, layout, shape, dtype):

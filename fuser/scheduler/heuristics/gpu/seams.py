@@ -14,7 +14,7 @@ from fuser.ir import Cat, Fusion, TensorView, ancestors, producers
 from fuser.ops.moving.resampling import Resample
 from fuser.ops.moving.resizes import CAT_OF_SOME, MAX_PIECES
 from fuser.scheduler.heuristics.analysis import LARGE, NestFacts
-from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, find_seams, volume
+from fuser.scheduler.heuristics.axes import MAX_UNROLL, SHORT_AXIS, Axis, find_seams, volume
 from fuser.scheduler.heuristics.gpu.launch import SMALL_CLASS, Launch, affordable
 from fuser.scheduler.heuristics.tiling import ACCUMULATORS, Tiler
 from fuser.symbolic import ZERO, Node, const_factor, simplify
@@ -60,6 +60,10 @@ def unroll_seams(launch: Launch, nest: NestFacts) -> Tiler:
     is_short = any(x.seam == 1 and x.size <= MAX_UNROLL for x in axes)
     if (nest.reductions or is_short) and any(isinstance(x.definition, Resample) for x in nest.bulk):
         # Each place is a seam, and `share_taps` chooses how many of them a thread takes.
+        return replace(Tiler.of(axes, max_unroll=1), max_unroll=MAX_UNROLL)
+    seamed = [x for x in axes if x.seam]
+    if len(seamed) > 1 and not nest.reductions and 1 < seamed[-1].piece < SHORT_AXIS:
+        # Such pieces of a padded image's rows would each be stored to parts of sectors.
         return replace(Tiler.of(axes, max_unroll=1), max_unroll=MAX_UNROLL)
     for at, axis in reversed(list(enumerate(axes))):
         if not (unrolled or nest.reductions) and (count := _count_parts(launch, axis, nest)):
