@@ -74,11 +74,11 @@ def _count(launch: Launch, images: list[Axis], rows: list[Axis], nest: NestFacts
     most = min(most, max(unit, total // (2 * target.processors)))
     channels = images[-1].size if len(images) > 1 else 1
 
-    def merit(count: int) -> tuple[bool, float]:
+    def merit(count: int) -> float:
         """A block's weights are a tile too, if its channels never wrap around."""
         threads = count * height
         filled = threads / rounded_up(threads, WARP) - abs(math.log2(threads / THREADS)) / 16
-        return math.gcd(count, channels) in (count, channels), filled
+        return filled + (math.gcd(count, channels) in (count, channels)) / 10
 
     return max((n for n in range(unit, most + 1, unit) if n * height >= WARP), key=merit, default=0)
 
