@@ -126,6 +126,9 @@ def _divide(
     inside = len(order) - (reduction.reduced[-1].id in apart[-1].sources - together[-1].sources)
     if target.simt and reduction.is_inner and inside == len(order):
         inside = 0
+    elif target.simt and inside == len(order):  # rows that are taken abreast stay end to end
+        around = sum(abs(x.stride or 0) > abs(apart[-1].stride or 0) for x in reduction.kept)
+        kept.insert(around, order.pop())
     partial.layout = Layout.dense(partial.shape, order[:inside] + kept + order[inside:])
     return partial
 

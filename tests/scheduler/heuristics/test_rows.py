@@ -266,3 +266,20 @@ def test_the_values_of_row_sums_and_long_columns(function):
     ours = fuser.jit(function, device="sim")(*inputs)
     expected = function(*(x.double() for x in inputs))
     torch.testing.assert_close(ours, expected, check_dtype=False, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(1, 66_001, 3), (2, 33_000, 5), (1, 4_099, 33), (3, 9_001, 7)])
+@pytest.mark.parametrize(
+    "function", [lambda x: x.sum(1), lambda x: x.var(1), lambda x: x.argmax(1)]
+)
+def test_thin_rows_are_added_abreast(function, shape):
+    x, card = randn(*shape), SimDevice(replace(H100, processors=2))
+    program = fuser.jit(function).compile(x, device=card)
+    assert len(program.kernels) == 2
+    expected = function(x.double())
+    torch.testing.assert_close(program(x)[0], expected, check_dtype=False, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(197, 72_660, 3), (1, 704_257, 55)])
+def test_thin_rows_of_halves_keep_memory_busy(shape):
+    assert judge(lambda x: x.sum(1), [torch.empty(shape, dtype=torch.bfloat16)]).ratio < 1.25

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from fuser.idmodel import ValGraph, ValGroup
+from fuser.integers import next_power_of_two, rounded_up
 from fuser.ir import TensorView
 from fuser.scheduler.heuristics.analysis import Reduction
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, SHORT_AXIS, Axis, merge_axes, volume
@@ -29,7 +30,8 @@ def divide(
 
     along, across = groups(reduction.reduced), groups(reduction.kept)
     # Siblings are divided alike, or they would not share their loads.
-    if any(not x.is_light and groups(x.reduced) == along for x in part):
+    siblings = [reduction, *(x for x in part if groups(x.reduced) == along)]
+    if not all(x.is_light for x in siblings):
         reduction = replace(reduction, is_light=False)
     if reduction.is_inner:
         return _across_runs(reduction, target) or in_parts(
@@ -43,7 +45,8 @@ def divide(
         if parts := chunks.parts_for(reduction, sums, target):
             blocks, chunk = merge_axes(reduction.reduced).split(parts, inner_split=False)
             return [blocks], [chunk]
-    return columns.divide(reduction, target)
+    may_join = not rows_too and all(map(_lie_end_to_end, siblings))
+    return (may_join and _abreast(reduction, target)) or columns.divide(reduction, target)
 
 
 def _is_stored_on_the_way(tv: TensorView, sums: Reduction, graph: ValGraph, target: Target) -> bool:
@@ -57,6 +60,36 @@ def _is_stored_on_the_way(tv: TensorView, sums: Reduction, graph: ValGraph, targ
     rows, length = volume(sums.reduced) // target.processors, volume(sums.kept)
     is_large = rows * length * sums.itemsize > columns.block_bytes(target) // MAX_UNROLL
     return is_large and rows > 2 and length > SHORT_AXIS
+
+
+def _lie_end_to_end(reduction: Reduction) -> bool:
+    """Whether in all inputs, each row that is added starts where the last one ends."""
+    if not reduction.kept:
+        return False
+    down, row = (Tiler.of(x, max_unroll=1).outer[-1] for x in (reduction.reduced, reduction.kept))
+    return row.stride == 1 and down.continues(row) and down.is_constant and row.is_constant
+
+
+def _abreast(reduction: Reduction, target: Target) -> Division | None:
+    """Such rows are taken several as one, if that fills vectors and strips."""
+    *outer, down = Tiler.of(reduction.reduced, max_unroll=1).outer
+    row = Tiler.of(reduction.kept, max_unroll=1).outer[-1]
+    count, row_bytes = 1, row.size * reduction.itemsize
+    while not _fills_strips(count * row_bytes):
+        count *= 2
+    nbytes = volume(reduction.reduced + reduction.kept) * reduction.itemsize
+    is_large = nbytes >= target.processors * columns.block_bytes(target) // 2
+    if count == 1 or not is_large or down.size < count * MIN_CHUNK * MAX_UNROLL:
+        return None
+    groups, abreast = down.split(count)
+    first = replace(reduction, reduced=[*outer, groups], kept=[abreast, *reduction.kept])
+    apart, together = columns.divide(first, target)
+    return [*apart, abreast], together
+
+
+def _fills_strips(row_bytes: int) -> bool:
+    padded = min(rounded_up(row_bytes, LINE_BYTES), next_power_of_two(row_bytes))
+    return row_bytes % ACCESS_BYTES == 0 and row_bytes >= rows.BUSY * padded
 
 
 def _across_runs(reduction: Reduction, target: Target) -> Division | None:
