@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
+from functools import partial
+from unittest.mock import patch
 
 import torch
 
 import fuser
+from fuser.frontend.jit import traces
+from fuser.frontend.translation.pointwise.casts import ON_GPU
 from fuser.runtime.plan import TensorSpec
 from fuser.runtime.program import Program
 from fuser.sim.timing import H100, Estimate
@@ -45,9 +50,16 @@ class Result:
 def compile_for_sim(
     function: Callable[..., object], inputs: Sequence[torch.Tensor], symbolic: bool = False
 ) -> Program:
-    """With `symbolic`, every size but 1 is a symbol."""
+    """With `symbolic`, every size but 1 is a symbol.
+
+    The inputs are the host's, but their ops are translated as those of CUDA tensors would be.
+    """
     axes = [(at, axis) for at, x in enumerate(inputs) for axis, n in enumerate(x.shape) if n > 1]
-    return fuser.jit(function).compile(*inputs, device="sim", symbolic_axes=axes * symbolic)
+    compile = partial(fuser.jit(function).compile, device="sim", symbolic_axes=axes * symbolic)
+    context = copy_context()
+    context.run(ON_GPU.set, True)
+    with patch.object(traces, "ON_GPU", ContextVar("which the trace sets instead")):
+        return context.run(compile, *inputs)
 
 
 def judge(
