@@ -178,3 +178,30 @@ def test_a_cast_that_would_call_a_missing_function_is_refused(dtype, target):
     kernel = launch.kernel([store(out, ZERO, cast(load(x, ZERO, TRUE), dtype), TRUE)])
     with pytest.raises(InternalError, match="lowering must"):
         emit_llvm(kernel, target)
+
+
+def test_shuffles_of_which_only_the_first_lanes_are_used():
+    """Chains of shuffles and choices, of which only the first lanes count in the end."""
+    rng, launch, body, checks = random.Random(0), Launch(run_llvm), [], []
+    for _ in range(100):
+        dtype = rng.choice([x for x in DTYPES if x is not Bool and not x.is_reduced])
+        lanes = rng.choice([32, 64, 64, 64, 128]) // dtype.itemsize
+        data = np.array(rng.sample(range(1, 128), 127) * 3)[: 2 * lanes]
+        x, expected = launch.input(data, dtype), data[:lanes]
+        value, other = (load(x, const(at), TRUE, lanes) for at in (0, lanes))
+        for _ in range(rng.choice([1, 1, 2, 3])):
+            grain = max(1, rng.choice([4, 8, 8, 8, 16]) // dtype.itemsize)
+            reach, groups = rng.choice([1, 1, 2]) * lanes // grain, lanes // grain
+            near = max(1, 16 // dtype.itemsize // grain)
+            firsts = [rng.randrange(near if at < near else reach) for at in range(groups)]
+            picks = [first * grain + at for first in firsts for at in range(grain)]
+            value, expected = shuffle([value, other], picks), np.r_[expected, data[lanes:]][picks]
+        value = where(other > other.like(0), value, value.like(0))
+        used = np.arange(lanes) < rng.choice([16, 16, 32]) // dtype.itemsize
+        value = where(pack(*(const(bool(y), Bool) for y in used)), value, value.like(1))
+        out = launch.output(lanes, dtype)
+        body.append(store(out, ZERO, value, TRUE))
+        checks.append((out, np.where(used, expected, 1).astype(dtype.numpy)))
+    launch.run(body)
+    for out, expected in checks:
+        assert_same(launch[out], expected)

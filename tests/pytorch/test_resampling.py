@@ -179,3 +179,9 @@ def test_jit_refuses_what_eager_does(function):
         function(x)
     with pytest.raises(DefinitionError):
         fuser.jit(function)(x)
+
+
+def test_the_gradient_of_a_long_run_of_nearest_pixels():
+    """Its last vector is a shuffle of which four lanes are used, and LLVM once picked others."""
+    compiled = Compiled(lambda x: F.interpolate(x, [7, 70], mode="nearest-exact"))
+    check_training(compiled, randn(1, 3, 5, 2, requires_grad=True))

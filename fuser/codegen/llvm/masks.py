@@ -1,11 +1,14 @@
-"""Masked loads that stay masked.
+"""Masked loads that stay masked, and shuffles that keep their lanes.
 
 LLVM 22 has two ways to make an x86 read the lanes that are off, and so past the end of an array.
 With AVX2, it may take a register's constant mask for one that is all on. With AVX-512, it may fold
-the load into an instruction that faults whatever its mask. An empty `asm` hides what it would need.
+the load into an instruction that faults whatever its mask. And it picks the wrong lane where it
+narrows a permutation of 8-byte lanes to its first two. An empty `asm` hides what it would need.
 """
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from fuser.codegen.llvm.builder import Builder, Type, Value
 from fuser.integers import next_power_of_two
@@ -23,6 +26,27 @@ def load(
         return b.call(type, function, address, mask, otherwise)
     signs = opaque(b, target, b.convert("sext", mask, f"i{8 * itemsize}"), itemsize)
     return b.call(type, function, address, b.binary("icmp slt", signs, 0), otherwise)
+
+
+def shuffle(
+    b: Builder, target: Target, vectors: Sequence[Value], picks: Sequence[int], itemsize: int
+) -> Value:
+    """If it may become such a permutation, all its lanes count as used."""
+    result = b.shuffle(vectors, picks)
+    widest = max(len(picks), sum(x.type.lanes for x in vectors)) * itemsize
+    if target.register_bytes < 64 or widest < 64 or len(picks) * itemsize <= SHUFFLE_BYTES:
+        return result
+    block = SHUFFLE_BYTES // itemsize
+    crosses = any((pick // block - at // block) % 4 for at, pick in enumerate(picks))
+    is_at_risk = crosses and _are_in_runs(picks, block // 2) and not _are_in_runs(picks, block)
+    return opaque(b, target, result, itemsize) if is_at_risk else result
+
+
+def _are_in_runs(picks: Sequence[int], length: int) -> bool:
+    """Whether they move whole groups of so many lanes."""
+    return all(
+        x == picks[at - at % length] // length * length + at % length for at, x in enumerate(picks)
+    )
 
 
 def hidden(b: Builder, target: Target, vector: Value, itemsize: int) -> Value:

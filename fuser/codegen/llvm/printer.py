@@ -238,18 +238,29 @@ class _Printer:
                 return b.splat(xs[0], node.lanes)
             case Op.LANE:
                 return b.lane(xs[0], node.arg)
-            case Op.SHUFFLE:
+            case Op.SHUFFLE if node.dtype is DataType.Bool:
                 return b.shuffle(xs, node.arg)
+            case Op.SHUFFLE:
+                return masks.shuffle(b, self.target, xs, node.arg, node.dtype.itemsize)
             case Op.ALL:
                 word = Type(f"i{xs[0].type.lanes}")
                 return b.binary("icmp eq", b.let(word, f"bitcast {xs[0]} to {word}"), -1)
-            case Op.PICK if xs[0].type == llvm_avx512.FLOATS and self.target.scale_lanes:
-                return llvm_avx512.pick(b, *xs)
-            case Op.PICK:  # LLVM makes one permutation of these, where the machine has one
-                low = b.binary("and", xs[1], next_power_of_two(xs[0].type.lanes) - 1)
-                places, type = (b.lane(low, k) for k in range(node.lanes)), xs[0].type.element
-                return b.pack([b.let(Type(type), f"extractelement {xs[0]}, {x}") for x in places])
+            case Op.PICK:
+                return self.pick(node, *xs)
         return self.pointwise(node.op, source, xs)
+
+    def pick(self, node: Node, table: Value, places: Value) -> Value:
+        b, given = self.b, node.operands[1]
+        is_known = not (given.free or reads_memory(given))
+        if self.target.register_bytes == 64 and is_known and node.lanes > 1:
+            # LLVM would work them out, and might then pick wrongly: see `masks`.
+            places = masks.opaque(b, self.target, places, given.dtype.itemsize)
+        if table.type == llvm_avx512.FLOATS and self.target.scale_lanes:
+            return llvm_avx512.pick(b, table, places)
+        # LLVM makes one permutation of these, where the machine has one.
+        low = b.binary("and", places, next_power_of_two(table.type.lanes) - 1)
+        each, type = (b.lane(low, k) for k in range(node.lanes)), Type(table.type.element)
+        return b.pack([b.let(type, f"extractelement {table}, {x}") for x in each])
 
     def arm(self, choice: Node, arm: Node, value: Value) -> Value:
         """LLVM would mask a load by the choice, and it would then wait for the test's own loads."""
