@@ -7,7 +7,7 @@ keep the machine busy is divided by rfactor, and the segmenter cuts at the *part
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from fuser.idmodel import IdModel, ValGraph
@@ -64,7 +64,8 @@ def divide_long_reductions(fusion: Fusion, target: Target) -> dict[TensorView, s
             # A block's many results would each fill only part of a sector, were the parts a row.
             reduction = replace(reduction, is_inner=reduction.is_inner and results < 8 * WARP)
         else:
-            apart, together = division(reduction, described.values(), graph, target, pointwise)
+            part = _beside(expr, described, fusion) if target.simt else ()
+            apart, together = division(reduction, part, graph, target, pointwise)
         if apart:
             terms, partial = expr.operands, _divide(expr, reduction, apart, together, target)
             count = math.prod(map(fusion.sizes.typical, partial.shape)) // results
@@ -92,6 +93,13 @@ def division(
     if target.simt:
         return gpu.divide(reduction, part, graph, target, stored)
     return cpu.divide(reduction, target)
+
+
+def _beside(expr: Reduce, described: Mapping[Reduce, Reduction], fusion: Fusion) -> list[Reduction]:
+    """Those that may share its kernel. A sum of rows cannot, if it needs these column sums."""
+    has_both = not described[expr].is_inner and any(x.is_inner for x in described.values())
+    later = set(descendants([expr.output], fusion.tvs)) if has_both else ()
+    return [x for other, x in described.items() if not (x.is_inner and other.output in later)]
 
 
 def _pointwise_outputs(fusion: Fusion) -> list[TensorView]:
