@@ -1,8 +1,9 @@
 """The work in a linearized kernel, for roofline figures.
 
 A statement weighs the trips of its loops times the threads that reach it. A branch on a range
-of blocks or threads divides them between its arms. Where only the run decides, the count is an
-upper bound: gates are open, and any other branch costs what its costlier arm does.
+of blocks or threads divides them between its arms, as does a nest's turn. Where only the run
+decides, the count is an upper bound: gates are open, and any other branch costs what its costlier
+arm does.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+
+import numpy as np
 
 from fuser.integers import ceil_div
 from fuser.lower.kernel import (
@@ -32,6 +35,7 @@ from fuser.symbolic import (
     apply,
     bounds,
     const,
+    evaluate,
     highest_over,
     simplify,
     walk,
@@ -115,9 +119,21 @@ def _total(body: Block, region: _Region, cost: Callable[[Node], int]) -> Node:
             case If(condition, inner, otherwise):
                 if parts := _divide(condition, region):
                     total += _total(inner, parts[0], cost) + _total(otherwise, parts[1], cost)
+                elif not otherwise and (turns := _turns(condition, region)):
+                    total += _total(inner, region, cost) * turns[0] // turns[1]
                 else:
                     total += _max(_total(inner, region, cost), _total(otherwise, region, cost))
     return total
+
+
+def _turns(condition: Node, region: _Region) -> tuple[int, int] | None:
+    """In how many of all blocks a test of their number holds, as that of a nest's turn does."""
+    match list(condition.free):
+        case [Node(op=Op.HARDWARE, operands=(blocks,)) as index] if blocks.is_const:
+            is_plain = all(x.lanes == 1 and x.op is not Op.LOAD for x in walk([condition]))
+            if is_plain and simplify(_threads(region)) is blocks:
+                return int(evaluate(condition, {index: np.arange(blocks.arg)}).sum()), blocks.arg
+    return None
 
 
 def _threads(region: _Region) -> Node:

@@ -1,7 +1,9 @@
 """The launch: parallel loops become hardware indices.
 
 Loop nests that exchange nothing each own a range of blocks, which is how outputs of different
-shapes share a kernel. A hardware index that a store has no loop for is held to zero.
+shapes share a kernel. On a CPU, those that read one input take turns instead, so that each finds
+in the cache what the other has just read. A hardware index that a store has no loop for is held to
+zero.
 
 Where threads wait for each other, none may skip a loop that is shorter than the block. The spare
 threads repeat its last trip, and store nothing.
@@ -46,7 +48,7 @@ from fuser.symbolic import (
 _X, _Z = ParallelType.grid_x, ParallelType.block_z
 
 
-def assign_hardware(kernel: Kernel) -> Kernel:
+def assign_hardware(kernel: Kernel, simt: bool) -> Kernel:
     """Give `kernel` its grid and block, and leave no parallel loop in it."""
     extents = dict.fromkeys(GRID + BLOCK, ONE)
     for loop in _parallel_loops(kernel.body):
@@ -65,8 +67,16 @@ def assign_hardware(kernel: Kernel) -> Kernel:
     shared = {x.node for x in kernel.arrays if x.shared}
     local = {x.node for x in kernel.arrays} - shared
     binder = _Binder(local, shared, across, kernel.is_cooperative)
-    if nests:
-        body: Block = ()
+    body: Block = ()
+    if not simt and _gain_by_turns(nests):
+        start = ZERO
+        for count, nest in nests:
+            # Its blocks lie evenly among all, and `start` keeps those of small nests apart.
+            place = (indices[_X] + 1) * count - 1 - start
+            own = indices | {_X: _within(place // extents[_X], count, indices[_X])}
+            body += (If(place % extents[_X] < count, binder.bind(nest, own)),)
+            start += count
+    elif nests:
         end = extents[_X]
         for count, nest in reversed(nests):
             start = simplify(end - count)
@@ -109,6 +119,18 @@ def _independent_nests(kernel: Kernel) -> list[tuple[Node, Block]]:
         groups.append((used, places))
     nests = (tuple(kernel.body[at] for at in sorted(places)) for _, places in groups)
     return [(_count_blocks(nest), nest) for nest in nests]
+
+
+def _gain_by_turns(nests: list[tuple[Node, Block]]) -> bool:
+    """Whether nests of several blocks each read one buffer."""
+    if len(nests) < 2 or not all(count.is_const and count.arg for count, _ in nests):
+        return False
+    reads = [
+        {x.operands[0] for x in walk(roots(nest)) if x.op is Op.LOAD}
+        for count, nest in nests
+        if count.arg > 1
+    ]
+    return len(set().union(*reads)) < sum(map(len, reads))
 
 
 def _count_blocks(nest: Block) -> Node:

@@ -83,7 +83,7 @@ def _passes(target: Target, fusion: Fusion, write_in_place: Pass | None) -> dict
         ("fill overhangs", cpu, fill_overhangs),
         ("peel tails", always, partial(peel_tails, target=target)),
         ("tighten bounds", cpu, tighten_loop_bounds),
-        ("assign hardware", always, assign_hardware),
+        ("assign hardware", always, partial(assign_hardware, simt=gpu)),
         ("merge loads", cpu, merge_chosen_loads),
         ("branch to pieces", cpu, branch_to_pieces),
         ("branch by piece", gpu, branch_by_piece),

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+import fuser
 from fuser import ops
 from fuser.errors import ScheduleError
 from fuser.ir import BLOCK, GRID, ParallelType
-from fuser.lower.kernel import loops_in
+from fuser.lower.kernel import If, loops_in
 from fuser.scheduler import MaxPosCalculator, inline_at, schedule_like
 from fuser.symbolic import var
 from tests.scheduler.manual import array_sizes, check, inputs, stages, writes
@@ -123,3 +124,19 @@ def test_nested_loops_have_different_types():
     spread(ops.output(f, ops.neg(f, x)), THREADS, THREADS)
     with pytest.raises(ScheduleError, match="both block_x"):
         stages(f, "sim")
+
+
+@pytest.mark.parametrize("widths", [(1024, 1024, 100), (1000, 7, 333), (3, 512, 999, 64, 1)])
+def test_a_cpus_nests_that_read_one_input_take_turns(widths):
+    def function(x):
+        return [x[at:, :width] * 3 for at, width in enumerate(widths)]
+
+    x = np.random.default_rng(0).standard_normal((515, 1024), np.float32)
+    program = fuser.jit(function).compile(x)
+    (kernel,) = program.kernels
+    turns = [stmt for stmt in kernel.ir.body if isinstance(stmt, If)]
+    assert len(turns) == len(widths) and not any(stmt.otherwise for stmt in turns)
+    for ours, theirs in zip(program(x), function(x), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    products = sum(y.size for y in function(x))
+    assert products <= kernel.flops < 1.5 * products
