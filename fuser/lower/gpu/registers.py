@@ -33,8 +33,7 @@ def spend_registers(kernel: Kernel, sizes: Sizes, target: Target) -> Kernel:
         # A block of the largest size goes through a long row, and the L2 holds one row for each.
         return replace(kernel, resident=int(are_long and threads == target.max_threads))
     # Each thread must be left as many registers as in one block of the largest size.
-    has_room = blocks * threads <= target.max_threads and blocks <= target.resident_blocks
-    if not has_room and any(x in BLOCK for x in kernel.folded.values()):
-        # As many as can have that, so that one loads while another waits for its sum.
-        return replace(kernel, resident=min(target.max_threads // threads, target.resident_blocks))
-    return replace(kernel, resident=max(blocks, 1) if are_long and has_room else 1)
+    fitting = min(target.max_threads // threads, target.resident_blocks)
+    if any(x in BLOCK for x in kernel.folded.values()):  # one loads while another waits for its sum
+        return replace(kernel, resident=max(1, min(blocks, fitting)))
+    return replace(kernel, resident=max(blocks, 1) if are_long and blocks <= fitting else 1)
