@@ -37,11 +37,11 @@ def work_in_bytes(kernel: Kernel) -> Node:
 
 
 def least_for_a_team(kernel: Kernel, target: Target) -> int:
-    """In bytes of work. One core beats a team at a light kernel that fits its L2."""
+    """In bytes of work. One core beats a team at a light kernel in half of its L2."""
     if target.processors < 2:
         return sys.maxsize
     least, work = bytes_for_a_team(target), work_in_bytes(kernel)
-    most = min(target.l2_bytes, target.parallel_work * WORD_BYTES)
+    most = min(target.l2_bytes, target.parallel_work * WORD_BYTES) // 2
     if not (work.is_const and least <= work.arg < most):
         return least
     is_light = proves(count_instructions(kernel, target.vector_bytes) * _LIGHT_BYTES <= work)
