@@ -49,3 +49,10 @@ def test_a_thread_with_an_odd_column_of_its_own_keeps_memory_busy(dtype):
     x = torch.empty(1275, 93_671, dtype=dtype)
 
     assert judge(lambda x: x.float().sum(0), [x]).ratio < 1.3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_product_is_tiled_along_the_axes_that_a_reshape_merged(dtype):
+    x, w = torch.empty(4, 512, dtype=dtype), torch.empty(8, 1024, 512, dtype=dtype)
+
+    assert judge(lambda x, w: ((w * 2).reshape(-1, 1, 512) * x).sum(-1), [x, w]).ratio < 1.3

@@ -32,6 +32,7 @@ from fuser.ir import (
     TensorView,
     ancestors,
     is_state,
+    lineage,
     producers,
     typical_count,
 )
@@ -103,8 +104,9 @@ class NestFacts:
         """What each axis is to the products that it varies along. A reshape may give it several."""
         groups, found = [graph.group(x.id) for x in self.axes], dict[Axis, set[Role]]()
         for role in (Role.batch, Role.m, Role.n):
-            ids = (x for each in products for x in each.axes(role) if x.extent is not ONE)
-            reached = dependents(graph, list(map(graph.group, ids)), groups).reached
+            ids = [x for each in products for x in each.axes(role) if x.extent is not ONE]
+            # Where a reshape was cancelled, the loops are the parts that it had merged.
+            reached = dependents(graph, list(map(graph.group, lineage(ids))), groups).reached
             for axis in (x for x, group in zip(self.axes, groups) if group in reached):
                 found.setdefault(axis, set()).add(role)
         return found

@@ -321,3 +321,14 @@ def test_a_long_sum_of_the_bias_is_no_sum_of_columns():
     agrees(
         lambda x, w, bias: (F.linear(x, w, bias), bias.sum()), x, w, bias, device=eager_to_divide
     )
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_blocks_share_out_the_axes_that_a_reshape_merged(rows):
+    def spelled(x, w):
+        return ((x * 2).reshape(-1, 1, x.shape[-1]) * w).sum(-1)
+
+    program = agrees(spelled, torch.randn(2, 192, 512), torch.randn(rows, 512))
+
+    (kernel,) = program.kernels
+    assert plans(program) and kernel.sizes.estimate(kernel.ir.grid[0]) > 1
