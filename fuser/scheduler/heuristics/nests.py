@@ -82,14 +82,16 @@ def _with_row_results(
     """Results with one value for each row that `leader` normalises can be stored on the way."""
     if leader.chunk or not holds_row_results(nest, leader.facts, facts.graph):
         return None
-    across = (x for x in leader.facts.reductions.values() if not x.is_inner)
-    if facts.simt and any(volume(x.reduced) > MIN_CHUNK for x in across):
-        return None  # its threads are needed down those columns
     joint = facts.joined(leader.facts, *(facts.nests[x] for x in leader.followers), nest)
+    # Lanes and threads cannot go along rows, and down columns too.
+    columns = [volume(x.reduced) for x in joint.reductions.values() if not x.is_inner]
+    needs_threads = facts.simt and max(columns, default=0) > MIN_CHUNK
+    if joint.inner_reductions and (needs_threads or not nest.only_inner_reductions):
+        return None
     rows = distinct_groups([axis.id for axis in joint.independent], facts.graph)
     one_for_each_row = rows == distinct_groups(nest.outputs[0].loop, facts.graph)
     row_has_lanes = any(axis.level == joint.row_level for axis in joint.axes)
-    suits = one_for_each_row and row_has_lanes and nest.only_inner_reductions
+    suits = one_for_each_row and row_has_lanes
     return joint if suits and not machine.leaves_processors_idle(joint) else None
 
 

@@ -10,6 +10,7 @@ import fuser
 from fuser.runtime import SimDevice
 from fuser.target import H100
 from tests.scheduler.heuristics.choosing import Choice
+from tools.sweep import judge
 from tools.sweep.kinds import norm_gradients
 
 TWO_PROCESSORS = SimDevice(replace(H100, processors=2))  # on which small tensors count as large
@@ -149,3 +150,41 @@ def test_one_warp_folds_the_sums_that_are_only_stored():
     first, _ = compiled(column_sum, [torch.empty(1 << 19, 64)], "sim").kernels
     before, _, after = first.source.rpartition("__syncthreads();")
     assert "threadIdx.z < 1" not in before and after.index("if (") < after.index("_parts")
+
+
+def quantised_columns(x):
+    scale = x.float().abs().amax(-2, keepdim=True) / 4
+    return (x / scale).round().to(torch.int8), scale
+
+
+def standardised_columns(x):
+    variance, mean = torch.var_mean(x.float(), -2, correction=0, keepdim=True)
+    return (x - mean) * (variance + 1).rsqrt(), mean, variance
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("shape", [(5, 300), (70, 129), (3, 600, 40), (2, 33, 7)])
+@pytest.mark.parametrize("function", [quantised_columns, standardised_columns])
+def test_the_statistics_of_columns_are_stored_on_the_way(function, shape, symbolic, device):
+    first = check(function, [whole(*shape)], device, symbolic, tolerance=1e-5).kernels[0]
+    assert symbolic or len(first.params.nests) == 1
+
+
+def column_softmax(x):
+    return x.float().softmax(-2).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "most"),
+    [
+        (lambda x: x.argmax(0), (1000, 70_000), 1.3),  # too few for a vector each
+        (lambda x: x.max(1), (13, 51_520, 32), 1.5),  # its two reductions are divided alike
+        (lambda x: x.float().sum((0, 2)), (78, 16, 4723, 3), 1.3),  # its strips start unaligned
+        # These read their input twice, which alone takes 1.5 or 1.7 times the limit.
+        (column_softmax, (1000, 70_000), 1.7),
+        (quantised_columns, (1019, 131_072), 1.9),
+        (lambda x: (x / x.float().norm(dim=0)).to(x.dtype), (4648, 19_169), 1.9),
+    ],
+)
+def test_columns_of_awkward_counts_keep_memory_busy(function, shape, most):
+    assert judge(function, [torch.empty(shape, dtype=torch.bfloat16)]).ratio < most

@@ -17,7 +17,16 @@ from fuser.integers import ceil_div, next_power_of_two, power_of_two_within
 from fuser.scheduler.heuristics.analysis import NestFacts, Reduction, result_bytes
 from fuser.scheduler.heuristics.axes import MAX_UNROLL, Axis, as_blocks, merge_axes, volume
 from fuser.scheduler.heuristics.gpu.blocks import THREADS, BlockShape, vector_width
-from fuser.scheduler.heuristics.gpu.launch import Launch, X, Y, Z, spread, take_lanes, take_threads
+from fuser.scheduler.heuristics.gpu.launch import (
+    Launch,
+    X,
+    Y,
+    Z,
+    aligned_width,
+    spread,
+    take_lanes,
+    take_threads,
+)
 from fuser.scheduler.heuristics.tiling import (
     ACCUMULATORS,
     RUN,
@@ -50,6 +59,7 @@ def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape
     members = max(len(tv.definition.operands) for tv in nest.reductions if tv.definition)
     widest = vector_width(nest, target)
     lanes = math.gcd(const_factor(run[0].extent), widest, STATE_LANES if members > 1 else widest)
+    lanes = max(aligned_width(lanes, run[0], nest), min(lanes, 2))  # a pair is still one request
     vectors = next_power_of_two(run[0].size // lanes)
     # A strip is a line wide. One of a single sector is a fifth slower.
     x = min(WARP, vectors, max(1, LINE_BYTES // (lanes * reduction.itemsize)))
@@ -65,6 +75,10 @@ def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape
 
     room = _threads(reduction, target) * lanes // results
     useful = next_power_of_two(ceil_div(length, min(MAX_UNROLL, _loads(lanes, nest))))
+    # Alone, a thread would take a whole vector of columns, which may leave too few threads.
+    are_few = volume(nest.independent) < widest * target.busy_threads
+    if are_few and (nest.row or not reduction.is_light):
+        room = max(room, ACCUMULATORS)
     is_thin = run[0].size * reduction.itemsize < SECTOR_BYTES
     if is_thin and reduction.reduced[-1].stride == run[0].size:
         room = max(room, WARP // x)  # the next run lies far off, but this one's next row follows on
@@ -75,10 +89,10 @@ def choose_block_shape(nests: Sequence[NestFacts], target: Target) -> BlockShape
     x = max(x, WARP // down, min(THREADS // down, spare))
     y = max(1, min(down, WARP // x))
     # Each warp's results wait in shared memory, for each reduction. Unless they are only stored,
-    # every warp then reads them all.
+    # every warp then reads them all, which only a long column makes up for.
     stored = sum(result_bytes(tv) for each in reducing for tv in each.reductions) * x * lanes
     z = min(down // y, power_of_two_within(target.shared_bytes // 2 // stored))
-    if nest.row or members > 1:
+    if (nest.row or members > 1) and length <= RUN * RUN * y:
         z = min(z, MAX_WARPS * (1 if members * lanes > 2 else 2))
     return BlockShape(x, y, z, column_lanes=lanes)
 

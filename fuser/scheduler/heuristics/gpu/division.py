@@ -31,8 +31,8 @@ def divide(
     along, across = groups(reduction.reduced), groups(reduction.kept)
     # Siblings are divided alike, or they would not share their loads.
     siblings = [reduction, *(x for x in part if groups(x.reduced) == along)]
-    if not all(x.is_light for x in siblings):
-        reduction = replace(reduction, is_light=False)
+    is_light, is_state = all(x.is_light for x in siblings), any(x.is_state for x in siblings)
+    reduction = replace(reduction, is_light=is_light, is_state=is_state)
     if reduction.is_inner:
         return _across_runs(reduction, target) or in_parts(
             reduction.reduced, rows.parts_for(reduction, target)

@@ -65,7 +65,7 @@ def take_lanes(launch: Launch, tiler: Tiler, width: int, allows_tail: bool) -> N
     tiler.take_lanes(width)
 
 
-def aligned_width(launch: Launch, width: int, run: Axis, nest: NestFacts) -> int:
+def aligned_width(width: int, run: Axis, nest: NestFacts) -> int:
     """The most lanes that start aligned in each row of the large inputs, of which `run` is part.
 
     Unaligned lanes would be loaded one by one, with each warp's request spread over many lines.
@@ -74,7 +74,7 @@ def aligned_width(launch: Launch, width: int, run: Axis, nest: NestFacts) -> int
         return width
     for tv in nest.large:
         if tv.layout and tv.definition is None:
-            steps = (x for x in tv.layout.strides if abs(launch.sizes.estimate(x)) >= run.size)
+            steps = (x for x in tv.layout.strides if abs(nest.sizes.estimate(x)) >= run.size)
             width = math.gcd(
                 width, tv.layout.alignment // tv.dtype.itemsize, *map(const_factor, steps)
             )

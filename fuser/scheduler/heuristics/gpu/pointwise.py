@@ -35,7 +35,7 @@ from fuser.scheduler.heuristics.tiling import (
     Tiler,
 )
 from fuser.symbolic import APPROXIMATE, Op, const_factor
-from fuser.target import WARP
+from fuser.target import ACCESS_BYTES, WARP
 
 BLOCKS_EACH = 4  # for each multiprocessor, before a thread is given more work
 
@@ -47,8 +47,7 @@ def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: boo
         taps = max(1, 2 * len(taps_of(nest)))  # they count twice, since rows could share them
         if loops := place_images(launch, tiler, nest, lambda x: x.seam, taps):
             return loops
-    if not nest.reductions:
-        _flatten_odd_rows(tiler, nest, width)
+    most = width if nest.reductions else _flatten_odd_rows(tiler, nest, width)
     if len(taps_of(nest)) > 1:  # a warp's threads go on through a pixel's few channels
         tiler.short_axis = 1
     tiler.take_repeats()
@@ -58,9 +57,9 @@ def place_pointwise(launch: Launch, tiler: Tiler, nest: NestFacts, is_alone: boo
     width = max(1, width // _lane_step(tiler, nest))
     _flatten_odd_rows(tiler, nest, width)
     if nest.reductions:
-        width = aligned_width(launch, width, tiler.outer[-1], nest)
+        width = aligned_width(width, tiler.outer[-1], nest)
     shared = share_taps(launch, tiler, width, nest)
-    lanes = shared or share_choices(launch, tiler, width, nest)
+    lanes = shared or min(most, share_choices(launch, tiler, width, nest))
     _take_aligned_lanes(launch, tiler, shared or _lanes_worth_taking(launch, tiler, lanes, nest))
     share_pixels(tiler, width, nest)
     if not (nest.reductions or shared):
@@ -197,13 +196,21 @@ def _lane_step(tiler: Tiler, nest: NestFacts) -> int:
     return next((step for step in (4, 2) if step in strides), 1)
 
 
-def _flatten_odd_rows(tiler: Tiler, nest: NestFacts, width: int) -> None:
-    """Let vectors straddle rows that the large tensors hold end to end."""
-    outer = tiler.outer
+def _flatten_odd_rows(tiler: Tiler, nest: NestFacts, width: int) -> int:
+    """Let vectors straddle rows that the large tensors hold end to end. Returns their most lanes.
+
+    A bias is then loaded lane by lane, and each load goes through all the lines that a warp spans.
+    """
+    outer, most = tiler.outer, width
     while len(outer) > 1 and const_factor(outer[-1].extent) % width:
         rows, row = outer[-2:]
         strides = zip(*([x.stride, *nest.large_strides(x)] for x in (rows, row)))
         is_plain = not any(x.seam or x.level for x in (rows, row))
         if not is_plain or any(pair != (row.size, 1) for pair in strides):
-            return
+            break
         outer[-2:] = [merge_axes([rows, row])]
+        along = (tv for tv, step in zip(nest.inputs, row.input_strides) if step)
+        biases = sum(tv.dtype.itemsize for tv in along if tv not in nest.large)
+        if row.size * biases >= 2 * WARP * ACCESS_BYTES:
+            most = min(most, max(2, power_of_two_within(ACCESS_BYTES // biases)))
+    return most

@@ -60,9 +60,7 @@ def tile_row(
     if not tiler.outer:
         return []
     width = vector_width(nest, launch.target, reduction)
-    take_lanes(
-        launch, tiler, aligned_width(launch, width, tiler.outer[-1], nest), allows_tail=False
-    )
+    take_lanes(launch, tiler, aligned_width(width, tiler.outer[-1], nest), allows_tail=False)
     lanes = volume(tiler.lanes)
     # Narrow vectors get as many more copies, or too few bytes would be in flight.
     copies = tiler.max_unroll * width // lanes

@@ -46,7 +46,7 @@ def _place_rows(launch: Launch, tiler: Tiler, nest: NestFacts) -> Tiler:
     """Each warp takes a stretch of the row, so that all its copies need only one exchange."""
     rows, _ = tiler.take_rows(nest.row_level)
     width, warps = vector_width(nest, launch.target), launch.block.x // WARP
-    take_lanes(launch, tiler, aligned_width(launch, width, tiler.outer[0], nest), allows_tail=False)
+    take_lanes(launch, tiler, aligned_width(width, tiler.outer[0], nest), allows_tail=False)
     if not tiler.lanes and volume(rows) < ROWS_TO_SPARE * launch.target.processors:
         tiler.take_lanes(
             2
@@ -86,7 +86,7 @@ def place_columns(launch: Launch, tiler: Tiler, nest: NestFacts) -> list[Axis]:
     if tiler.outer:
         spare = power_of_two_within(volume(tiler.outer) // launch.target.busy_threads)
         width = min(vector_width(nest, launch.target), spare)
-        width = aligned_width(launch, width, tiler.outer[-1], nest)
+        width = aligned_width(width, tiler.outer[-1], nest)
         take_lanes(launch, tiler, width, allows_tail=False)
     if down:
         loads = max(2, RUN // volume(tiler.unrolled + tiler.lanes))
